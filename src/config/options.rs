@@ -1,0 +1,141 @@
+//! The resolved options of one mount or command. Fields carry the options' names.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// A bucket and a key prefix that is empty or ends in `/`. Displays as `s3://bucket/prefix/`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    pub bucket: String,
+    pub prefix: String,
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "s3://{}/{}", self.bucket, self.prefix)
+    }
+}
+
+/// How to reach a store.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Connection {
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub profile: Option<String>,
+    pub path_style: Option<bool>,
+    pub anonymous: bool,
+    pub requester_pays: bool,
+    pub ca_bundle: Option<PathBuf>,
+}
+
+/// A size in bytes, or as a share of something that its user names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Amount {
+    Bytes(u64),
+    Fraction(f64),
+}
+
+impl Amount {
+    pub fn of(self, whole_bytes: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Fraction(share) => (whole_bytes as f64 * share) as u64,
+        }
+    }
+}
+
+/// File name patterns with `*` and `?`.
+#[derive(Clone, Debug, Default)]
+pub struct Patterns(Vec<wildmatch::WildMatch>);
+
+impl Patterns {
+    /// From patterns joined by `:`.
+    pub fn new(text: &str) -> Self {
+        Self(text.split(':').filter(|part| !part.is_empty()).map(wildmatch::WildMatch::new).collect())
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(name))
+    }
+}
+
+macro_rules! choices {
+    ($($name:ident { $($variant:ident),* })*) => {
+        $(#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum $name { $($variant),* })*
+    };
+}
+
+choices! {
+    Access { Ro, Rw, Overlay }
+    Consistency { Snapshot, Ttl, Open }
+    IndexMode { Fresh, Reuse }
+    Prefetch { Auto, Off, All }
+    Verify { Auto, Off, Require }
+    Fsync { Local, Remote }
+    Writers { One, Many }
+    UploadChecksum { Auto, Crc32, Md5, Off }
+    FastPath { Auto, NoOpen, Passthrough, Off }
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub access: Access,
+    pub connection: Connection,
+    /// Empty for `cache_dir=none`.
+    pub cache_dirs: Vec<PathBuf>,
+    /// Over all drives together; a fraction is of free space plus what the cache holds.
+    pub cache_size: Amount,
+    pub cache_high: f64,
+    pub cache_low: f64,
+    pub ram_cache: u64,
+    pub block_size: u64,
+    pub readahead: u64,
+    pub consistency: Consistency,
+    pub metadata_ttl: Duration,
+    pub index: IndexMode,
+    pub allow_pending: bool,
+    pub prefetch: Prefetch,
+    pub verify: Verify,
+    pub spool_dir: PathBuf,
+    /// A fraction is of the drive.
+    pub spool_size: Option<Amount>,
+    pub fsync: Fsync,
+    pub commit_markers: Patterns,
+    pub live_files: Patterns,
+    /// How often an open or often rewritten live file is uploaded.
+    pub live_interval: Duration,
+    pub checkpoint_dirs: Patterns,
+    pub keep_local: usize,
+    /// `None` adapts.
+    pub max_requests: Option<usize>,
+    /// Bytes a second.
+    pub read_limit: Option<u64>,
+    pub upload_limit: Option<u64>,
+    pub timeout: Duration,
+    /// A URL that may hold a password.
+    pub shared_cache: Option<String>,
+    /// For `shared_cache=s3://`: `shared_endpoint`, `shared_region`, `shared_profile` and so on.
+    pub shared_connection: Connection,
+    /// Whether finished uploads are also written to the shared tier.
+    pub shared_write: bool,
+    pub writers: Writers,
+    pub storage_class: Option<String>,
+    pub sse: Option<String>,
+    pub sse_kms_key: Option<String>,
+    pub upload_checksum: UploadChecksum,
+    pub uid: u32,
+    pub gid: u32,
+    pub file_mode: u16,
+    pub dir_mode: u16,
+    pub allow_other: bool,
+    pub fast_path: FastPath,
+    pub metrics: Option<SocketAddr>,
+    pub log_level: tracing::Level,
+    pub log_file: Option<PathBuf>,
+    /// Generic mount flags that the kernel should see, such as `noexec`.
+    pub kernel_flags: Vec<String>,
+}

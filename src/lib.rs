@@ -1,0 +1,25 @@
+//! warmfs shows S3-compatible object storage as a POSIX tree.
+//!
+//! The product is the `warmfs` command; this library exports only its entry point.
+//! `docs/architecture.md` describes the modules, each of which uses only those below it.
+#![allow(dead_code, unused_imports)]
+
+mod cache;
+mod cli;
+mod config;
+mod control;
+mod daemon;
+mod fs;
+mod fuse;
+mod index;
+mod manifest;
+mod metrics;
+mod ops;
+mod read;
+mod store;
+mod write;
+
+/// Runs the `warmfs` command with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,6 @@
+//! Whole jobs that need no running daemon.
+
+pub mod bench;
+pub mod demo;
+pub mod doctor;
+pub mod revision;

@@ -1,0 +1,1 @@
+//! Servers, faults and mounts for the tests and benchmarks.
