@@ -1,0 +1,98 @@
+//! Names for what the cache holds.
+
+use sha2::{Digest as _, Sha256};
+
+use crate::store::ObjectRef;
+
+/// Objects up to this size are one block, whatever `block_size` is, and are kept in segments.
+pub const SMALL_MAX: u64 = 1 << 20;
+
+/// 128 bits of a SHA-256.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Key(pub u128);
+
+impl Key {
+    pub fn of(parts: &[&[u8]]) -> Self {
+        let mut hash = Sha256::new();
+        for part in parts {
+            hash.update((part.len() as u32).to_le_bytes());
+            hash.update(part);
+        }
+        Self::from_sha256(&hash.finalize().into())
+    }
+
+    fn from_sha256(sha256: &[u8; 32]) -> Self {
+        Self(u128::from_le_bytes(std::array::from_fn(|i| sha256[i])))
+    }
+
+    pub fn short(self) -> u64 {
+        self.0 as u64
+    }
+}
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+/// The mounted prefix that an object was cached for. From [`super::Cache::group`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Group(pub(super) u64);
+
+/// One version of one object, as the cache knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Item {
+    pub(super) key: Key,
+    pub(super) size: u64,
+    pub(super) group: Group,
+    sha256: Option<Key>,
+    strict: bool,
+}
+
+impl Item {
+    /// The ETag names the version where there is one, so that what a mount wrote or read is still
+    /// cached once the prefix is sealed. [`Self::strict`] ties the bytes to the manifest's hash.
+    pub fn new(store_identity: &str, object: &ObjectRef, group: Group) -> Self {
+        let version: &[u8] = match (&object.etag, &object.sha256) {
+            (Some(etag), _) => etag.as_bytes(),
+            (None, Some(sha256)) => sha256,
+            (None, None) => object.version_id.as_deref().unwrap_or_default().as_bytes(),
+        };
+        let size = object.size;
+        let key = Key::of(&[store_identity.as_bytes(), object.key.as_bytes(), version, &size.to_le_bytes()]);
+        Self { key, size, group, sha256: object.sha256.as_ref().map(Key::from_sha256), strict: false }
+    }
+
+    /// The same entry, seen only where it was checked against the object's SHA-256. Inserting through
+    /// this view says that the bytes were checked. No effect on an object without a SHA-256.
+    pub fn strict(self) -> Self {
+        Self { strict: true, ..self }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.size <= SMALL_MAX
+    }
+
+    /// The hash that bytes must have been checked against, in the strict view.
+    pub(super) fn proof(&self) -> Option<Key> {
+        self.sha256.filter(|_| self.strict)
+    }
+}
+
+/// Why bytes are offered to the cache, which decides what they may displace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fill {
+    /// A reader wants them now or is about to (readahead). Kept in RAM if the disk refuses them.
+    Demand,
+    /// A guess (`prefetch=auto`, a pack's other files): takes only free space and idle revisions'.
+    Speculative,
+    /// Asked for by name (`prefetch`, a finished upload): displaces whatever is not pinned or held.
+    Requested,
+    /// As `Requested`, and pins the object.
+    Pinned,
+}
