@@ -1,5 +1,30 @@
-//! Options and sources: one table feeds `-o`, TOML, `--help` and the docs.
+//! Options and sources: one table feeds `-o`, TOML, the environment, `--help` and the docs.
+//!
+//! - Text becomes [`Settings`], whose names are checked; layers of settings become [`Options`].
+//! - No error and no `Debug` output holds a password.
 
+mod error;
+mod file;
+mod host;
+mod location;
 mod options;
+mod patterns;
+mod plan;
+mod reference;
+mod resolve;
+mod settings;
+mod table;
+#[cfg(test)]
+mod tests;
+mod units;
+mod values;
 
+pub use error::ConfigError;
+pub use host::memory_limit;
 pub use options::*;
+pub use patterns::Patterns;
+pub use plan::{MountPlan, MountSpec};
+pub use reference::{options_help, options_markdown};
+pub use settings::Settings;
+pub use table::secret_variables;
+pub use units::{Size, parse_duration, parse_size};

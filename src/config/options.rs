@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::Patterns;
+
 /// A bucket and a key prefix that is empty or ends in `/`. Displays as `s3://bucket/prefix/`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
@@ -46,21 +48,6 @@ impl Amount {
     }
 }
 
-/// File name patterns with `*` and `?`.
-#[derive(Clone, Debug, Default)]
-pub struct Patterns(Vec<wildmatch::WildMatch>);
-
-impl Patterns {
-    /// From patterns joined by `:`.
-    pub fn new(text: &str) -> Self {
-        Self(text.split(':').filter(|part| !part.is_empty()).map(wildmatch::WildMatch::new).collect())
-    }
-
-    pub fn matches(&self, name: &str) -> bool {
-        self.0.iter().any(|pattern| pattern.matches(name))
-    }
-}
-
 macro_rules! choices {
     ($($name:ident { $($variant:ident),* })*) => {
         $(#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -81,7 +68,7 @@ choices! {
     FastPath { Auto, NoOpen, Passthrough, Off }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Options {
     pub access: Access,
     pub connection: Connection,
@@ -138,4 +125,72 @@ pub struct Options {
     pub log_file: Option<PathBuf>,
     /// Generic mount flags that the kernel should see, such as `noexec`.
     pub kernel_flags: Vec<String>,
+    /// Whether `_netdev` was given: the network may not be up yet.
+    pub netdev: bool,
+}
+
+/// Leaves out most fields, and above all `shared_cache` with its password.
+impl std::fmt::Debug for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Options")
+            .field("access", &self.access)
+            .field("connection", &self.connection)
+            .field("cache_dirs", &self.cache_dirs)
+            .field("spool_dir", &self.spool_dir)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Options {
+    /// Placeholders. The defaults are in the table, which is applied over these.
+    pub(super) fn blank() -> Self {
+        Self {
+            access: Access::Ro,
+            connection: Connection::default(),
+            cache_dirs: Vec::new(),
+            cache_size: Amount::Bytes(0),
+            cache_high: 0.0,
+            cache_low: 0.0,
+            ram_cache: 0,
+            block_size: 0,
+            readahead: 0,
+            consistency: Consistency::Snapshot,
+            metadata_ttl: Duration::ZERO,
+            index: IndexMode::Fresh,
+            allow_pending: false,
+            prefetch: Prefetch::Auto,
+            verify: Verify::Auto,
+            spool_dir: PathBuf::default(),
+            spool_size: None,
+            fsync: Fsync::Local,
+            commit_markers: Patterns::default(),
+            live_files: Patterns::default(),
+            live_interval: Duration::ZERO,
+            checkpoint_dirs: Patterns::default(),
+            keep_local: 0,
+            max_requests: None,
+            read_limit: None,
+            upload_limit: None,
+            timeout: Duration::ZERO,
+            shared_cache: None,
+            shared_connection: Connection::default(),
+            shared_write: false,
+            writers: Writers::One,
+            storage_class: None,
+            sse: None,
+            sse_kms_key: None,
+            upload_checksum: UploadChecksum::Auto,
+            uid: 0,
+            gid: 0,
+            file_mode: 0,
+            dir_mode: 0,
+            allow_other: false,
+            fast_path: FastPath::Auto,
+            metrics: None,
+            log_level: tracing::Level::WARN,
+            log_file: None,
+            kernel_flags: Vec::new(),
+            netdev: false,
+        }
+    }
 }

@@ -1,8 +1,12 @@
 //! Process-wide figures. Each module declares its own with [`figures!`]; `status` and the
 //! Prometheus endpoint read the same tables.
 
+mod snapshot;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
+
+pub use snapshot::{Distribution, Snapshot};
 
 /// A total that only grows.
 pub struct Counter(AtomicU64);

@@ -1,0 +1,86 @@
+//! What defaults take from this machine and this process.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{User, getgid, getuid};
+
+pub(super) struct Host {
+    /// The environment, without what is empty or not UTF-8.
+    pub variables: HashMap<String, String>,
+    pub memory_bytes: u64,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Host {
+    pub fn this() -> Self {
+        Self {
+            variables: std::env::vars_os()
+                .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+                .filter(|(_, value)| !value.is_empty())
+                .collect(),
+            memory_bytes: memory_limit(),
+            uid: getuid().as_raw(),
+            gid: getgid().as_raw(),
+        }
+    }
+
+    pub fn cache_dir(&self) -> PathBuf {
+        self.own_dir("XDG_CACHE_HOME", ".cache").unwrap_or_else(|| self.homeless().join("cache"))
+    }
+
+    pub fn spool_dir(&self) -> PathBuf {
+        self.own_dir("XDG_STATE_HOME", ".local/state").unwrap_or_else(|| self.homeless()).join("spool")
+    }
+
+    /// The password database stands in for `HOME`, so that a mount made at boot and a later
+    /// `recover` from a shell agree on the spool.
+    pub fn home(&self) -> Option<PathBuf> {
+        let registered = || Some(User::from_uid(self.uid.into()).ok()??.dir).filter(|dir| dir.is_dir());
+        self.directory("HOME").or_else(registered).filter(|home| home != Path::new("/"))
+    }
+
+    fn own_dir(&self, variable: &str, under_home: &str) -> Option<PathBuf> {
+        let base = self.directory(variable).or_else(|| Some(self.home()?.join(under_home)))?;
+        Some(base.join("warmfs"))
+    }
+
+    fn directory(&self, variable: &str) -> Option<PathBuf> {
+        self.variables.get(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+    }
+
+    fn homeless(&self) -> PathBuf {
+        format!("/var/tmp/warmfs-{}", self.uid).into()
+    }
+}
+
+/// The bytes of memory that this process may use: the machine's, or its cgroup's if that is less.
+pub fn memory_limit() -> u64 {
+    // SAFETY: sysconf only reads system constants.
+    let (pages, page_bytes) =
+        unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+    let physical = (pages.max(0) as u64).saturating_mul(page_bytes.max(0) as u64);
+    let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit(Path::new("/sys/fs/cgroup"), &membership).map_or(physical, |limit| limit.min(physical))
+}
+
+/// The tightest limit on the groups in `membership` or on any above them. In a container the named
+/// group may not be visible; its limit is then the one at the root.
+pub(super) fn cgroup_limit(root: &Path, membership: &str) -> Option<u64> {
+    let mut files = Vec::new();
+    for line in membership.lines() {
+        let Some((controllers, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(':'))
+        else {
+            continue;
+        };
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            if controllers.is_empty() {
+                files.extend(["memory.max", "memory.high"].map(|name| root.join(group).join(name)));
+            } else if controllers.split(',').any(|controller| controller == "memory") {
+                files.push(root.join("memory").join(group).join("memory.limit_in_bytes"));
+            }
+        }
+    }
+    files.iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
