@@ -1,0 +1,182 @@
+//! Child processes that end with their handle, or with this process.
+//!
+//! Output goes to files: a pipe would block a talkative child, and stay open in one that daemonises.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::{LazyLock, mpsc};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+
+use crate::scratch::unused_path;
+use crate::wait::{PATIENCE, poll};
+
+/// A loopback port that was free a moment ago.
+pub fn free_port() -> u16 {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    listener.and_then(|listener| listener.local_addr()).expect("a loopback port").port()
+}
+
+/// Runs a command to its end.
+#[track_caller]
+pub fn run(command: Command) -> Output {
+    Process::spawn(command).wait()
+}
+
+/// The kernel sends the parent-death signal when the parent *thread* ends, so one thread that never
+/// ends starts every child.
+fn spawn_tied(mut command: Command) -> io::Result<Child> {
+    type Order = (Command, mpsc::Sender<io::Result<Child>>);
+    static PARENT: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
+        let (sender, orders) = mpsc::channel::<Order>();
+        std::thread::spawn(move || {
+            for (mut command, answer) in orders {
+                let _ = answer.send(command.spawn());
+            }
+        });
+        sender
+    });
+    // SAFETY: prctl is async-signal-safe and the closure allocates nothing.
+    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    let (answer, child) = mpsc::channel();
+    PARENT.send((command, answer)).map_err(io::Error::other)?;
+    child.recv().map_err(io::Error::other)?
+}
+
+/// A running command with captured output. Killed on drop.
+pub struct Process {
+    child: Mutex<Child>,
+    line: String,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Process {
+    #[track_caller]
+    pub fn spawn(mut command: Command) -> Self {
+        let words = std::iter::once(command.get_program()).chain(command.get_args());
+        let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+        let (stdout, stderr) = (unused_path(), unused_path());
+        command.stdout(File::create(&stdout).expect("a file for stdout"));
+        command.stderr(File::create(&stderr).expect("a file for stderr"));
+        match spawn_tied(command) {
+            Ok(child) => Self { child: Mutex::new(child), line, stdout, stderr },
+            Err(error) => panic!("cannot start `{line}`: {error} (scripts/test.sh puts servers on PATH)"),
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.lock().id()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.status().is_none()
+    }
+
+    /// Does nothing once the process has ended, since its id may then be another's.
+    pub fn signal(&self, signal: Signal) {
+        let mut child = self.child.lock();
+        if matches!(child.try_wait(), Ok(None)) {
+            let _ = kill(Pid::from_raw(child.id().cast_signed()), signal);
+        }
+    }
+
+    /// `kill -9`; returns when the process is gone.
+    pub fn kill(&self) {
+        self.signal(Signal::SIGKILL);
+        poll(Duration::from_secs(10), || self.status());
+    }
+
+    /// Its standard error so far.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap_or_default()).into_owned()
+    }
+
+    /// A figure from `/proc/PID/status`, such as `VmHWM` or `RssAnon`, in bytes.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("a live process");
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+        kib.unwrap_or_else(|| panic!("`{}` has no {field}", self.line)) * 1024
+    }
+
+    /// Waits for the end. Panics after [`PATIENCE`].
+    #[track_caller]
+    pub fn wait(&self) -> Output {
+        self.wait_within(PATIENCE)
+    }
+
+    #[track_caller]
+    pub fn wait_within(&self, limit: Duration) -> Output {
+        let Some(output) = self.try_wait_within(limit) else {
+            panic!("`{}` still runs after {limit:?}\n{}", self.line, self.log());
+        };
+        output
+    }
+
+    pub(crate) fn try_wait_within(&self, limit: Duration) -> Option<Output> {
+        let code = poll(limit, || self.status())?.code();
+        let stdout_bytes = fs::read(&self.stdout).unwrap_or_default();
+        let stdout = String::from_utf8_lossy(&stdout_bytes).into_owned();
+        Some(Output { line: self.line.clone(), code, stdout, stdout_bytes, stderr: self.log() })
+    }
+
+    fn status(&self) -> Option<ExitStatus> {
+        self.child.lock().try_wait().expect("the state of our own child")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = fs::remove_file(&self.stdout);
+        let _ = fs::remove_file(&self.stderr);
+    }
+}
+
+/// What a finished command left.
+pub struct Output {
+    line: String,
+    /// `None` if a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stdout_bytes: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Output {
+    /// Asserts exit code 0.
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        assert!(self.code == Some(0), "expected success: {self}");
+        self
+    }
+
+    /// Asserts the exit code, and that standard error holds `cause` in any letter case.
+    #[track_caller]
+    pub fn fails(self, code: i32, cause: &str) -> Self {
+        let named = self.stderr.to_lowercase().contains(&cause.to_lowercase());
+        assert!(self.code == Some(code) && named, "expected exit code {code} and {cause:?}: {self}");
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        let Ok(value) = serde_json::from_str(&self.stdout) else { panic!("expected JSON: {self}") };
+        value
+    }
+}
+
+impl std::fmt::Display for Output {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { line, code, stdout, stderr, .. } = self;
+        write!(f, "`{line}` ended with {code:?}\n--- stdout\n{stdout:.4000}\n--- stderr\n{stderr}")
+    }
+}
