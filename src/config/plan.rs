@@ -74,7 +74,7 @@ impl MountPlan {
         Self::from_dirs(host, dirs, &Settings::default(), given)
     }
 
-    fn from_file(host: &Host, file: ConfigFile, given: &Settings) -> Result<Self, ConfigError> {
+    pub(super) fn from_file(host: &Host, file: ConfigFile, given: &Settings) -> Result<Self, ConfigError> {
         Self::from_dirs(host, file.dirs, given, &file.shared)
     }
 

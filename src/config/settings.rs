@@ -99,10 +99,7 @@ impl Settings {
                 self.generic.push(name);
                 return Ok(());
             }
-            return Err(ConfigError::Unknown {
-                name: written.chars().take(64).collect(),
-                nearest: nearest(&name),
-            });
+            return Err(ConfigError::Unknown { name: shown(written), nearest: nearest(&name) });
         };
         let text = match value {
             None if opt.value.is_empty() => "on",
@@ -147,6 +144,11 @@ impl Settings {
             error
         }
     }
+}
+
+/// The start of an unknown name. What follows a `:` may be a URL with its password.
+fn shown(name: &str) -> String {
+    name.chars().take_while(|c| *c != ':').take(64).collect()
 }
 
 pub(super) fn canonical(name: &str) -> String {

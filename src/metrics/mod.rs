@@ -1,11 +1,15 @@
 //! Process-wide figures. Each module declares its own with [`figures!`]; `status` and the
 //! Prometheus endpoint read the same tables.
 
+mod exposition;
+mod server;
 mod snapshot;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+pub use exposition::exposition;
+pub use server::serve;
 pub use snapshot::{Distribution, Snapshot};
 
 /// A total that only grows.
