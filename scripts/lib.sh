@@ -94,3 +94,15 @@ need_conda() {
 need_servers() {
     need_conda servers minio=minio-server valkey-server valkey-cli=valkey-server openssl
 }
+
+# Sets PYTHON to an interpreter that has the CPU build of PyTorch, the other frameworks and the linters.
+need_python() {
+    PYTHON=$DEV_HOME/python/bin/python
+    [[ -x $PYTHON ]] || conda_install python python=3.12 pip pytorch-cpu 'torchvision=*=cpu*'
+    local packages=(accelerate boto3 datasets h5py lightning lmdb mypy pyarrow pytest ruff safetensors
+        tensorboard transformers webdataset)
+    "$PYTHON" -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' \
+        "${packages[@]}" && return
+    say "Installing ${packages[*]}"
+    "$PYTHON" -m pip install --quiet --no-compile "${packages[@]}" >&2
+}
