@@ -1,0 +1,211 @@
+//! The commands' side of the socket. Every call blocks.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use serde::de::DeserializeOwned;
+
+use super::address::Address;
+use super::wire::{self, Greeting, Line, PROTOCOL, Place, Request};
+use super::{Call, GetStatus, MountEntry, MountTable, Status};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{} is not in a warmfs mount", .0.display())]
+    NotMounted(PathBuf),
+    #[error(
+        "no daemon answers for the warmfs mount at {path}: it has died, or runs in another network namespace; \
+         `warmfs unmount {path}` clears a dead mount",
+        path = .0.display()
+    )]
+    NoDaemon(PathBuf),
+    #[error("the daemon (pid {0}) does not answer")]
+    Silent(i32),
+    #[error("the daemon (pid {0}) exited before it answered; see its log")]
+    Gone(i32),
+    #[error("the daemon speaks protocol {0}, which is newer than this warmfs; use the binary that mounted")]
+    Newer(u32),
+    /// The daemon's own words.
+    #[error("{0}")]
+    Failed(String),
+    #[error("cannot understand the daemon: {0}")]
+    Garbled(#[from] serde_json::Error),
+    #[error("cannot reach the daemon: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// A connection to the daemon that serves a path.
+pub struct Client {
+    stream: BufReader<UnixStream>,
+    /// 0 when the daemon is in a PID namespace that this process can't see.
+    pid: i32,
+    greeting: Greeting,
+    places: Vec<Place>,
+    /// The mounts through which this process sees `places`.
+    views: Vec<MountEntry>,
+}
+
+impl Client {
+    /// `path` is anything inside a mount or the parent of `--dir` mounts. It goes on leading to a daemon
+    /// that drains after `umount`. Symlinks inside the mount aren't followed.
+    pub fn connect(path: &Path) -> Result<Self, ClientError> {
+        let table = MountTable::read()?;
+        let path = table.resolve(path)?;
+        let inside = table.holding(&path).filter(|entry| entry.may_be_warmfs());
+        let views = inside.map_or_else(|| table.warmfs_below(&path), |entry| vec![entry]);
+
+        let by_device = views.iter().map(|view| (Address::of_device(view.device), None));
+        let by_path = path.ancestors().map(|dir| (Address::of_mount_point(dir), Some(dir)));
+        let mut first_error = None;
+        for (address, dir) in by_device.chain(by_path) {
+            for stream in address.connections() {
+                let peer = getsockopt(&stream, PeerCredentials).map_err(io::Error::from)?;
+                let owns_mount = views.iter().any(|view| view.owner == Some(peer.uid()));
+                let owns_dir = || {
+                    let unmounted = dir.filter(|_| inside.is_none());
+                    unmounted.and_then(|dir| dir.metadata().ok()).is_some_and(|dir| dir.uid() == peer.uid())
+                };
+                if ![0, nix::unistd::geteuid().as_raw()].contains(&peer.uid()) && !owns_mount && !owns_dir() {
+                    continue;
+                }
+                match Self::greeted(stream, peer.pid()) {
+                    Ok(mut client) => {
+                        client.locate(&path, inside, &views);
+                        if !client.places.is_empty() {
+                            return Ok(client);
+                        }
+                    }
+                    // It was exiting as we connected.
+                    Err(ClientError::Gone(_)) => {}
+                    Err(error @ ClientError::Silent(_)) => return Err(error),
+                    Err(error) => _ = first_error.get_or_insert(error),
+                }
+            }
+        }
+        Err(first_error.unwrap_or_else(|| match inside {
+            Some(entry) if entry.is_warmfs() => ClientError::NoDaemon(entry.mount_point.clone()),
+            _ => ClientError::NotMounted(path),
+        }))
+    }
+
+    fn greeted(stream: UnixStream, pid: i32) -> Result<Self, ClientError> {
+        let (stream, greeting) = (BufReader::new(stream), Greeting::default());
+        let mut client = Self { stream, pid, greeting, places: Vec::new(), views: Vec::new() };
+        client.set_patience(Some(GREETING_TIMEOUT))?;
+        client.greeting = client.receive(|()| {})?;
+        client.set_patience(None)?;
+        match client.greeting.protocol {
+            newer if newer > PROTOCOL => Err(ClientError::Newer(newer)),
+            _ => Ok(client),
+        }
+    }
+
+    /// Finds `path` among the daemon's mounts.
+    fn locate(&mut self, path: &Path, inside: Option<&MountEntry>, views: &[&MountEntry]) {
+        for (mount, offered) in self.greeting.mounts.iter().enumerate() {
+            let view = views.iter().find(|view| offered.mounted && offered.device == Some(view.device));
+            let within = match (inside, view) {
+                (Some(entry), Some(_)) => {
+                    path.strip_prefix(&entry.mount_point).ok().map(|p| entry.root.join(p))
+                }
+                (Some(entry), None) if entry.is_warmfs() => None,
+                (None, Some(_)) if offered.is_dir => Some(PathBuf::new()),
+                _ if path == self.greeting.mount_point => Some(PathBuf::new()),
+                _ => path.strip_prefix(&offered.mount_point).ok().map(PathBuf::from),
+            };
+            if let Some(within) = within {
+                self.places.push(Place { mount, path: within.to_string_lossy().trim_matches('/').into() });
+                self.views.extend(view.copied().cloned());
+            }
+        }
+    }
+
+    /// What the path stands for: one place, or the root of each mount for the parent of `--dir` mounts.
+    pub fn places(&self) -> &[Place] {
+        &self.places
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// False when the daemon only drains what was mounted at the path.
+    pub fn is_mounted(&self) -> bool {
+        !self.views.is_empty()
+    }
+
+    /// The mounts at the path that the daemon didn't make: bind mounts, copies in another namespace, and
+    /// those whose descriptor it was handed.
+    pub fn foreign_views(&self) -> Vec<MountEntry> {
+        let is_own = |view: &MountEntry| self.greeting.mounts.iter().any(|own| own.mount_id == Some(view.id));
+        self.views.iter().filter(|view| !is_own(view)).cloned().collect()
+    }
+
+    /// Limits how long the daemon may stay silent during a call.
+    pub fn set_patience(&self, patience: Option<Duration>) -> io::Result<()> {
+        self.stream.get_ref().set_read_timeout(patience)
+    }
+
+    pub fn call<C: Call>(
+        &mut self,
+        args: &C,
+        on_progress: impl FnMut(C::Progress),
+    ) -> Result<C::Reply, ClientError> {
+        let request = wire::encode(&Request { call: C::NAME.into(), args })?;
+        self.stream.get_mut().write_all(&request).map_err(|error| self.explain(error))?;
+        self.receive(on_progress)
+    }
+
+    pub fn status(&mut self) -> Result<Status, ClientError> {
+        self.call(&GetStatus {}, |()| {})
+    }
+
+    fn receive<P: DeserializeOwned, R: DeserializeOwned>(
+        &mut self,
+        mut on_progress: impl FnMut(P),
+    ) -> Result<R, ClientError> {
+        loop {
+            let mut line = Vec::new();
+            self.stream.read_until(b'\n', &mut line).map_err(|error| self.explain(error))?;
+            if !line.ends_with(b"\n") {
+                return Err(ClientError::Gone(self.pid));
+            }
+            match serde_json::from_slice(&line)? {
+                Line::Progress(progress) => on_progress(progress),
+                Line::Done(reply) => return Ok(reply),
+                Line::Error(message) => return Err(ClientError::Failed(message)),
+            }
+        }
+    }
+
+    fn explain(&self, error: io::Error) -> ClientError {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => ClientError::Silent(self.pid),
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => ClientError::Gone(self.pid),
+            _ => error.into(),
+        }
+    }
+
+    /// Returns when the daemon, which has said that it is exiting, has done so.
+    pub fn wait_for_exit(mut self) {
+        // SAFETY: pidfd_open takes no pointer, and a result that isn't negative is a new descriptor.
+        let process = unsafe {
+            let fd = libc::syscall(libc::SYS_pidfd_open, self.pid, 0) as RawFd;
+            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))
+        };
+        // The socket closes just before the process ends, and is all there is to go by without a pidfd.
+        _ = io::copy(&mut self.stream, &mut io::sink());
+        if let Some(process) = process {
+            let mut exit = libc::pollfd { fd: process.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+            // SAFETY: `exit` is one valid pollfd.
+            unsafe { libc::poll(&mut exit, 1, GREETING_TIMEOUT.as_millis() as i32) };
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What a daemon shows to commands.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Context;
+use tokio::sync::SetOnce;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::pending::Fs;
+use super::wire::{Greeting, Offered, PROTOCOL, Place};
+use super::{Backlog, DetachError, Device, MountEntry, WhenBusy};
+use crate::cache::Cache;
+
+/// One kernel mount. It is mounted, then drains, then is closed.
+pub struct Served {
+    /// The `NAME` of a `--dir`.
+    pub name: Option<String>,
+    pub mount_point: PathBuf,
+    pub fs: Arc<Fs>,
+    /// `None` for a mount that someone else made and handed over as a descriptor.
+    pub entry: Option<MountEntry>,
+    pub device: Option<Device>,
+    pub unmounted: CancellationToken,
+    /// Ends the drain and leaves what is owed in the spool.
+    pub give_up: CancellationToken,
+    /// The error names the files that didn't reach the store.
+    pub closed: SetOnce<Result<(), String>>,
+}
+
+impl Served {
+    pub async fn unmount(&self, when_busy: WhenBusy) -> Result<(), DetachError> {
+        if self.unmounted.is_cancelled() {
+            return Ok(());
+        }
+        let (entry, unmounted) = (self.entry.clone(), self.unmounted.clone());
+        // One task, so that a caller who goes away can't come between the two steps.
+        let steps = tokio::task::spawn_blocking(move || {
+            entry.map_or(Ok(()), |entry| entry.detach(when_busy)).inspect(|()| unmounted.cancel())
+        });
+        steps.await.map_err(std::io::Error::from)?
+    }
+}
+
+pub struct Host {
+    pub mount_point: PathBuf,
+    pub mounts: Vec<Served>,
+    pub cache: Arc<Cache>,
+    pub started: Instant,
+    /// False under `warmfs run`, which lives as long as its command.
+    pub exits_when_closed: bool,
+    /// Calls whose replies should be sent before the process exits.
+    pub answering: TaskTracker,
+}
+
+impl Host {
+    fn served(&self, place: &Place) -> anyhow::Result<&Served> {
+        self.mounts.get(place.mount).context("the daemon has no such mount")
+    }
+
+    pub fn all_served(&self, places: &[Place]) -> anyhow::Result<Vec<&Served>> {
+        places.iter().map(|place| self.served(place)).collect()
+    }
+
+    pub fn fs(&self, place: &Place) -> anyhow::Result<&Arc<Fs>> {
+        Ok(&self.served(place)?.fs)
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        Backlog::of(&self.mounts)
+    }
+
+    pub(super) fn greeting(&self) -> Greeting {
+        let offer = |served: &Served| Offered {
+            mount_point: served.mount_point.clone(),
+            is_dir: served.name.is_some(),
+            mounted: !served.unmounted.is_cancelled(),
+            device: served.device,
+            mount_id: served.entry.as_ref().map(|entry| entry.id),
+        };
+        let mounts = self.mounts.iter().map(offer).collect();
+        Greeting { protocol: PROTOCOL, mount_point: self.mount_point.clone(), mounts }
+    }
+}

@@ -1,0 +1,145 @@
+//! The daemon's side of the socket.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use super::address::Address;
+use super::wire::{self, Line, Request};
+use super::{Device, GetStatus, Host, Refresh, SyncPaths, Unmount};
+
+pub const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// Room for `--from-list` with tens of millions of names.
+const MAX_REQUEST_BYTES: u64 = 4 << 30;
+
+/// A request, with the code that answers it in the daemon. That future is dropped if the command hangs up.
+pub trait Call: Serialize + DeserializeOwned {
+    const NAME: &str;
+    type Progress: Serialize + DeserializeOwned;
+    type Reply: Serialize + DeserializeOwned;
+
+    async fn answer(self, host: &Host, progress: &Reporter<Self::Progress>) -> anyhow::Result<Self::Reply>;
+}
+
+/// Sends progress to whoever waits, and drops it while they are behind.
+pub struct Reporter<P>(mpsc::Sender<P>);
+
+impl<P> Reporter<P> {
+    /// Runs `work`, and reports `sample()` several times a second meanwhile.
+    pub async fn during<T>(&self, work: impl Future<Output = T>, sample: impl Fn() -> P) -> T {
+        every(PROGRESS_INTERVAL, || _ = self.0.try_send(sample()), work).await
+    }
+}
+
+/// Calls `tick` after each `interval` for as long as `work` runs.
+pub async fn every<T>(interval: Duration, mut tick: impl FnMut(), work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    loop {
+        match tokio::time::timeout(interval, &mut work).await {
+            Ok(outcome) => return outcome,
+            Err(_) => tick(),
+        }
+    }
+}
+
+/// A bound socket. Commands that connect before [`Listener::serve`] wait for it.
+pub struct Listener(UnixListener);
+
+impl Listener {
+    pub fn for_mount_point(path: &Path) -> io::Result<Self> {
+        Self::bind(&Address::of_mount_point(path))
+    }
+
+    pub fn for_device(device: Device) -> io::Result<Self> {
+        Self::bind(&Address::of_device(device))
+    }
+
+    fn bind(address: &Address) -> io::Result<Self> {
+        let listener = address.bind()?;
+        listener.set_nonblocking(true)?;
+        UnixListener::from_std(listener).map(Self)
+    }
+
+    pub async fn serve(self, host: Arc<Host>) {
+        loop {
+            match self.0.accept().await {
+                Ok((stream, _)) => _ = tokio::spawn(converse(stream, host.clone())),
+                Err(error) => {
+                    tracing::warn!("cannot accept a command: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+}
+
+async fn converse(stream: UnixStream, host: Arc<Host>) -> io::Result<()> {
+    let (caller, owner) = (stream.peer_cred()?.uid(), nix::unistd::geteuid().as_raw());
+    let mut stream = BufReader::new(stream);
+    if caller != 0 && caller != owner {
+        return refuse(&mut stream, format!("permission denied: this mount obeys only uid {owner} and root"))
+            .await;
+    }
+    send(&mut stream, &Line::<(), _>::Done(host.greeting())).await?;
+    loop {
+        let mut line = Vec::new();
+        (&mut stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
+        let Request::<Value> { call, args } = match serde_json::from_slice(&line) {
+            Ok(request) => request,
+            Err(error) => return refuse(&mut stream, format!("the request is malformed: {error}")).await,
+        };
+        drop(line);
+        let _answering = host.answering.token();
+        match call.as_str() {
+            GetStatus::NAME => answer::<GetStatus>(args, &host, &mut stream).await?,
+            SyncPaths::NAME => answer::<SyncPaths>(args, &host, &mut stream).await?,
+            Refresh::NAME => answer::<Refresh>(args, &host, &mut stream).await?,
+            Unmount::NAME => answer::<Unmount>(args, &host, &mut stream).await?,
+            _ => {
+                let version = env!("CARGO_PKG_VERSION");
+                refuse(&mut stream, format!("the running daemon ({version}) has no `{call}`; mount again"))
+                    .await?;
+            }
+        }
+    }
+}
+
+async fn answer<C: Call>(args: Value, host: &Host, stream: &mut BufReader<UnixStream>) -> io::Result<()> {
+    let call: C = match serde_json::from_value(args) {
+        Ok(call) => call,
+        Err(error) => {
+            return refuse(stream, format!("the `{}` request is malformed: {error}", C::NAME)).await;
+        }
+    };
+    let (sender, mut reports) = mpsc::channel(1);
+    let reporter = Reporter(sender);
+    let mut work = std::pin::pin!(call.answer(host, &reporter));
+    let outcome = loop {
+        tokio::select! {
+            outcome = &mut work => break outcome,
+            Some(progress) = reports.recv() => send(stream, &Line::<_, ()>::Progress(progress)).await?,
+            // A command says nothing while it waits, so this is a hang-up.
+            _ = stream.read_u8() => return Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+    };
+    match outcome {
+        Ok(reply) => send(stream, &Line::<(), _>::Done(reply)).await,
+        Err(error) => refuse(stream, format!("{error:#}")).await,
+    }
+}
+
+async fn refuse(stream: &mut BufReader<UnixStream>, message: String) -> io::Result<()> {
+    send(stream, &Line::<(), ()>::Error(message)).await
+}
+
+async fn send(stream: &mut BufReader<UnixStream>, line: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&wire::encode(line)?).await
+}
