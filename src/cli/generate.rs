@@ -27,7 +27,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut text = Vec::new();
     match args.document {
         Document::Options => text = crate::config::options_markdown().into_bytes(),
-        Document::Completions { shell } => clap_complete::generate(shell, &mut super::command(), "warmfs", &mut text),
+        Document::Completions { shell } => {
+            clap_complete::generate(shell, &mut super::command(), "warmfs", &mut text)
+        }
         Document::Man { dir } => std::fs::create_dir_all(&dir)
             .and_then(|()| clap_mangen::generate_to(super::command(), &dir))
             .with_context(|| format!("cannot write man pages into {}", dir.display()))?,

@@ -101,7 +101,8 @@ impl Advice {
 
     /// In the first epoch each byte is fetched once, however many jobs read it.
     fn weigh_store(&mut self, epoch: Duration) -> bool {
-        let Dataset { files, bytes, store_bytes_per_second, store_requests_per_second, packed, .. } = self.dataset;
+        let Dataset { files, bytes, store_bytes_per_second, store_requests_per_second, packed, .. } =
+            self.dataset;
         let rate = |amount: u64| amount as f64 / epoch.as_secs_f64();
         if packed && self.is_mostly_small() {
             self.note("The store's sample was of plain files. A mount reads the packs, which is far faster.");
@@ -117,7 +118,8 @@ impl Advice {
     }
 
     fn weigh_drives(&mut self, drives: &[Drive], passes_per_second: f64) {
-        let [bytes, files] = [self.dataset.bytes, self.dataset.files].map(|all| all as f64 * passes_per_second);
+        let [bytes, files] =
+            [self.dataset.bytes, self.dataset.files].map(|all| all as f64 * passes_per_second);
         let bandwidth = drives.iter().map(|drive| drive.read_bytes_per_second).sum();
         let reads = drives.iter().map(|drive| drive.reads_per_second).sum();
         if !(self.need("cache_bandwidth", Unit::BytesPerSecond, bytes, bandwidth)
@@ -213,7 +215,8 @@ mod tests {
     #[test]
     fn needs_follow_pace_and_jobs() {
         let found = advice(200 * GIB, None, 2);
-        let needs: Vec<_> = found.needs.iter().take(4).map(|need| (need.name, need.needed, need.met)).collect();
+        let needs: Vec<_> =
+            found.needs.iter().take(4).map(|need| (need.name, need.needed, need.met)).collect();
         let expected = [
             ("store_bandwidth", 128 << 20, false),
             ("store_requests", 1250, true),

@@ -42,7 +42,8 @@ pub(super) enum Medium {
 
 impl std::fmt::Display for Drive {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let [free, read, write] = [self.free_bytes, self.read_bytes_per_second, self.write_bytes_per_second].map(Size);
+        let [free, read, write] =
+            [self.free_bytes, self.read_bytes_per_second, self.write_bytes_per_second].map(Size);
         write!(f, "{free} free; reads {read}/s and {} IOPS, writes {write}/s", self.reads_per_second)
     }
 }
@@ -55,7 +56,11 @@ pub(super) fn cache(dir: &Path, checks: &mut Vec<Check>) -> Option<Drive> {
             let fix = "point cache_dir at a directory of yours with room, or use cache_dir=none";
             // A mount reads past a full cache drive.
             let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-            checks.push(if full { Check::warn("cache", finding, fix) } else { Check::fail("cache", finding, fix) });
+            checks.push(if full {
+                Check::warn("cache", finding, fix)
+            } else {
+                Check::fail("cache", finding, fix)
+            });
             return None;
         }
     };
@@ -77,7 +82,11 @@ pub(super) fn spool(dir: &Path, needed: bool) -> Check {
         Ok(drive) => drive,
         Err(error) => {
             let finding = format!("cannot write to {}: {error}", dir.display());
-            return if needed { Check::fail("spool", finding, fix) } else { Check::warn("spool", finding, fix) };
+            return if needed {
+                Check::fail("spool", finding, fix)
+            } else {
+                Check::warn("spool", finding, fix)
+            };
         }
     };
     let trouble = match drive.medium {

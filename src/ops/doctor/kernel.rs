@@ -25,7 +25,8 @@ pub(super) fn fuse(allow_other: bool) -> Check {
         return Check::fail("fuse", "this user may not mount, and there is no fusermount3", fix);
     }
     let allowed = |conf: String| conf.lines().any(|line| line.trim() == "user_allow_other");
-    if allow_other && !nix::unistd::getuid().is_root() && !read_to_string("/etc/fuse.conf").is_ok_and(allowed) {
+    if allow_other && !nix::unistd::getuid().is_root() && !read_to_string("/etc/fuse.conf").is_ok_and(allowed)
+    {
         let fix = "add the line user_allow_other to /etc/fuse.conf";
         return Check::fail("fuse", "only root may use allow_other here", fix);
     }
@@ -50,12 +51,14 @@ pub(super) fn passthrough() -> Check {
 
 fn is_admin() -> bool {
     let status = read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask & CAP_SYS_ADMIN != 0)
 }
 
 fn is_in_first_user_namespace() -> bool {
-    read_to_string("/proc/self/uid_map").map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    read_to_string("/proc/self/uid_map")
+        .map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
 /// True only where the kernel's symbols show FUSE, and no passthrough among them.

@@ -61,8 +61,10 @@ pub fn diagnose(plan: &MountPlan, workload: &Workload, runtime: &tokio::runtime:
         options.push(&plan.daemon);
     }
     let mut checks = vec![kernel::fuse(options.iter().any(|mount| mount.allow_other)), kernel::passthrough()];
-    let drives: Vec<_> = plan.daemon.cache_dirs.iter().filter_map(|dir| drive::cache(dir, &mut checks)).collect();
-    let mut spools: Vec<_> = options.iter().map(|mount| (&mount.spool_dir, mount.access != Access::Ro)).collect();
+    let drives: Vec<_> =
+        plan.daemon.cache_dirs.iter().filter_map(|dir| drive::cache(dir, &mut checks)).collect();
+    let mut spools: Vec<_> =
+        options.iter().map(|mount| (&mount.spool_dir, mount.access != Access::Ro)).collect();
     spools.sort_by_key(|(dir, needed)| (*dir, !needed));
     spools.dedup_by_key(|(dir, _)| *dir);
     checks.extend(spools.into_iter().map(|(dir, needed)| drive::spool(dir, needed)));
@@ -90,6 +92,10 @@ impl fmt::Display for Diagnosis {
             check.fix.iter().try_for_each(|fix| writeln!(f, "{:18} Fix: {fix}", ""))?;
         }
         self.advice.iter().try_for_each(|advice| write!(f, "\n{advice}"))?;
-        write!(f, "\n{}", if self.can_mount { "Nothing here would stop a mount." } else { "A mount would fail." })
+        write!(
+            f,
+            "\n{}",
+            if self.can_mount { "Nothing here would stop a mount." } else { "A mount would fail." }
+        )
     }
 }

@@ -75,11 +75,19 @@ pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Optio
     let sealed = index.revision().is_some_and(|revision| revision.complete);
     let mut dataset = None;
     if options.access == Access::Rw && sealed {
-        checks.push(Check::fail("source", format!("{source} is a sealed revision"), "mount it ro or overlay"));
+        checks.push(Check::fail(
+            "source",
+            format!("{source} is a sealed revision"),
+            "mount it ro or overlay",
+        ));
     } else if options.access == Access::Rw {
         checks.push(writing(&store, &source.prefix).await);
     } else if options.access == Access::Ro && index.is_empty_prefix() {
-        checks.push(Check::fail("source", format!("{source} holds no objects"), "check the prefix's spelling"));
+        checks.push(Check::fail(
+            "source",
+            format!("{source} holds no objects"),
+            "check the prefix's spelling",
+        ));
     } else {
         let mut found = Dataset { source: source.to_string(), has_manifest: sealed, ..Dataset::default() };
         checks.push(survey(&store, &index, &mut found).await);
@@ -108,7 +116,8 @@ async fn server(store: &Store) -> Vec<Check> {
     let Ok(mut info) = store.server_info().await else { return Vec::new() };
     // The first request also paid for the connection.
     for _ in 0..4 {
-        info.latency = store.server_info().await.map_or(info.latency, |again| again.latency.min(info.latency));
+        info.latency =
+            store.server_info().await.map_or(info.latency, |again| again.latency.min(info.latency));
     }
     let name = info.name.as_deref().unwrap_or("the server");
     let finding = format!("{name} in {} answers in {:.1?}", info.region, info.latency);
@@ -135,7 +144,9 @@ async fn writing(store: &Store, prefix: &str) -> Check {
             "allowed, but the store lacks conditional writes",
             "never run two publish or seal commands on one prefix at once",
         ),
-        Err(error) => Check::fail("writing", error, "allow s3:PutObject and s3:DeleteObject there, or mount ro"),
+        Err(error) => {
+            Check::fail("writing", error, "allow s3:PutObject and s3:DeleteObject there, or mount ro")
+        }
     }
 }
 
@@ -143,7 +154,9 @@ async fn survey(store: &Store, index: &Arc<Index>, dataset: &mut Dataset) -> Che
     let mut sample = Vec::new();
     match tokio::time::timeout(LISTING_TIME, count(index, dataset, &mut sample)).await {
         Ok(Ok(())) => dataset.counted_all = true,
-        Ok(Err(error)) => return Check::warn("reading", error, "run doctor again; if it stays, check the store"),
+        Ok(Err(error)) => {
+            return Check::warn("reading", error, "run doctor again; if it stays, check the store");
+        }
         Err(_) => {}
     }
     match read_sample(store, &sample, dataset).await {
@@ -156,7 +169,11 @@ async fn survey(store: &Store, index: &Arc<Index>, dataset: &mut Dataset) -> Che
 }
 
 /// Counts the files, and keeps a uniform sample of them.
-async fn count(index: &Arc<Index>, dataset: &mut Dataset, sample: &mut Vec<ObjectRef>) -> Result<(), IndexError> {
+async fn count(
+    index: &Arc<Index>,
+    dataset: &mut Dataset,
+    sample: &mut Vec<ObjectRef>,
+) -> Result<(), IndexError> {
     let mut walk = index.files_under(NodeId::ROOT, None);
     while let Some(file) = walk.next().await? {
         dataset.files += 1;
