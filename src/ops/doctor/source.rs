@@ -211,7 +211,7 @@ async fn read_sample(store: &Store, sample: &[ObjectRef], dataset: &mut Dataset)
         Ok::<_, StoreError>(())
     };
     let began = Instant::now();
-    let reads = stream::iter(pieces).map(|piece| read(piece)).buffer_unordered(PARALLEL_READS);
+    let reads = stream::iter(pieces).map(read).buffer_unordered(PARALLEL_READS);
     let outcomes: Vec<_> = reads.take_until(tokio::time::sleep(READING_TIME)).collect().await;
     dataset.store_bytes_per_second = per_second(bytes.get(), began);
     dataset.store_requests_per_second = per_second(requests.get(), began);
