@@ -2,7 +2,14 @@
 //!
 //! Exit codes: 0 done, 1 failed, 2 usage.
 
+mod helper;
+mod mount;
 mod progress;
+mod recover;
+mod refresh;
+mod run;
+mod sync;
+mod unmount;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -11,12 +18,42 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
 
-use crate::config::{Options, Settings};
+use crate::config::{ConfigError, Options, Settings};
 
 /// S3-compatible object storage as a POSIX tree, built for ML training.
 #[derive(Parser)]
 #[command(name = "warmfs", version)]
-enum Command {}
+enum Command {
+    /// Mount a prefix, or several under one directory
+    Mount(mount::Args),
+    /// Finish the uploads, then unmount
+    Unmount(unmount::Args),
+    /// Mount, run a command without the store's credentials, finish the uploads and unmount
+    Run(run::Args),
+    /// Wait until all that was closed under a path is in the store
+    Sync(sync::Args),
+    /// Show what the store holds now under a path
+    Refresh(refresh::Args),
+    /// Upload what a dead mount left in its spool
+    Recover(recover::Args),
+    /// What `mount` leaves running. Its argument only labels it in `ps`.
+    #[command(hide = true)]
+    Daemon { mount_point: std::path::PathBuf },
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Mount(args) => mount::run(args),
+            Self::Unmount(args) => unmount::run(args),
+            Self::Run(args) => run::run(args),
+            Self::Sync(args) => sync::run(args),
+            Self::Refresh(args) => refresh::run(args),
+            Self::Recover(args) => recover::run(args),
+            Self::Daemon { .. } => mount::run_daemon(),
+        }
+    }
+}
 
 /// A mistake in the command line, which ends in exit code 2.
 #[derive(Debug, thiserror::Error)]
@@ -63,10 +100,31 @@ impl Report {
         }
         Ok(())
     }
+
+    /// For commands that say nothing when they succeed, unless asked for JSON.
+    fn done(self, result: serde_json::Value) -> anyhow::Result<()> {
+        if self.json { self.print(&result) } else { Ok(()) }
+    }
+
+    /// The same for a result that is only `{"<name>": true}`, or `false` with an `error`.
+    fn outcome(self, name: &str, outcome: Result<(), impl Into<anyhow::Error>>) -> anyhow::Result<ExitCode> {
+        let outcome = outcome.map_err(Into::into);
+        let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        let printed = self.done(serde_json::json!({ name: outcome.is_ok(), "error": error }));
+        outcome.and(printed).map(|()| ExitCode::SUCCESS)
+    }
 }
 
 pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_multi_thread().enable_all().build().context("cannot start threads")
+}
+
+/// Runs `work` on a new runtime, and doesn't wait for the blocking tasks that it leaves behind.
+fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
+    let runtime = runtime()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(outcome)
 }
 
 /// The whole command line, for man pages and completions.
@@ -75,5 +133,9 @@ pub fn command() -> clap::Command {
 }
 
 pub fn main() -> ExitCode {
-    ExitCode::from(2)
+    let args: Vec<_> = std::env::args_os().collect();
+    helper::run(&args).unwrap_or_else(|| Command::parse_from(args).run()).unwrap_or_else(|error| {
+        crate::daemon::say(format_args!("{error:#}"));
+        ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
+    })
 }

@@ -14,7 +14,7 @@ use super::address::Address;
 use super::wire::{self, Greeting, Line, PROTOCOL, Place, Request};
 use super::{Call, GetStatus, MountEntry, MountTable, Status};
 
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -47,8 +47,8 @@ pub struct Client {
     /// 0 when the daemon is in a PID namespace that this process can't see.
     pid: i32,
     greeting: Greeting,
+    path: PathBuf,
     places: Vec<Place>,
-    /// The mounts through which this process sees `places`.
     views: Vec<MountEntry>,
 }
 
@@ -97,10 +97,11 @@ impl Client {
 
     fn greeted(stream: UnixStream, pid: i32) -> Result<Self, ClientError> {
         let (stream, greeting) = (BufReader::new(stream), Greeting::default());
-        let mut client = Self { stream, pid, greeting, places: Vec::new(), views: Vec::new() };
-        client.set_patience(Some(GREETING_TIMEOUT))?;
+        let mut client =
+            Self { stream, pid, greeting, path: PathBuf::new(), places: Vec::new(), views: Vec::new() };
+        client.expect_progress(true)?;
         client.greeting = client.receive(|()| {})?;
-        client.set_patience(None)?;
+        client.expect_progress(false)?;
         match client.greeting.protocol {
             newer if newer > PROTOCOL => Err(ClientError::Newer(newer)),
             _ => Ok(client),
@@ -109,6 +110,7 @@ impl Client {
 
     /// Finds `path` among the daemon's mounts.
     fn locate(&mut self, path: &Path, inside: Option<&MountEntry>, views: &[&MountEntry]) {
+        self.path = path.into();
         for (mount, offered) in self.greeting.mounts.iter().enumerate() {
             let view = views.iter().find(|view| offered.mounted && offered.device == Some(view.device));
             let within = match (inside, view) {
@@ -136,9 +138,15 @@ impl Client {
         self.pid
     }
 
-    /// False when the daemon only drains what was mounted at the path.
-    pub fn is_mounted(&self) -> bool {
-        !self.views.is_empty()
+    /// The mounts through which the path is seen: none once the daemon only drains.
+    pub fn views(&self) -> &[MountEntry] {
+        &self.views
+    }
+
+    /// Whether the path is, or was, a mount point or the parent of `--dir` mounts.
+    pub fn is_at_mount_point(&self) -> bool {
+        self.places.iter().all(|place| place.path.is_empty())
+            || self.views.iter().any(|view| view.mount_point == self.path)
     }
 
     /// The mounts at the path that the daemon didn't make: bind mounts, copies in another namespace, and
@@ -148,9 +156,9 @@ impl Client {
         self.views.iter().filter(|view| !is_own(view)).cloned().collect()
     }
 
-    /// Limits how long the daemon may stay silent during a call.
-    pub fn set_patience(&self, patience: Option<Duration>) -> io::Result<()> {
-        self.stream.get_ref().set_read_timeout(patience)
+    /// For calls that report progress: if `strictly`, a daemon that falls silent is an error.
+    pub fn expect_progress(&self, strictly: bool) -> io::Result<()> {
+        self.stream.get_ref().set_read_timeout(strictly.then_some(SILENCE_LIMIT))
     }
 
     pub fn call<C: Call>(
@@ -205,7 +213,7 @@ impl Client {
         if let Some(process) = process {
             let mut exit = libc::pollfd { fd: process.as_raw_fd(), events: libc::POLLIN, revents: 0 };
             // SAFETY: `exit` is one valid pollfd.
-            unsafe { libc::poll(&mut exit, 1, GREETING_TIMEOUT.as_millis() as i32) };
+            unsafe { libc::poll(&mut exit, 1, SILENCE_LIMIT.as_millis() as i32) };
         }
     }
 }

@@ -12,7 +12,7 @@ mod calls;
 mod client;
 mod detach;
 mod host;
-mod pending;
+pub mod pending;
 mod server;
 mod table;
 mod wire;

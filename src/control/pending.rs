@@ -1,13 +1,37 @@
-//! Stands in for `fs` until that declares its interface.
+//! Stands in for `fs`, `fuse`, `write` and `revision` until they declare their interfaces.
+use crate::cache::Cache;
+use crate::config::{Location, Options};
+use std::sync::Arc;
 pub struct Fs;
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub struct MountStatus {}
 pub struct Owed {
     pub files: u64,
     pub bytes: u64,
+    pub open_files: u64,
+}
+#[derive(Debug, thiserror::Error, serde::Serialize)]
+#[error("")]
+pub struct Stub;
+impl Stub {
+    pub fn is_read_only(&self) -> bool {
+        todo!()
+    }
+    pub fn is_unreachable(&self) -> bool {
+        todo!()
+    }
+    pub fn is_whole(&self) -> bool {
+        todo!()
+    }
 }
 impl Fs {
-    pub fn reader(&self) -> &std::sync::Arc<crate::read::Reader> {
+    pub async fn open(_: &Location, _: &Options, _: Arc<Cache>) -> Result<Arc<Self>, Stub> {
+        todo!()
+    }
+    pub fn reader(&self) -> &Arc<crate::read::Reader> {
+        todo!()
+    }
+    pub fn index(&self) -> &Arc<crate::index::Index> {
         todo!()
     }
     pub fn status(&self) -> MountStatus {
@@ -16,13 +40,52 @@ impl Fs {
     pub fn owed(&self) -> Owed {
         todo!()
     }
-    pub async fn sync(&self, _: &str) -> Result<(), String> {
+    pub async fn sync(&self, _: &str) -> Result<(), Stub> {
         todo!()
     }
-    pub fn unsynced(&self, _: &str) -> Option<String> {
+    pub async fn close(&self) -> Result<(), Stub> {
+        todo!()
+    }
+    pub fn unsynced(&self, _: &str) -> Option<Stub> {
         todo!()
     }
     pub async fn refresh(&self, _: &str) -> std::io::Result<()> {
         todo!()
     }
+}
+pub enum Target {
+    Path(std::path::PathBuf),
+    Fd(std::os::fd::OwnedFd),
+}
+pub struct Mount;
+impl Mount {
+    pub fn start(_: Arc<Fs>, _: Target, _: &Options) -> std::io::Result<Self> {
+        todo!()
+    }
+    pub async fn ended(&self) {
+        todo!()
+    }
+}
+pub fn abandoned(_: &std::path::Path, _: &str) -> std::io::Result<Vec<String>> {
+    todo!()
+}
+pub async fn recover(_: &Options) -> Result<Stub, Stub> {
+    todo!()
+}
+pub struct Request {
+    pub pack: bool,
+    pub lock: Option<()>,
+    pub inputs: Vec<crate::manifest::Input>,
+}
+pub struct Outcome {
+    pub manifest_sha256: crate::manifest::Digest,
+}
+pub async fn seal(
+    _: &Location,
+    _: &Options,
+    _: &Request,
+    _: Option<Arc<Cache>>,
+    _: &Arc<()>,
+) -> anyhow::Result<Outcome> {
+    todo!()
 }

@@ -1,0 +1,37 @@
+//! The process-wide settings that a daemon needs, and undoing them for a child.
+
+use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+/// What this process was started with.
+#[derive(Clone, Copy)]
+pub struct Inherited {
+    descriptor_limits: Option<(rlim_t, rlim_t)>,
+}
+
+/// Prepares for working on a spool and a cache.
+pub fn prepare() -> Inherited {
+    // The spool probes for writers with leases, and a broken lease sends SIGIO. Rust ignores SIGPIPE itself.
+    ignore(Signal::SIGIO);
+    let descriptor_limits = getrlimit(Resource::RLIMIT_NOFILE).ok();
+    if let Some((_, hard)) = descriptor_limits {
+        _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+    Inherited { descriptor_limits }
+}
+
+pub fn ignore(which: Signal) {
+    // SAFETY: no handler is installed.
+    _ = unsafe { signal(which, SigHandler::SigIgn) };
+}
+
+impl Inherited {
+    /// Safe between fork and exec.
+    pub fn restore(self) {
+        // SAFETY: no handler is installed.
+        _ = unsafe { signal(Signal::SIGIO, SigHandler::SigDfl) };
+        if let Some((soft, hard)) = self.descriptor_limits {
+            _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+        }
+    }
+}
