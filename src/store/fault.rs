@@ -1,0 +1,158 @@
+//! What went wrong with one try, and what could cure it.
+
+use std::error::Error;
+
+use aws_sdk_s3::config::http::HttpResponse;
+use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+
+use super::StoreError;
+
+#[derive(Debug)]
+pub enum Fault {
+    /// The store answered with an error.
+    Answer(Answer),
+    /// No connection was made, so the request had no effect.
+    Connect(String),
+    /// The connection broke; the request may have had its effect.
+    Broken(String),
+    /// Nothing moved for too long; the request may have had its effect.
+    Stalled,
+    /// A success that fails our checks.
+    BadReply(String),
+    Fatal(StoreError),
+}
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub status: u16,
+    pub code: String,
+    pub message: String,
+    /// Where the store says the bucket is.
+    pub region: Option<String>,
+}
+
+impl Answer {
+    fn read(response: &HttpResponse, error: &impl ProvideErrorMetadata) -> Self {
+        let header = |name| response.headers().get(name);
+        let body = response.body().bytes().and_then(|body| str::from_utf8(body).ok());
+        let region = header("x-amz-bucket-region")
+            .or_else(|| Some(body?.split_once("<Region>")?.1.split_once("</Region>")?.0))
+            .filter(|name| is_region(name));
+        Self {
+            status: response.status().as_u16(),
+            // An answer to HEAD has no body to hold the code.
+            code: printable(header("x-minio-error-code").or(error.code()).unwrap_or_default()),
+            message: printable(error.message().unwrap_or_default()),
+            region: region.map(str::to_owned),
+        }
+    }
+
+    pub fn is_throttle(&self) -> bool {
+        matches!(self.status, 429 | 503) || self.code == "SlowDown"
+    }
+
+    pub fn is_transient(&self) -> bool {
+        // 507 is a full store, and 501 and 505 are missing features.
+        self.is_throttle()
+            || matches!(self.status, 408 | 499 | 500 | 502 | 504 | 520..=530)
+            || matches!(
+                self.code.as_str(),
+                "InternalError"
+                    | "RequestTimeout"
+                    | "IncompleteBody"
+                    | "OperationAborted"
+                    | "ConditionalRequestConflict"
+            )
+    }
+
+    /// The body changed on its way, or while it was being read.
+    pub fn is_damaged_body(&self) -> bool {
+        matches!(self.code.as_str(), "BadDigest" | "XAmzContentChecksumMismatch")
+    }
+
+    pub fn is_expiry(&self) -> bool {
+        matches!(self.code.as_str(), "ExpiredToken" | "ExpiredTokenException" | "TokenRefreshRequired")
+    }
+
+    pub fn is_denial(&self) -> bool {
+        matches!(self.status, 401 | 403) || self.is_expiry() || self.code.starts_with("InvalidToken")
+    }
+
+    /// The region to sign for, if this answer says that ours is wrong.
+    pub fn other_region(&self, ours: &str) -> Option<&str> {
+        self.region.as_deref().filter(|region| *region != ours && matches!(self.status, 301 | 307 | 400))
+    }
+}
+
+impl std::fmt::Display for Answer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "HTTP {}", self.status)?;
+        if !self.code.is_empty() {
+            write!(f, " {}", self.code)?;
+        }
+        if !self.message.is_empty() {
+            write!(f, " ({})", self.message.trim_end_matches('.'))?;
+        }
+        match (self.code.as_str(), self.status) {
+            ("RequestTimeTooSkewed", _) => write!(f, "; set this machine's clock"),
+            ("InvalidStorageClass", _) => write!(f, "; check the option storage_class"),
+            ("AuthorizationHeaderMalformed", _) | (_, 300..400) => {
+                write!(f, "; check the options region and endpoint")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<E: ProvideErrorMetadata + Error + 'static> From<SdkError<E, HttpResponse>> for Fault {
+    fn from(error: SdkError<E, HttpResponse>) -> Self {
+        match &error {
+            SdkError::ServiceError(service) => {
+                let answer = Answer::read(service.raw(), service.err());
+                if answer.status < 300 && answer.code.is_empty() {
+                    return Self::BadReply(format!("it isn't what S3 sends ({})", root_cause(&error)));
+                }
+                Self::Answer(answer)
+            }
+            SdkError::ConstructionFailure(_) => Self::config("cannot build a request", &error, ""),
+            SdkError::DispatchFailure(failure) => {
+                let mentions = |text| causes(&error).any(|cause| cause.to_string().contains(text));
+                if mentions("invalid peer certificate") {
+                    Self::config("cannot trust the store", &error, "; name its authority in ca_bundle")
+                } else if mentions("endpoint") && !failure.is_io() && !failure.is_timeout() {
+                    Self::config("cannot address the bucket", &error, "; check its name, region and endpoint")
+                } else if mentions("(Connect)") {
+                    Self::Connect(root_cause(&error))
+                } else {
+                    Self::Broken(root_cause(&error))
+                }
+            }
+            _ => Self::Broken(root_cause(&error)),
+        }
+    }
+}
+
+impl Fault {
+    fn config(what: &str, error: &(dyn Error + 'static), advice: &str) -> Self {
+        Self::Fatal(StoreError::Config(format!("{what}: {}{advice}", root_cause(error))))
+    }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}
+
+/// The innermost error says what happened; the SDK's wrappers around it say only where.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    printable(&causes(error).last().unwrap_or(error).to_string())
+}
+
+/// The store's own words go into logs and onto terminals.
+fn printable(text: &str) -> String {
+    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// A region becomes part of a host name.
+fn is_region(name: &str) -> bool {
+    (1..64).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-')
+}

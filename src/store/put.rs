@@ -1,0 +1,217 @@
+//! Writing and deleting objects. An object appears whole or not at all.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use aws_sdk_s3::Client;
+use aws_sdk_s3::primitives::DateTime;
+use aws_sdk_s3::types::{ObjectLockMode, ServerSideEncryption, StorageClass};
+use bytes::Bytes;
+
+use super::call::{Call, Kind};
+use super::checksum::Algorithm;
+use super::get::unless_absent;
+use super::object::quoted_etag;
+use super::payload::{Payload, Sender, unreadable};
+use super::{ObjectRef, Store, StoreError, figures};
+use crate::config::Options;
+
+/// Larger files go up in parts.
+const SINGLE_PUT_BYTES: u64 = 8 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Condition {
+    #[default]
+    None,
+    IfAbsent,
+    /// An ETag without quotes.
+    IfMatch(String),
+}
+
+impl Condition {
+    pub(super) fn if_none_match(&self) -> Option<String> {
+        (*self == Self::IfAbsent).then(|| "*".to_owned())
+    }
+
+    pub(super) fn if_match(&self) -> Option<String> {
+        if let Self::IfMatch(etag) = self { Some(quoted_etag(etag)) } else { None }
+    }
+
+    /// Whether `error` says that this condition didn't hold.
+    pub(super) fn failed(&self, error: &StoreError) -> bool {
+        let StoreError::Refused { status, code, .. } = error else { return false };
+        match self {
+            Self::None => false,
+            Self::IfAbsent => *status == 412,
+            Self::IfMatch(_) => *status == 412 || code == "NoSuchKey",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PutOptions {
+    /// When it fails the error is [`StoreError::Conflict`].
+    pub condition: Condition,
+    /// Object Lock retention, in governance mode.
+    pub retain_until: Option<SystemTime>,
+}
+
+impl PutOptions {
+    /// Governance, since a mistyped duration in compliance mode can be undone by nobody.
+    pub(super) fn lock_mode(&self) -> Option<ObjectLockMode> {
+        self.retain_until.map(|_| ObjectLockMode::Governance)
+    }
+
+    pub(super) fn lock_date(&self) -> Option<DateTime> {
+        self.retain_until.map(|time| DateTime::from_secs(DateTime::from(time).secs()))
+    }
+}
+
+/// Follows and steers one upload or copy. `&()` watches nothing.
+pub trait Watch: Send + Sync {
+    /// A multipart upload is about to be created; its id isn't known yet.
+    fn multipart_starting(&self) {}
+    fn multipart_started(&self, _id: &str) {}
+    /// It was completed or aborted. Not called if the abort failed too.
+    fn multipart_ended(&self) {}
+    /// So many more bytes are in the store.
+    fn sent(&self, _bytes: u64) {}
+    /// A request failed and will be tried again.
+    fn retrying(&self, _error: &StoreError) {}
+    /// Asked once all bytes are read, before the object can appear. False cancels.
+    fn may_commit(&self) -> bool {
+        true
+    }
+    /// Polled between parts and between tries.
+    fn cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl Watch for () {}
+
+/// How new objects are kept.
+pub(super) struct Storage {
+    pub class: Option<StorageClass>,
+    pub encryption: Option<ServerSideEncryption>,
+    pub kms_key: Option<String>,
+}
+
+impl Storage {
+    pub fn new(options: &Options) -> Self {
+        let implied = options.sse_kms_key.as_ref().map(|_| ServerSideEncryption::AwsKms);
+        Self {
+            class: options.storage_class.as_deref().map(StorageClass::from),
+            encryption: options.sse.as_deref().map(ServerSideEncryption::from).or(implied),
+            kms_key: options.sse_kms_key.clone(),
+        }
+    }
+}
+
+/// Applies [`Storage`] to a request that creates an object. The SDK's builders share no trait.
+macro_rules! stored_as {
+    ($store:expr, $request:expr) => {
+        $request
+            .bucket($store.bucket())
+            .set_storage_class($store.shared.storage.class.clone())
+            .set_server_side_encryption($store.shared.storage.encryption.clone())
+            .set_ssekms_key_id($store.shared.storage.kms_key.clone())
+    };
+}
+pub(super) use stored_as;
+
+impl Store {
+    pub async fn put(&self, key: &str, bytes: Bytes, options: &PutOptions) -> Result<ObjectRef, StoreError> {
+        self.put_watched(key, &bytes, options, &()).await
+    }
+
+    /// Stores the first `len` bytes of `file`. A failed or cancelled upload aborts its multipart upload.
+    pub async fn upload(
+        &self,
+        key: &str,
+        file: Arc<File>,
+        len: u64,
+        options: &PutOptions,
+        watch: &dyn Watch,
+    ) -> Result<ObjectRef, StoreError> {
+        if len > SINGLE_PUT_BYTES {
+            let in_parts = |algorithm| self.upload_parts(key, &file, len, algorithm, options, watch);
+            return Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await;
+        }
+        // Read whole beforehand: once the last byte of a PUT is sent, nothing can hold the object back.
+        let _room = self.link().reserve(len).await;
+        let bytes =
+            Payload::File(file, 0..len).read(0..len).await.map_err(|error| unreadable(key, &error))?;
+        if watch.cancelled() || !watch.may_commit() {
+            return Err(StoreError::Cancelled);
+        }
+        self.put_watched(key, &bytes, options, watch).await
+    }
+
+    async fn put_watched(
+        &self,
+        key: &str,
+        bytes: &Bytes,
+        options: &PutOptions,
+        watch: &dyn Watch,
+    ) -> Result<ObjectRef, StoreError> {
+        let put = |algorithm| self.put_with(key, bytes, algorithm, options, watch);
+        let object = self.shared.checksums.with(options.retain_until.is_some(), put).await?;
+        figures::WRITTEN_BYTES.add(object.size);
+        watch.sent(object.size);
+        Ok(object)
+    }
+
+    async fn put_with(
+        &self,
+        key: &str,
+        bytes: &Bytes,
+        algorithm: Algorithm,
+        options: &PutOptions,
+        watch: &dyn Watch,
+    ) -> Result<ObjectRef, StoreError> {
+        let payload = Payload::Memory(bytes.clone());
+        let size = payload.len();
+        let checksum = &payload.checksum(algorithm).await.map_err(|error| unreadable(key, &error))?;
+        let mut call = Call::new(self, Kind::Put, key);
+        let sender = &Sender::new(payload, &mut call);
+        let put = |client: Client| async move {
+            let reply = stored_as!(self, client.put_object())
+                .key(key)
+                .content_length(size as i64)
+                .set_content_md5(checksum.md5.clone())
+                .set_checksum_crc32(checksum.crc32.clone())
+                .set_if_none_match(options.condition.if_none_match())
+                .set_if_match(options.condition.if_match())
+                .set_object_lock_mode(options.lock_mode())
+                .set_object_lock_retain_until_date(options.lock_date())
+                .body(sender.body())
+                .send()
+                .await?;
+            Ok(ObjectRef::written(key, size, reply.e_tag(), reply.version_id()))
+        };
+        match call.run(watch, put).await {
+            Err(error) if options.condition.failed(&error) => {
+                // What is in the way may be our own earlier try, whose answer was lost.
+                let stored = if call.ambiguous { self.get_small(key, size).await } else { Ok(None) };
+                match stored {
+                    Ok(Some((stored, listed))) if stored == bytes => Ok(listed.object()),
+                    Ok(_) | Err(StoreError::TooLarge { .. }) => {
+                        Err(StoreError::Conflict { key: key.to_owned() })
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Succeeds also when the key is absent.
+    pub async fn delete(&self, key: &str) -> Result<(), StoreError> {
+        let delete = |client: Client| async move {
+            Ok(client.delete_object().bucket(self.bucket()).key(key).send().await?)
+        };
+        unless_absent(Call::new(self, Kind::Delete, key).run(&(), delete).await).map(drop)
+    }
+}

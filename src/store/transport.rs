@@ -1,0 +1,148 @@
+//! HTTP beneath the SDK: connection pools, TLS, proxies and redirects.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use aws_smithy_http_client::Connector;
+use aws_smithy_http_client::proxy::ProxyConfig;
+use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
+use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore};
+use aws_smithy_runtime_api::client::http::{
+    HttpConnector, HttpConnectorFuture, HttpConnectorSettings, SharedHttpClient, SharedHttpConnector,
+    http_client_fn,
+};
+use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use super::StoreError;
+use super::session::Target;
+
+const MOST_REDIRECTS: usize = 3;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// Shorter than the 20 s after which S3 closes an idle connection, so that a request doesn't race that.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub fn for_store(target: &Target, connections: usize) -> Result<SharedHttpClient, StoreError> {
+    let proxy = if target.is_loopback() { ProxyConfig::disabled() } else { ProxyConfig::from_env() };
+    // AWS redirects to another region, which needs a new signature; the retry loop sees to that.
+    Pools::client(target, proxy, connections, !target.is_aws())
+}
+
+/// For the services that hand out credentials.
+pub fn for_credentials(target: &Target) -> Result<SharedHttpClient, StoreError> {
+    Pools::client(target, ProxyConfig::from_env(), 1, false)
+}
+
+/// Each pool is built at first use: reading the system's certificates takes longer than a whole mount.
+#[derive(Debug)]
+struct Pools {
+    tls: TlsContext,
+    proxy: ProxyConfig,
+    connections: usize,
+    follows_redirects: bool,
+    plain: OnceLock<Connector>,
+    secure: OnceLock<Connector>,
+}
+
+impl Pools {
+    fn client(
+        target: &Target,
+        proxy: ProxyConfig,
+        connections: usize,
+        follows_redirects: bool,
+    ) -> Result<SharedHttpClient, StoreError> {
+        let tls = target.connection.ca_bundle.as_deref().map(trusting).transpose()?.unwrap_or_default();
+        let pools = Self {
+            tls,
+            proxy,
+            connections,
+            follows_redirects,
+            plain: OnceLock::new(),
+            secure: OnceLock::new(),
+        };
+        let connector = SharedHttpConnector::new(Transport(Arc::new(pools)));
+        Ok(http_client_fn(move |_, _| connector.clone()))
+    }
+
+    fn send(&self, request: HttpRequest) -> HttpConnectorFuture {
+        let builder = || {
+            Connector::builder()
+                .connector_settings(HttpConnectorSettings::builder().connect_timeout(CONNECT_TIMEOUT).build())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .pool_max_idle_per_host(self.connections)
+                .proxy_config(self.proxy.clone())
+        };
+        let pool = if is_secure(request.uri()) {
+            let provider = Provider::Rustls(CryptoMode::Ring);
+            self.secure.get_or_init(|| builder().tls_provider(provider).tls_context(self.tls.clone()).build())
+        } else {
+            self.plain.get_or_init(|| builder().build_http())
+        };
+        pool.call(request)
+    }
+}
+
+#[derive(Debug)]
+struct Transport(Arc<Pools>);
+
+impl HttpConnector for Transport {
+    fn call(&self, mut request: HttpRequest) -> HttpConnectorFuture {
+        if !self.0.follows_redirects {
+            return self.0.send(request);
+        }
+        let pools = self.0.clone();
+        HttpConnectorFuture::new(async move {
+            for _ in 0..MOST_REDIRECTS {
+                let again = request.try_clone();
+                let response = pools.send(request).await?;
+                match again.and_then(|again| redirected(again, &response)) {
+                    Some(next) => request = next,
+                    None => return Ok(response),
+                }
+            }
+            pools.send(request).await
+        })
+    }
+}
+
+/// The request to send next, where a gateway such as AIStore's names the node that holds the object.
+fn redirected(mut request: HttpRequest, response: &HttpResponse) -> Option<HttpRequest> {
+    let headers = response.headers();
+    if !matches!(response.status().as_u16(), 301 | 302 | 307 | 308)
+        || headers.contains_key("x-amz-bucket-region")
+    {
+        return None;
+    }
+    let location: http::Uri = headers.get("location")?.parse().ok()?;
+    // The request carries a session token, which must not leave TLS.
+    let allowed = match location.scheme_str()? {
+        "https" => true,
+        "http" => !is_secure(request.uri()),
+        _ => false,
+    };
+    (allowed && request.set_uri(location).is_ok()).then_some(request)
+}
+
+fn is_secure(uri: &str) -> bool {
+    uri.starts_with("https:")
+}
+
+/// The system's authorities and those in `bundle`.
+fn trusting(bundle: &Path) -> Result<TlsContext, StoreError> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        StoreError::Config(format!("cannot use ca_bundle {}: {cause}", bundle.display()))
+    };
+    let pem = std::fs::read(bundle).map_err(|error| unusable(&error))?;
+    // The HTTP client panics on a certificate that it can't parse, so each is tried here first.
+    let mut roots = rustls::RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(&pem) {
+        roots.add(certificate.map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))?;
+    }
+    if roots.is_empty() {
+        return Err(unusable(&"it holds no PEM certificate"));
+    }
+    let trust = TrustStore::default().with_pem_certificate(pem);
+    TlsContext::builder().with_trust_store(trust).build().map_err(|error| unusable(&error))
+}
