@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::fault::{Answer, Fault};
 use super::gate::{Lane, Slot, Ticket};
 use super::session::Session;
-use super::{Store, StoreError, Watch, figures};
+use super::{Store, StoreError, Urgency, Watch, figures};
 
 /// How long a store that has never answered is tried again.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
@@ -85,7 +85,7 @@ pub struct Call {
     pub store: Store,
     kind: Kind,
     key: String,
-    pub lane: Lane,
+    pub urgency: Urgency,
     pub ticket: Ticket,
     pub progress: Progress,
     /// The payload, for judging throughput.
@@ -106,7 +106,7 @@ impl Call {
             store: store.clone(),
             kind,
             key: key.to_owned(),
-            lane: if kind.writes() { Lane::Write } else { Lane::Demand },
+            urgency: Urgency::in_lane(if kind.writes() { Lane::Write } else { Lane::Demand }),
             ticket: Ticket::next(),
             progress: Progress(Arc::new(Mutex::new(Instant::now()))),
             bytes: 0,
@@ -136,7 +136,7 @@ impl Call {
         F: Future<Output = Result<T, Fault>>,
     {
         loop {
-            let mut slot = self.store.link().requests.enter(self.lane, self.ticket).await;
+            let mut slot = self.urgency.enter(&self.store.link().requests, self.ticket).await;
             let session = self.store.shared.sessions.current().await;
             let started = Instant::now();
             self.progress.touch();

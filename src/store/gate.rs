@@ -15,7 +15,8 @@ use tokio::sync::oneshot;
 use super::figures;
 use super::limit::Limit;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The most urgent first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
     Demand,
     Readahead,

@@ -12,20 +12,12 @@ use tokio::time::{Instant, sleep};
 
 use super::call::{Call, Kind};
 use super::fault::{Fault, root_cause};
-use super::gate::{Lane, Slot};
+use super::gate::Slot;
 use super::object::{bare_etag, quoted_etag};
-use super::{Listed, ObjectRef, Store, StoreError, figures};
+use super::{Listed, ObjectRef, Store, StoreError, Urgency, figures};
 
 /// Sizes come from the store or a manifest, so no more than this is allocated on their word.
 const MOST_PREALLOCATED: u64 = 64 << 20;
-
-/// Who waits for a read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    Demand,
-    Readahead,
-    Background,
-}
 
 impl Store {
     /// A range of one version, clipped to its size; [`StoreError::Replaced`] if that version is gone.
@@ -36,14 +28,10 @@ impl Store {
         &self,
         object: &ObjectRef,
         range: Range<u64>,
-        priority: Priority,
+        urgency: impl Into<Urgency>,
     ) -> Result<Body, StoreError> {
         let mut call = Call::new(self, Kind::Get, &object.key);
-        call.lane = match priority {
-            Priority::Demand => Lane::Demand,
-            Priority::Readahead => Lane::Readahead,
-            Priority::Background => Lane::Background,
-        };
+        call.urgency = urgency.into();
         let mut object = object.clone();
         object.etag.take_if(|etag| etag.is_empty());
         let mut body = Body {
@@ -91,17 +79,27 @@ impl Store {
         };
         let found = unless_absent(call.run(&(), fetch).await)?;
         if let (Some(pacer), Some((_, listed))) = (&self.link().read_pacer, &found) {
-            pacer.take(listed.size, call.lane, call.ticket).await;
+            pacer.take(listed.size, &call.urgency, call.ticket).await;
         }
         Ok(found)
     }
 
     pub async fn head(&self, key: &str) -> Result<Option<Listed>, StoreError> {
+        Ok(self.head_with_id(key).await?.map(|(listed, _)| listed))
+    }
+
+    /// The current version of `key`, with its id where the bucket keeps versions.
+    pub async fn head_version(&self, key: &str) -> Result<Option<ObjectRef>, StoreError> {
+        let found = self.head_with_id(key).await?;
+        Ok(found.map(|(listed, id)| ObjectRef::written(key, listed.size, Some(&listed.etag), id.as_deref())))
+    }
+
+    async fn head_with_id(&self, key: &str) -> Result<Option<(Listed, Option<String>)>, StoreError> {
         let ask = |client: Client| async move {
             let reply = client.head_object().bucket(self.bucket()).key(key).send().await?;
             let size = reply.content_length.and_then(|length| u64::try_from(length).ok());
             let size = size.ok_or_else(|| Fault::BadReply("it states no size".into()))?;
-            Ok(Listed::new(key.to_owned(), size, reply.e_tag(), reply.last_modified()))
+            Ok((Listed::new(key.to_owned(), size, reply.e_tag(), reply.last_modified()), reply.version_id))
         };
         unless_absent(Call::new(self, Kind::Head, key).run(&(), ask).await)
     }
@@ -205,7 +203,7 @@ impl Body {
         let Some(pacer) = &self.call.store.link().read_pacer else { return };
         if self.paid_until <= self.left.start {
             let until = self.left.start.saturating_add(pacer.quantum()).min(self.left.end);
-            pacer.take(until - self.paid_until, self.call.lane, self.call.ticket).await;
+            pacer.take(until - self.paid_until, &self.call.urgency, self.call.ticket).await;
             self.paid_until = until;
         }
     }
@@ -214,13 +212,13 @@ impl Body {
         loop {
             let version_id = self.object.version_id.as_deref().filter(|_| self.by_version_id);
             let store = self.call.store.clone();
-            let (lane, ticket) = (self.call.lane, self.call.ticket);
+            let (urgency, ticket) = (&self.call.urgency.clone(), self.call.ticket);
             let request =
                 &Request { store: &store, object: &self.object, version_id, range: self.left.clone() };
             let hedged = |client: Client| async move {
                 let second = async {
                     request.store.link().stuck(false).await;
-                    let _slot = request.store.link().requests.enter(lane, ticket).await;
+                    let _slot = urgency.enter(&request.store.link().requests, ticket).await;
                     figures::HEDGES.add(1);
                     figures::GETS.add(1);
                     Box::pin(request.send(&client)).await

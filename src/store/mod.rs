@@ -26,6 +26,7 @@ mod put;
 mod session;
 mod straggler;
 mod transport;
+mod urgency;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -33,12 +34,13 @@ use std::time::Duration;
 
 use crate::config::{Connection, Options};
 pub use error::StoreError;
-pub use get::{Body, Priority};
+pub use get::Body;
 pub use list::{ListPage, ListRequest};
-pub use multipart::OpenUpload;
+pub use multipart::{OpenUpload, part_size};
 pub use object::*;
 pub use probe::ServerInfo;
 pub use put::{Condition, PutOptions, Watch};
+pub use urgency::{Priority, Urgency};
 
 /// Keeps sums of deadlines from overflowing.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -26,6 +26,8 @@ use super::put::stored_as;
 use super::{Condition, ObjectRef, PutOptions, Store, StoreError, Watch, figures};
 
 const MIB: u64 = 1 << 20;
+/// Larger files go up in parts.
+pub const SINGLE_PUT_BYTES: u64 = 8 * MIB;
 const MOST_PARTS: u64 = 10_000;
 const LARGEST_PART: u64 = 5 << 30;
 /// A failure is reported only after the abort, which shouldn't wait out a dead store a second time.
@@ -40,6 +42,11 @@ pub struct OpenUpload {
     pub key: String,
     pub id: String,
     pub initiated: Option<SystemTime>,
+}
+
+/// The size of the parts in which [`Store::upload`] sends a file; `None` for a single PUT.
+pub fn part_size(size: u64) -> Option<u64> {
+    part_bytes(size).filter(|_| size > SINGLE_PUT_BYTES)
 }
 
 /// Small enough to keep every connection busy to the end, and large enough for 10,000 to suffice.

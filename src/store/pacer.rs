@@ -5,7 +5,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::gate::{Gate, Lane, Ticket};
+use super::Urgency;
+use super::gate::{Gate, Ticket};
 
 /// Unused time that may be made up for. Timers are late, and without this the rate would fall short.
 const CATCH_UP: Duration = Duration::from_millis(50);
@@ -31,8 +32,8 @@ impl Pacer {
         (self.bytes_per_second / 32).max(1024)
     }
 
-    pub async fn take(&self, bytes: u64, lane: Lane, ticket: Ticket) {
-        let _turn = self.turns.enter(lane, ticket).await;
+    pub async fn take(&self, bytes: u64, urgency: &Urgency, ticket: Ticket) {
+        let _turn = urgency.enter(&self.turns, ticket).await;
         let free_at = *self.free_at.lock();
         let now = Instant::now();
         if free_at > now {

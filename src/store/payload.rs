@@ -11,12 +11,12 @@ use bytes::Bytes;
 use http_body::Frame;
 use http_body_util::StreamBody;
 
-use super::StoreError;
 use super::call::{Call, Progress};
 use super::checksum::{Algorithm, Checksum, Hasher};
 use super::fault::Fault;
-use super::gate::{Lane, Ticket};
+use super::gate::Ticket;
 use super::pacer::Pacer;
+use super::{StoreError, Urgency};
 
 const CHUNK_BYTES: u64 = 256 << 10;
 /// What a part holds while it is sent: the chunk being read, and two in the HTTP client.
@@ -88,6 +88,7 @@ pub fn unreadable(key: &str, error: &io::Error) -> StoreError {
 pub struct Sender {
     payload: Payload,
     progress: Progress,
+    urgency: Urgency,
     pacer: Option<Arc<Pacer>>,
     /// The HTTP client would report this as a broken connection.
     read_error: Arc<OnceLock<io::Error>>,
@@ -97,7 +98,13 @@ impl Sender {
     pub fn new(payload: Payload, call: &mut Call) -> Self {
         call.bytes = payload.len();
         let pacer = call.store.link().upload_pacer.clone();
-        Self { payload, progress: call.progress.clone(), pacer, read_error: Arc::default() }
+        Self {
+            payload,
+            progress: call.progress.clone(),
+            urgency: call.urgency.clone(),
+            pacer,
+            read_error: Arc::default(),
+        }
     }
 
     pub fn body(&self) -> ByteStream {
@@ -128,7 +135,7 @@ impl Sender {
         if let Some(pacer) = &self.pacer {
             bytes = bytes.min(pacer.quantum());
             // In turn, not oldest first: the store closes a connection that is left idle.
-            self.progress.excusing(pacer.take(bytes, Lane::Write, Ticket::next())).await;
+            self.progress.excusing(pacer.take(bytes, &self.urgency, Ticket::next())).await;
         }
         let chunk = self.payload.read(offset..offset + bytes).await;
         chunk.map(Some).map_err(|error| self.read_error.get_or_init(|| error).kind().into())

@@ -6,19 +6,19 @@ use std::time::SystemTime;
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::primitives::DateTime;
-use aws_sdk_s3::types::{ObjectLockMode, ServerSideEncryption, StorageClass};
+use aws_sdk_s3::types::{
+    ObjectLockMode, ObjectLockRetention, ObjectLockRetentionMode, ServerSideEncryption, StorageClass,
+};
 use bytes::Bytes;
 
 use super::call::{Call, Kind};
 use super::checksum::Algorithm;
 use super::get::unless_absent;
+use super::multipart::SINGLE_PUT_BYTES;
 use super::object::quoted_etag;
 use super::payload::{Payload, Sender, unreadable};
 use super::{ObjectRef, Store, StoreError, figures};
 use crate::config::Options;
-
-/// Larger files go up in parts.
-const SINGLE_PUT_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Condition {
@@ -64,8 +64,12 @@ impl PutOptions {
     }
 
     pub(super) fn lock_date(&self) -> Option<DateTime> {
-        self.retain_until.map(|time| DateTime::from_secs(DateTime::from(time).secs()))
+        self.retain_until.map(whole_seconds)
     }
+}
+
+fn whole_seconds(time: SystemTime) -> DateTime {
+    DateTime::from_secs(DateTime::from(time).secs())
 }
 
 /// Follows and steers one upload or copy. `&()` watches nothing.
@@ -205,6 +209,19 @@ impl Store {
             }
             outcome => outcome,
         }
+    }
+
+    /// Sets Object Lock retention on a stored version, as [`PutOptions::retain_until`] does on a new one.
+    pub async fn retain(&self, object: &ObjectRef, until: SystemTime) -> Result<(), StoreError> {
+        let retention = &ObjectLockRetention::builder()
+            .mode(ObjectLockRetentionMode::Governance)
+            .retain_until_date(whole_seconds(until))
+            .build();
+        let retain = |client: Client| async move {
+            let request = client.put_object_retention().bucket(self.bucket()).key(&object.key);
+            Ok(request.set_version_id(object.version_id.clone()).retention(retention.clone()).send().await?)
+        };
+        Call::new(self, Kind::Put, &object.key).run(&(), retain).await.map(drop)
     }
 
     /// Succeeds also when the key is absent.
