@@ -50,6 +50,17 @@ need_toolchain() {
     [[ -c /dev/fuse ]] || die "there is no /dev/fuse: run 'modprobe fuse', or give the container that device"
 }
 
+# cargo_as_root SUBCOMMAND ARGS...: builds as this user, and runs the tests or benchmarks as root.
+# Passthrough, tmpfs drives, mounts as another user and dropping the kernel's caches all need root.
+cargo_as_root() {
+    local runner=()
+    if ((EUID != 0)); then
+        have sudo || die "this needs root, and there is no sudo"
+        runner=(--config "target.'cfg(unix)'.runner = ['sudo', '--preserve-env', 'env', 'PATH=$PATH']")
+    fi
+    cargo "${runner[@]}" "$1" --locked "${@:2}"
+}
+
 # Prints the path of a conda tool, after downloading micromamba if there is none.
 conda_tool() {
     local tool platform
@@ -99,7 +110,7 @@ need_servers() {
 need_python() {
     PYTHON=$DEV_HOME/python/bin/python
     [[ -x $PYTHON ]] || conda_install python python=3.12 pip pytorch-cpu 'torchvision=*=cpu*'
-    local packages=(accelerate boto3 datasets h5py lightning lmdb mypy pyarrow pytest ruff safetensors
+    local packages=(accelerate av boto3 datasets h5py lightning lmdb mypy pyarrow pytest ruff safetensors
         tensorboard transformers webdataset)
     "$PYTHON" -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' \
         "${packages[@]}" && return

@@ -18,6 +18,8 @@ use crate::process::{Output, Process, run};
 use crate::proxy::Proxy;
 use crate::scratch::{TempDir, mounts_under};
 
+const HEDGE_SWITCH: &str = "WARMFS_TEST_HEDGE";
+
 /// A bucket, a proxy before it, and a home for `warmfs`. Made by [`new!`](crate::new); clones share all.
 #[derive(Clone)]
 pub struct Rig(Arc<Node>);
@@ -47,7 +49,7 @@ impl Rig {
             bucket,
             binary: binary.into(),
             root: TempDir::new(),
-            overrides: Mutex::default(),
+            overrides: Mutex::new(vec![(HEDGE_SWITCH.to_owned(), Some("off".into()))]),
             mount_points: AtomicUsize::new(0),
         }))
     }
@@ -145,6 +147,11 @@ impl Node {
 
     pub fn unset_env(&self, name: &str) {
         self.overrides.lock().push((name.to_owned(), None));
+    }
+
+    /// Hedged GETs are off until this is called: on a loaded machine they would spoil request counts.
+    pub fn allow_hedging(&self) {
+        self.unset_env(HEDGE_SWITCH);
     }
 
     /// Any program, in an environment that holds only `PATH`, private directories, the server's
