@@ -12,7 +12,7 @@ umask 022
 
 binary='' out=$PWD/target/packages
 while (($#)); do
-    (($# > 1)) && [[ $1 == --binary || $1 == --out ]] || die "usage: build.sh [--binary FILE] [--out DIR]"
+    [[ $# -gt 1 && $1 =~ ^--(binary|out)$ ]] || die "usage: build.sh [--binary FILE] [--out DIR]"
     printf -v "${1#--}" %s "$(cd "$caller" && realpath -m "$2")"
     shift 2
 done
