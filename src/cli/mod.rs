@@ -2,12 +2,15 @@
 //!
 //! Exit codes: 0 done, 1 failed, 2 usage.
 
+mod doctor;
+mod generate;
 mod helper;
 mod mount;
 mod progress;
 mod recover;
 mod refresh;
 mod run;
+mod status;
 mod sync;
 mod unmount;
 
@@ -30,12 +33,16 @@ enum Command {
     Unmount(unmount::Args),
     /// Mount, run a command without the store's credentials, finish the uploads and unmount
     Run(run::Args),
+    Status(status::Args),
     /// Wait until all that was closed under a path is in the store
     Sync(sync::Args),
     /// Show what the store holds now under a path
     Refresh(refresh::Args),
     /// Upload what a dead mount left in its spool
     Recover(recover::Args),
+    Doctor(doctor::Args),
+    #[command(hide = true)]
+    Generate(generate::Args),
     /// What `mount` leaves running. Its argument only labels it in `ps`.
     #[command(hide = true)]
     Daemon { mount_point: std::path::PathBuf },
@@ -47,9 +54,12 @@ impl Command {
             Self::Mount(args) => mount::run(args),
             Self::Unmount(args) => unmount::run(args),
             Self::Run(args) => run::run(args),
+            Self::Status(args) => status::run(args),
             Self::Sync(args) => sync::run(args),
             Self::Refresh(args) => refresh::run(args),
             Self::Recover(args) => recover::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Generate(args) => generate::run(args),
             Self::Daemon { .. } => mount::run_daemon(),
         }
     }
