@@ -1,13 +1,16 @@
 //! A kernel mount, served by `warmfs mount --foreground` as a child process.
 
 use std::ffi::OsString;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use nix::sys::signal::Signal;
 
 use crate::node::Rig;
 use crate::process::{Output, Process};
-use crate::scratch::{detach_under, is_mounted};
+use crate::scratch::detach_under;
 use crate::wait::{PATIENCE, poll};
 
 /// On drop the daemon is killed and the mount detached; a failing test also prints the daemon's log.
@@ -28,10 +31,12 @@ impl Mount {
         options: String,
     ) -> Result<Self, Output> {
         let mut command = rig.command_with(["mount", "--foreground"], &options);
-        command.args(&source).arg(&point);
+        let readiness = Readiness::listen(command.args(&source).arg(&point));
         let daemon = Process::spawn(command);
-        let serves = || is_mounted(&point) && rig.try_status(&point, PATIENCE).is_some();
-        match poll(PATIENCE, || if daemon.is_running() { serves().then_some(true) } else { Some(false) }) {
+        match poll(
+            PATIENCE,
+            || if daemon.is_running() { readiness.came().then_some(true) } else { Some(false) },
+        ) {
             Some(true) => Ok(Self { daemon, rig, point, source, options }),
             Some(false) => Err(daemon.wait()),
             None => panic!("{} never became usable\n{}", point.display(), daemon.log()),
@@ -138,5 +143,24 @@ impl Drop for Mount {
             self.daemon.signal(Signal::SIGKILL);
             detach_under(&self.point);
         }
+    }
+}
+
+/// Hears the daemon say that it is ready, as systemd would.
+struct Readiness(UnixDatagram);
+
+impl Readiness {
+    fn listen(daemon: &mut Command) -> Self {
+        let name = format!("warmfs-rig/{:016x}", fastrand::u64(..));
+        let socket = SocketAddr::from_abstract_name(&name).and_then(|name| UnixDatagram::bind_addr(&name));
+        let socket = socket.expect("a notification socket");
+        socket.set_nonblocking(true).expect("a socket that doesn't block");
+        daemon.env("NOTIFY_SOCKET", format!("@{name}"));
+        Self(socket)
+    }
+
+    fn came(&self) -> bool {
+        let mut notice = [0; 256];
+        self.0.recv(&mut notice).is_ok_and(|len| notice[..len].starts_with(b"READY=1"))
     }
 }

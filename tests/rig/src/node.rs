@@ -202,7 +202,7 @@ impl Node {
     }
 
     /// `status --json`, if a daemon answers for `point` within `limit`.
-    pub(crate) fn try_status(&self, point: &Path, limit: Duration) -> Option<serde_json::Value> {
+    fn try_status(&self, point: &Path, limit: Duration) -> Option<serde_json::Value> {
         let status = Process::spawn(self.command(["status".as_ref(), point.as_os_str(), "--json".as_ref()]));
         serde_json::from_str(&status.try_wait_within(limit)?.stdout).ok()
     }
