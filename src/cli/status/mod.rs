@@ -16,7 +16,6 @@ use crate::control::{Client, ClientError, Status};
 use activity::{Activity, Verdict};
 
 const PERIOD: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(30);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 /// Show what a mount is doing, and whether readers wait for storage
@@ -55,7 +54,6 @@ impl fmt::Display for View<'_> {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut client = Client::connect(&args.mountpoint)?;
-    client.set_patience(Some(PATIENCE))?;
     let (mut status, mut earlier) = (client.status()?, None);
     if !args.watch {
         args.report.print(&View::new(&status, None))?;
