@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
+use std::io::Read;
+use std::path::Path;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -37,12 +39,16 @@ pub struct Input {
 pub struct Holder {
     /// Random, and the same for one whole run.
     pub id: String,
+    /// `publish` or `seal`.
+    pub command: String,
     pub host: String,
     /// Names one boot and one process namespace: where it is equal, `pid` means the same.
     pub machine: String,
     pub pid: u32,
     /// Grows while the process lives.
     pub beat: u64,
+    /// How long others wait for a beat before they take over. 0 once it has given up.
+    pub lease_seconds: u64,
 }
 
 /// A parsed `_SUCCESS.json`.
@@ -98,6 +104,26 @@ struct Marks {
 impl Head {
     /// Reads the `_SUCCESS.json` found at `location`. `None`: it is someone else's, an ordinary file.
     pub fn parse(bytes: &[u8], location: &Location) -> Result<Option<Self>, ManifestError> {
+        Self::parse_at(bytes, Some(location))
+    }
+
+    /// Blocking. Reads the `_SUCCESS.json` of a local copy. `None`: there is none, or it is someone else's.
+    pub fn read(directory: &Path) -> Result<Option<Self>, ManifestError> {
+        let (path, mut bytes) = (directory.join(MANIFEST_NAME), Vec::new());
+        if !path.is_file() {
+            return Ok(None);
+        }
+        std::fs::File::open(path)
+            .and_then(|stored| stored.take(MAX_HEAD_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|cause| ManifestError::invalid(MANIFEST_NAME, cause))?;
+        Self::parse_at(&bytes, None)
+    }
+
+    pub fn pending(holder: Holder) -> Self {
+        Self { holder: Some(holder), ..Self::default() }
+    }
+
+    fn parse_at(bytes: &[u8], location: Option<&Location>) -> Result<Option<Self>, ManifestError> {
         let invalid = |reason: &dyn std::fmt::Display| ManifestError::invalid(MANIFEST_NAME, reason);
         if bytes.len() as u64 > MAX_HEAD_BYTES {
             return Self::oversized(bytes);
@@ -121,7 +147,7 @@ impl Head {
         }
         let mut head: Self = serde_json::from_slice(&text).map_err(|cause| invalid(&cause))?;
         head.sha256 = Digest::of(bytes);
-        head.is_copy = head.location.as_ref().is_some_and(|written| *written != location.to_string());
+        head.is_copy = head.location.is_some() && head.location != location.map(Location::to_string);
         head.settle().map_err(|reason| invalid(&reason))?;
         Ok(Some(head))
     }
