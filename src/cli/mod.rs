@@ -7,12 +7,15 @@ mod generate;
 mod helper;
 mod mount;
 mod progress;
+mod publish;
 mod recover;
 mod refresh;
 mod run;
+mod seal;
 mod status;
 mod sync;
 mod unmount;
+mod verify;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -38,6 +41,12 @@ enum Command {
     Sync(sync::Args),
     /// Show what the store holds now under a path
     Refresh(refresh::Args),
+    /// Upload a directory as a write-once revision, with the SHA-256 of every file
+    Publish(publish::Args),
+    /// Make the objects under a prefix a write-once revision
+    Seal(seal::Args),
+    /// Read a whole revision, and list the files that are missing, changed or extra
+    Verify(verify::Args),
     /// Upload what a dead mount left in its spool
     Recover(recover::Args),
     Doctor(doctor::Args),
@@ -57,6 +66,9 @@ impl Command {
             Self::Status(args) => status::run(args),
             Self::Sync(args) => sync::run(args),
             Self::Refresh(args) => refresh::run(args),
+            Self::Publish(args) => publish::run(args),
+            Self::Seal(args) => seal::run(args),
+            Self::Verify(args) => verify::run(args),
             Self::Recover(args) => recover::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Generate(args) => generate::run(args),
