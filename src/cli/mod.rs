@@ -54,7 +54,9 @@ enum Command {
     Generate(generate::Args),
     /// What `mount` leaves running. Its argument only labels it in `ps`.
     #[command(hide = true)]
-    Daemon { mount_point: std::path::PathBuf },
+    Daemon {
+        mount_point: std::path::PathBuf,
+    },
 }
 
 impl Command {

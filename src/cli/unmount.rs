@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 
 use super::Report;
 use super::sync::{self, Uploads};
@@ -31,9 +31,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 pub fn unmount(mount_point: &Path, timeout: Option<Duration>) -> anyhow::Result<()> {
     let mut client = match Client::connect(mount_point) {
         Ok(client) => client,
-        Err(absent @ (ClientError::NoDaemon(_) | ClientError::NotMounted(_))) => {
-            return if daemon::clear_dead(mount_point)? { Ok(()) } else { Err(absent.into()) };
+        Err(ClientError::NoDaemon(_) | ClientError::NotMounted(_)) if daemon::clear_dead(mount_point)? => {
+            return Ok(());
         }
+        Err(ClientError::NoDaemon(path)) => bail!(
+            "no daemon answers for {}, but the mount may be alive: run this as its owner and in its daemon's \
+             network namespace, or detach it with `umount -l`",
+            path.display()
+        ),
         Err(error) => return Err(error.into()),
     };
     ensure!(client.is_at_mount_point(), "{} is inside a mount, not a mount point", mount_point.display());

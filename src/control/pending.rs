@@ -1,4 +1,4 @@
-//! Stands in for `fs`, `fuse`, `write` and `revision` until they declare their interfaces.
+//! Stands in for `fs`, `fuse` and `write` until they declare their interfaces.
 use crate::cache::Cache;
 use crate::config::{Location, Options};
 use std::sync::Arc;
@@ -70,22 +70,5 @@ pub fn abandoned(_: &std::path::Path, _: &str) -> std::io::Result<Vec<String>> {
     todo!()
 }
 pub async fn recover(_: &Options) -> Result<Stub, Stub> {
-    todo!()
-}
-pub struct Request {
-    pub pack: bool,
-    pub lock: Option<()>,
-    pub inputs: Vec<crate::manifest::Input>,
-}
-pub struct Outcome {
-    pub manifest_sha256: crate::manifest::Digest,
-}
-pub async fn seal(
-    _: &Location,
-    _: &Options,
-    _: &Request,
-    _: Option<Arc<Cache>>,
-    _: &Arc<()>,
-) -> anyhow::Result<Outcome> {
     todo!()
 }

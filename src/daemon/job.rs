@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
@@ -16,8 +17,8 @@ use super::child::{Child, FORWARDED};
 use super::signals::Signals;
 use super::{Daemon, Event, Ground, Launch, logging, process};
 use crate::config::{Access, MountSpec};
-use crate::control::pending as revision;
 use crate::manifest::{Digest, Input};
+use crate::ops::revision;
 use crate::{cache, store};
 
 pub struct Job {
@@ -97,9 +98,14 @@ impl Job {
         let drain = daemon.drain_unless_interrupted(&mut signals);
         let mut outcome = crate::control::every(crate::control::PROGRESS_INTERVAL, tick, drain).await;
         if self.seal && exit_code == 0 && outcome.is_ok() {
+            let progress = Arc::new(revision::Progress::default());
+            let mut sealing = std::pin::pin!(seal(&daemon, &specs, report, &progress));
             outcome = tokio::select! {
-                sealed = seal(&daemon, &specs, report) => sealed,
-                () = signals.interrupted() => Err(anyhow::anyhow!("interrupted; `warmfs seal` finishes the revision")),
+                sealed = &mut sealing => sealed,
+                () = signals.interrupted() => {
+                    progress.stop.cancel();
+                    sealing.await
+                }
             };
         }
         report.publish_seconds = ended.elapsed().as_secs_f64();
@@ -109,14 +115,20 @@ impl Job {
 }
 
 /// Hashes come from the cache, where the uploads have just gone.
-async fn seal(daemon: &Daemon, specs: &[MountSpec], report: &mut JobReport) -> anyhow::Result<()> {
-    let request = revision::Request { pack: false, lock: None, inputs: report.inputs.clone() };
+async fn seal(
+    daemon: &Daemon,
+    specs: &[MountSpec],
+    report: &mut JobReport,
+    progress: &Arc<revision::Progress>,
+) -> anyhow::Result<()> {
+    let request = revision::Request { inputs: report.inputs.clone(), ..Default::default() };
     let written = specs.iter().filter(|spec| spec.options.access == Access::Rw);
     for (spec, output) in written.zip(&mut report.outputs) {
         let cache = Some(daemon.host.cache.clone());
-        let sealed = revision::seal(&spec.source, &spec.options, &request, cache, &Default::default()).await;
-        output.manifest_sha256 =
-            Some(sealed.with_context(|| format!("cannot seal {}", spec.source))?.manifest_sha256);
+        let sealed = revision::seal(&spec.source, &spec.options, &request, cache, progress).await;
+        let sealed = sealed.with_context(|| format!("cannot seal {}", spec.source))?;
+        sealed.warning().iter().for_each(logging::say);
+        output.manifest_sha256 = Some(sealed.manifest_sha256);
     }
     Ok(())
 }
