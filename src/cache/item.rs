@@ -1,5 +1,7 @@
 //! Names for what the cache holds.
 
+use std::ops::Range;
+
 use sha2::{Digest as _, Sha256};
 
 use crate::store::ObjectRef;
@@ -78,9 +80,28 @@ impl Item {
         self.size <= SMALL_MAX
     }
 
+    pub(super) fn block_at(&self, offset: u64, block_size: u64) -> Range<u64> {
+        if self.is_small() {
+            return 0..self.size;
+        }
+        let start = offset - offset % block_size;
+        start.min(self.size)..start.saturating_add(block_size).min(self.size)
+    }
+
+    /// The blocks that overlap `range`, which lies within the object.
+    pub(super) fn blocks(self, range: Range<u64>, block_size: u64) -> impl Iterator<Item = Range<u64>> {
+        let at = move |offset| (offset < range.end).then(|| self.block_at(offset, block_size));
+        std::iter::successors(at(range.start), move |block| at(block.end))
+    }
+
     /// The hash that bytes must have been checked against, in the strict view.
     pub(super) fn proof(&self) -> Option<Key> {
         self.sha256.filter(|_| self.strict)
+    }
+
+    /// Whether this view sees bytes that were checked against `proof`.
+    pub(super) fn accepts(&self, proof: Option<Key>) -> bool {
+        self.proof().is_none_or(|wanted| proof == Some(wanted))
     }
 }
 

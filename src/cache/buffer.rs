@@ -1,0 +1,108 @@
+//! Memory for blocks.
+//!
+//! Large buffers are anonymous mappings: they are page-aligned, which some CPUs need to copy at full
+//! speed, and they go back to the system when dropped, which malloc's arenas don't.
+
+use bytes::Bytes;
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+const MAPPED_MIN: usize = 64 << 10;
+/// Enough to spare a stream its page faults, and small beside the daemon's fixed allowance.
+const SPARE_MAX_BYTES: usize = 32 << 20;
+
+static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+
+enum Memory {
+    Pooled(MmapMut),
+    Mapped(MmapMut),
+    Heap(Vec<u8>),
+}
+
+/// Memory for one block. Pooled and page-aligned when large.
+pub struct Buffer {
+    memory: Memory,
+    len: usize,
+    filled: usize,
+}
+
+impl Buffer {
+    pub(super) fn new(len: usize) -> Self {
+        if len < MAPPED_MIN { Self::over(None, len) } else { Self::aligned(len) }
+    }
+
+    /// Page-aligned whatever its size. Holds stale bytes until written.
+    pub(super) fn aligned(len: usize) -> Self {
+        let class = len.max(MAPPED_MIN).next_power_of_two();
+        let reused = {
+            let mut spare = SPARE.lock();
+            spare.iter().rposition(|map| map.len() == class).map(|at| spare.remove(at))
+        };
+        Self::over(reused.or_else(|| MmapMut::map_anon(class).ok()).map(Memory::Pooled), len)
+    }
+
+    /// A copy that takes no more memory than its length, for bytes that will be kept.
+    pub(super) fn tight_copy(bytes: &[u8]) -> Bytes {
+        let map = (bytes.len() >= MAPPED_MIN).then(|| MmapMut::map_anon(bytes.len()).ok()).flatten();
+        let mut copy = Self::over(map.map(Memory::Mapped), bytes.len());
+        copy.fill(bytes);
+        copy.freeze()
+    }
+
+    fn over(memory: Option<Memory>, len: usize) -> Self {
+        Self { memory: memory.unwrap_or_else(|| Memory::Heap(vec![0; len])), len, filled: 0 }
+    }
+
+    /// Appends as much of `bytes` as fits, and returns how much that was.
+    pub fn fill(&mut self, bytes: &[u8]) -> usize {
+        let (at, count) = (self.filled, bytes.len().min(self.len - self.filled));
+        self.space()[at..at + count].copy_from_slice(&bytes[..count]);
+        self.filled += count;
+        count
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.filled == self.len
+    }
+
+    pub fn freeze(mut self) -> Bytes {
+        match &mut self.memory {
+            Memory::Heap(bytes) => Bytes::from(std::mem::take(bytes)).slice(..self.filled),
+            Memory::Pooled(_) | Memory::Mapped(_) => Bytes::from_owner(self),
+        }
+    }
+
+    /// The whole buffer, to read into.
+    pub(super) fn space(&mut self) -> &mut [u8] {
+        match &mut self.memory {
+            Memory::Pooled(map) | Memory::Mapped(map) => &mut map[..self.len],
+            Memory::Heap(bytes) => bytes,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        match &self.memory {
+            Memory::Pooled(map) | Memory::Mapped(map) => &map[..self.filled],
+            Memory::Heap(bytes) => &bytes[..self.filled],
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let Memory::Pooled(map) = std::mem::replace(&mut self.memory, Memory::Heap(Vec::new())) else { return };
+        let mut spare = SPARE.lock();
+        spare.push(map);
+        let mut bytes: usize = spare.iter().map(|map| map.len()).sum();
+        let mut unwanted = Vec::new();
+        while bytes > SPARE_MAX_BYTES {
+            let oldest = spare.remove(0);
+            bytes -= oldest.len();
+            unwanted.push(oldest);
+        }
+        // Unmapping is slow, so it happens after the lock is released.
+        drop(spare);
+    }
+}

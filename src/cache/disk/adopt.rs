@@ -1,0 +1,111 @@
+//! Taking a finished upload's file into the cache.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use super::layout::{Header, Unit, allocated};
+use super::map::{self, State};
+use super::volume::{Refusal, Volume};
+use crate::cache::buffer::Buffer;
+use crate::cache::checksum::{GRAIN, Sum};
+use crate::cache::policy::Claim;
+use crate::cache::{Item, figures};
+
+const PIECE_BYTES: u64 = 1 << 20;
+/// Maps that are still being made.
+pub const DRAFT_PREFIX: &str = "draft-";
+
+/// Calls `each` on the file's pieces in order, until it returns false.
+fn for_each_piece(file: &File, item: &Item, mut each: impl FnMut(u64, &[u8]) -> io::Result<bool>) -> io::Result<bool> {
+    let mut buffer = Buffer::aligned(PIECE_BYTES as usize);
+    for piece in item.blocks(0..item.size, PIECE_BYTES) {
+        let bytes = &mut buffer.space()[..(piece.end - piece.start) as usize];
+        file.read_exact_at(bytes, piece.start)?;
+        if !each(piece.start, bytes)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+impl Volume {
+    pub fn adopt(&self, item: &Item, path: &Path) -> bool {
+        let Ok(file) = File::open(path) else { return false };
+        if !file.metadata().is_ok_and(|found| found.len() == item.size) {
+            return false;
+        }
+        let adopt = || {
+            let beside = self.layout.shares_file_system_with(path);
+            // A file that can't stay whole would only push out everything else.
+            if super::footprint(item.size) > self.space()?.room() + if beside { item.size } else { 0 } {
+                return Ok(false);
+            }
+            if beside && let Some(moved) = self.move_in(item, &file, path)? {
+                return Ok(moved);
+            }
+            let claim = Claim::Written(item.group);
+            let copied = for_each_piece(&file, item, |offset, bytes| Ok(self.put(item, offset, bytes, claim, false)))?;
+            Ok(copied && fs::remove_file(path).is_ok())
+        };
+        self.attempt(adopt).unwrap_or(false)
+    }
+
+    /// `None` if the file can't be renamed, as across two bind mounts of one drive.
+    fn move_in(&self, item: &Item, file: &File, path: &Path) -> io::Result<Option<bool>> {
+        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(self.layout.objects())?;
+        let (map, verified) = (draft.as_file(), item.proof().is_some());
+        let before = map::fingerprint(&file.metadata()?);
+        for_each_piece(file, item, |offset, bytes| {
+            let sums = Sum::over(item.key, offset / GRAIN, bytes).map(|sum| sum.with_verified(verified));
+            map::write_sums(map, offset / GRAIN, sums).map(|()| true)
+        })?;
+        Header { group: item.group, pinned: false, dead_bytes: 0 }.write(map)?;
+        if map::fingerprint(&file.metadata()?) != before {
+            return Ok(Some(false));
+        }
+
+        let (unit, mut renamable) = (Unit::Object(item.key), true);
+        let bytes = allocated(&file.metadata()?) + allocated(&map.metadata()?);
+        let install = || {
+            self.ledger.edit(|totals| {
+                if self.inspect(unit).is_some_and(|old| old.pinned) {
+                    renamable = false;
+                    return Ok(());
+                }
+                self.unlink(totals, unit)?;
+                self.admit_resident(totals, bytes)?;
+                fs::hard_link(draft.path(), self.layout.head(unit))?;
+                totals.resize(0, allocated(&map.metadata()?), false);
+                renamable = fs::rename(path, self.layout.data(item.key)).is_ok();
+                if renamable {
+                    totals.resize(0, allocated(&file.metadata()?), false);
+                } else {
+                    self.unlink(totals, unit)?;
+                }
+                Ok::<_, Refusal>(())
+            })
+        };
+        if !self.with_room(Claim::Written(item.group), None, install) {
+            return Ok(Some(false));
+        }
+        if !renamable {
+            return Ok(None);
+        }
+        figures::WRITTEN_BYTES.add(item.size);
+        // The file is ours now. If this fails, it is only left unsealed.
+        self.attempt(|| {
+            file.set_permissions(Permissions::from_mode(0o600))?;
+            let grains = item.size.div_ceil(GRAIN);
+            let state = State {
+                present_grains: grains,
+                verified_grains: if verified { grains } else { 0 },
+                proof: item.proof().unwrap_or_default(),
+                seal: map::fingerprint(&file.metadata()?),
+            };
+            state.write(map)
+        });
+        Ok(Some(true))
+    }
+}

@@ -1,0 +1,212 @@
+//! One `cache_dir` for the daemon's whole life: opened again whenever it fails or is cleared.
+//!
+//! Each drive has its own upkeep thread and write queue, so one that hangs holds up no other.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit};
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::Semaphore;
+
+use super::health::Health;
+use super::layout::Layout;
+use super::volume::{Limits, Space, Volume};
+use crate::cache::item::Key;
+use crate::cache::{CacheError, DriveStatus, Group, Item, figures};
+use crate::config::{Amount, Options};
+
+const TICK: Duration = Duration::from_millis(500);
+const TICKS_PER_SAVE: u64 = 20;
+/// More would only wait for each other's locks.
+const WRITERS: u32 = 4;
+
+/// What a reopened volume must be told again.
+#[derive(Default)]
+struct Claims {
+    groups: FxHashSet<Group>,
+    holds: FxHashMap<Key, (Item, usize)>,
+}
+
+pub struct Drive {
+    layout: Layout,
+    limits: Limits,
+    /// Gives the drive its place in each object's order of preference.
+    pub seed: u64,
+    health: Arc<Health>,
+    volume: RwLock<Option<Arc<Volume>>>,
+    claims: Mutex<Claims>,
+    writers: Arc<Semaphore>,
+}
+
+impl Drive {
+    pub fn open_all(options: &Options) -> Result<Vec<Arc<Self>>, CacheError> {
+        let mut dirs = options.cache_dirs.clone();
+        dirs.sort();
+        dirs.dedup();
+        let layouts: Vec<_> = dirs.iter().map(|dir| Layout::new(dir)).collect();
+        for layout in &layouts {
+            layout.prepare().or_else(|error| if is_passing(&error) { Ok(()) } else { Err(error) })?;
+        }
+        let open_files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
+        let open = |layout: &Layout| {
+            let neighbours = dirs.iter().filter(|dir| layout.shares_file_system_with(dir)).count().max(1);
+            let limits = Limits {
+                size: match options.cache_size {
+                    Amount::Bytes(bytes) => Amount::Bytes(bytes / dirs.len() as u64),
+                    Amount::Fraction(share) => Amount::Fraction(share / neighbours as f64),
+                },
+                high: options.cache_high,
+                low: options.cache_low,
+                descriptors: (open_files / 4).min(4096) as usize / dirs.len(),
+                page_cache_bytes: options.ram_cache.saturating_mul(2).max(512 << 20),
+            };
+            let drive = Self {
+                layout: layout.clone(),
+                limits,
+                seed: Key::of(&[layout.dir.as_os_str().as_encoded_bytes()]).short(),
+                health: Arc::new(Health::new(layout.dir.clone())),
+                volume: RwLock::default(),
+                claims: Mutex::default(),
+                writers: Arc::new(Semaphore::new(WRITERS as usize)),
+            };
+            drive.reopen();
+            Arc::new(drive)
+        };
+        Ok(layouts.iter().map(open).collect())
+    }
+
+    fn reopen(&self) {
+        let opened = Volume::open(&self.layout, self.limits, self.health.clone());
+        let volume = opened.inspect_err(|error| self.health.failed(error)).ok();
+        let claims = self.claims.lock();
+        if let Some(volume) = &volume {
+            claims.groups.iter().for_each(|group| volume.marks.mount(*group));
+            claims.holds.values().for_each(|(item, _)| volume.hold(item));
+        }
+        let _closed_outside_the_lock = std::mem::replace(&mut *self.volume.write(), volume.map(Arc::new));
+    }
+
+    fn opened(&self) -> Option<Arc<Volume>> {
+        self.volume.read().clone()
+    }
+
+    /// `None` while the drive is passed over.
+    pub fn volume(&self) -> Option<Arc<Volume>> {
+        self.opened().filter(|_| !self.health.is_resting())
+    }
+
+    pub fn attach(&self, group: Group) {
+        self.claims.lock().groups.insert(group);
+        self.opened().inspect(|volume| volume.marks.mount(group));
+    }
+
+    pub fn hold(&self, item: &Item) {
+        let mut claims = self.claims.lock();
+        claims.holds.entry(item.key).or_insert((*item, 0)).1 += 1;
+        self.opened().inspect(|volume| volume.hold(item));
+    }
+
+    pub fn release(&self, item: &Item) {
+        let mut claims = self.claims.lock();
+        let Some((_, count)) = claims.holds.get_mut(&item.key) else { return };
+        *count -= 1;
+        if *count == 0 {
+            claims.holds.remove(&item.key);
+            self.opened().inspect(|volume| volume.marks.release(item.key));
+        }
+    }
+
+    /// Runs `write` on a blocking thread, unless the drive is too far behind. A write that outlasts
+    /// `patience` goes on, but keeps its place among the few writers.
+    pub async fn queue_write<T: Send + 'static>(
+        &self,
+        reader_waits: bool,
+        patience: Duration,
+        write: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        let queued = async {
+            let writers = self.writers.clone();
+            let hurried = reader_waits && self.health.sheds_writes();
+            let place = if hurried { writers.try_acquire_owned().ok()? } else { writers.acquire_owned().await.ok()? };
+            let running = tokio::task::spawn_blocking(move || {
+                let _place = place;
+                write()
+            });
+            running.await.ok()
+        };
+        tokio::time::timeout(patience, queued).await.inspect_err(|_| self.health.writes_are_slow()).ok()?
+    }
+
+    fn upkeep(&self, tick: u64) {
+        let Some(volume) = self.opened().filter(|volume| volume.is_in_place()) else { return self.reopen() };
+        volume.usage.flush(&volume.layout);
+        volume.usage.restart_cold_runs();
+        volume.close_unlinked_files();
+        volume.attempt(|| volume.tidy());
+        if tick.is_multiple_of(TICKS_PER_SAVE) {
+            volume.attempt(|| volume.save_ghosts());
+        }
+    }
+
+    pub async fn close(&self) {
+        let _all_writers = self.writers.acquire_many(WRITERS).await;
+        let Some(volume) = self.opened() else { return };
+        let save = move || {
+            volume.usage.flush(&volume.layout);
+            volume.attempt(|| volume.save_ghosts());
+        };
+        let _ = tokio::task::spawn_blocking(save).await;
+    }
+
+    pub fn status(&self) -> DriveStatus {
+        let space = self.opened().and_then(|volume| volume.space().ok());
+        let crowded = space.is_some_and(|space| space.high < space.segment_bytes());
+        let Space { used, pinned, limit, .. } = space.unwrap_or_default();
+        let (recent, usual) = self.health.latency();
+        DriveStatus {
+            path: self.layout.dir.clone(),
+            bytes: used,
+            limit_bytes: limit,
+            pinned_bytes: pinned,
+            problem: self.health.problem().or_else(|| crowded.then(|| "no room below cache_high".to_owned())),
+            recent_latency_micros: recent.as_micros() as u64,
+            usual_latency_micros: usual.as_micros() as u64,
+        }
+    }
+}
+
+/// A full or failing drive may recover, so it doesn't stop a mount. A wrong path does.
+fn is_passing(error: &CacheError) -> bool {
+    let CacheError::Unusable { cause, .. } = error else { return false };
+    matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) || cause.raw_os_error() == Some(libc::EIO)
+}
+
+/// The thread ends once the drives are dropped.
+pub fn start_upkeep(drives: &Arc<[Arc<Drive>]>, index: usize) {
+    let drives = Arc::downgrade(drives);
+    let work = move || {
+        for tick in 1.. {
+            std::thread::sleep(TICK);
+            let Some(drives) = drives.upgrade() else { return };
+            drives[index].upkeep(tick);
+            publish_figures(&drives);
+        }
+    };
+    if let Err(error) = std::thread::Builder::new().name("cache-upkeep".into()).spawn(work) {
+        tracing::warn!("cannot start the cache's upkeep thread: {error}");
+    }
+}
+
+pub fn publish_figures(drives: &[Arc<Drive>]) {
+    let all: Vec<_> = drives.iter().map(|drive| drive.status()).collect();
+    figures::DISK_BYTES.set(all.iter().map(|drive| drive.bytes).sum());
+    figures::DISK_LIMIT_BYTES.set(all.iter().map(|drive| drive.limit_bytes).sum());
+    figures::DRIVES_DEGRADED.set(all.iter().filter(|drive| drive.problem.is_some()).count() as u64);
+    if let Some(slowest) = all.iter().max_by_key(|drive| drive.recent_latency_micros) {
+        figures::DRIVE_RECENT_MICROS.set(slowest.recent_latency_micros);
+        figures::DRIVE_USUAL_MICROS.set(slowest.usual_latency_micros);
+    }
+}

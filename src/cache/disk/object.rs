@@ -1,0 +1,291 @@
+//! Large objects: a sparse file with exactly the object's bytes, and a map beside it.
+//!
+//! - Data is written before its sums, so a sum never describes bytes still to come.
+//! - A damaged object is unlinked whole. It is never repaired in place, as it may be mapped.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use parking_lot::Mutex;
+
+use super::Found;
+use super::layout::{self, Header, PAGE, Unit, allocated, is_unlinked};
+use super::ledger::{Exclusive, Totals};
+use super::map::{self, BATCH_GRAINS, State};
+use super::marks::Mark;
+use super::volume::{Refusal, Volume};
+use crate::cache::buffer::Buffer;
+use crate::cache::checksum::{self, GRAIN, Sum};
+use crate::cache::item::Key;
+use crate::cache::{Group, Item, figures};
+
+pub struct Object {
+    pub data: File,
+    pub map: File,
+    pub group: Group,
+    /// A check of the whole file has been asked for since the last write.
+    pub check_asked: AtomicBool,
+    writer: Mutex<()>,
+}
+
+impl Object {
+    pub fn lock(&self) -> io::Result<Exclusive<'_>> {
+        Exclusive::take(&self.map, &self.writer)
+    }
+
+    pub fn is_gone(&self) -> bool {
+        is_unlinked(&self.data) || is_unlinked(&self.map)
+    }
+
+    fn allocated(&self) -> io::Result<u64> {
+        Ok(allocated(&self.data.metadata()?) + allocated(&self.map.metadata()?))
+    }
+
+    fn is_pinned(&self) -> bool {
+        Header::read(&self.map).is_some_and(|header| header.pinned)
+    }
+}
+
+/// Allocating ahead of the write keeps the ledger exact while the write runs without its lock.
+fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
+    match fallocate(file, FallocateFlags::empty(), range.start as _, (range.end - range.start) as _) {
+        Ok(()) | Err(Errno::EOPNOTSUPP) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+enum Reading {
+    Sound(Found),
+    Absent,
+    Damaged,
+}
+
+impl Volume {
+    /// The object as last opened, which may have been evicted since; its bytes are still right.
+    fn pooled_object(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
+        self.objects.get_or_open(item.key, || {
+            let open = |path| layout::if_present(layout::private().open(path));
+            let Some(map) = open(self.layout.head(Unit::Object(item.key)))? else { return Ok(None) };
+            let (Some(header), Some(data)) = (Header::read(&map), open(self.layout.data(item.key))?) else {
+                return Ok(None);
+            };
+            let uncut = data.metadata()?.len() == item.size && map.metadata()?.len() == map::file_bytes(item.size);
+            Ok(uncut.then(|| Object { data, map, group: header.group, check_asked: false.into(), writer: Mutex::new(()) }))
+        })
+    }
+
+    pub fn object(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
+        match self.pooled_object(item)? {
+            Some(object) if object.is_gone() => {
+                self.objects.forget(item.key);
+                self.pooled_object(item)
+            }
+            current => Ok(current),
+        }
+    }
+
+    pub fn sums(&self, object: &Object, grains: &Range<u64>) -> io::Result<Vec<Sum>> {
+        let at = map::sums_range(grains);
+        let mut bytes = vec![0; (at.end - at.start) as usize];
+        self.health.read(&object.map, &mut bytes, at.start)?;
+        Ok(Sum::decode(&bytes))
+    }
+
+    /// The test that a grain must pass to be seen through `item`.
+    fn visibility(object: &Object, item: &Item) -> fn(Sum) -> bool {
+        match item.proof() {
+            None => Sum::is_present,
+            Some(proof) if State::read(&object.map).proof == proof => Sum::is_verified,
+            Some(_) => |_| false,
+        }
+    }
+
+    pub fn read_large(&self, item: &Item, range: Range<u64>) -> io::Result<Option<Found>> {
+        let Some(mut object) = self.pooled_object(item)? else { return Ok(None) };
+        let mut reading = self.read_grains(&object, item, &range)?;
+        // A second look settles a sum that was read while being written, and a file that was replaced.
+        if matches!(reading, Reading::Damaged) || (matches!(reading, Reading::Absent) && object.is_gone()) {
+            let Some(current) = self.object(item)? else { return Ok(None) };
+            reading = self.read_grains(&current, item, &range)?;
+            object = current;
+        }
+        match reading {
+            Reading::Sound(found) => {
+                self.usage.touch(Unit::Object(item.key));
+                self.note_borrowed(object.group, item);
+                Ok(Some(found))
+            }
+            Reading::Absent => Ok(None),
+            Reading::Damaged => self.drop_damaged(&object, item).map(|()| None),
+        }
+    }
+
+    fn read_grains(&self, object: &Object, item: &Item, range: &Range<u64>) -> io::Result<Reading> {
+        let grains = checksum::grains(range);
+        let sums = self.sums(object, &grains)?;
+        if !sums.iter().copied().all(Self::visibility(object, item)) {
+            return Ok(Reading::Absent);
+        }
+        let span = checksum::span(&grains, item.size);
+        let mut buffer = Buffer::aligned((span.end - span.start) as usize);
+        // An unreadable sector is damage too: fetching the object again puts it elsewhere.
+        let read = self.health.read_outcome(self.health.read(&object.data, buffer.space(), span.start));
+        if read.is_none() || !Sum::all_match(&sums, item.key, grains.start, buffer.space()) {
+            return Ok(Reading::Damaged);
+        }
+        Ok(Reading::Sound((buffer, (range.start - span.start) as usize..(range.end - span.start) as usize)))
+    }
+
+    pub fn drop_damaged(&self, object: &Object, item: &Item) -> io::Result<()> {
+        self.ledger.edit(|totals| {
+            if !object.is_gone() {
+                figures::CORRUPT.add(1);
+                tracing::warn!("{} fails its checksum; dropping it", self.layout.data(item.key).display());
+                self.unlink(totals, Unit::Object(item.key))?;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn gaps_of_large(&self, item: &Item, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        let Some(object) = self.object(item)? else { return Ok(vec![range]) };
+        let visible = Self::visibility(&object, item);
+        let mut gaps: Vec<Range<u64>> = Vec::new();
+        for batch in map::batches(checksum::grains(&range), BATCH_GRAINS) {
+            for (_, grain) in self.sums(&object, &batch)?.into_iter().zip(batch).filter(|(sum, _)| !visible(*sum)) {
+                let bytes = checksum::span(&(grain..grain + 1), item.size);
+                match gaps.last_mut() {
+                    Some(gap) if gap.end == bytes.start => gap.end = bytes.end,
+                    _ => gaps.push(bytes),
+                }
+            }
+        }
+        Ok(gaps)
+    }
+
+    fn create_object(&self, item: &Item, first_bytes: u64) -> Result<Arc<Object>, Refusal> {
+        self.ledger.edit(|totals| {
+            if let Some(object) = self.object(item)? {
+                return Ok(object);
+            }
+            self.admit(totals, first_bytes + 4 * PAGE)?;
+            let unit = Unit::Object(item.key);
+            self.unlink(totals, unit)?;
+            let create = || {
+                let data = layout::private().create_new(true).open(self.layout.data(item.key))?;
+                data.set_len(item.size)?;
+                let map = layout::private().create_new(true).open(self.layout.head(unit))?;
+                map.set_len(map::file_bytes(item.size))?;
+                State { seal: map::fingerprint(&data.metadata()?), ..State::default() }.write(&map)?;
+                // The header comes last: until it is there, no reader takes the pair for an object.
+                Header { group: item.group, pinned: false, dead_bytes: 0 }.write(&map)?;
+                map.metadata()
+            };
+            let map = create().inspect_err(|_| drop(self.unlink(&mut Totals::default(), unit)))?;
+            totals.resize(0, allocated(&map), false);
+            self.object(item)?.ok_or(Refusal::Evicted)
+        })
+    }
+
+    /// `offset` starts a grain, and `bytes` ends one.
+    pub fn put_large(&self, item: &Item, offset: u64, bytes: &[u8], pinned: bool) -> Result<(), Refusal> {
+        let range = offset..offset + bytes.len() as u64;
+        let object = match self.object(item)? {
+            Some(object) => object,
+            None => self.create_object(item, bytes.len() as u64)?,
+        };
+        if pinned && !object.is_pinned() {
+            self.pin_large(item, true)?;
+        }
+        let grains = checksum::grains(&range);
+        let mut new: Vec<Sum> = Sum::over(item.key, grains.start, bytes).collect();
+
+        let _lock = object.lock()?;
+        let mut state = State::read(&object.map);
+        let old = self.sums(&object, &grains)?;
+        let differs = |(old, new): (&Sum, &Sum)| old.is_present() && old.with_verified(false) != *new;
+        if old.iter().zip(&new).any(differs) || item.proof().is_some_and(|proof| !state.adopts(proof)) {
+            self.drop_damaged(&object, item)?;
+            return Err(Refusal::Evicted);
+        }
+        if !old.iter().all(|sum| sum.is_present()) {
+            let sealed = state.seal == map::fingerprint(&object.data.metadata()?);
+            self.allocate_block(&object, &range)?;
+            object.data.write_all_at(bytes, offset)?;
+            state.seal = if sealed { map::fingerprint(&object.data.metadata()?) } else { Key::default() };
+            figures::WRITTEN_BYTES.add(bytes.len() as u64);
+        }
+        for (new, old) in new.iter_mut().zip(&old) {
+            *new = new.with_verified(old.is_verified() || item.proof().is_some());
+        }
+        state.count(&old, &new);
+        map::write_sums(&object.map, grains.start, new)?;
+        state.write(&object.map)?;
+        object.check_asked.store(false, Relaxed);
+        Ok(())
+    }
+
+    fn allocate_block(&self, object: &Object, range: &Range<u64>) -> Result<(), Refusal> {
+        self.ledger.edit(|totals| {
+            if object.is_gone() {
+                return Err(Refusal::Evicted);
+            }
+            let bytes = range.end - range.start;
+            self.admit(totals, bytes + 2 * PAGE)?;
+            let before = object.allocated()?;
+            let outcome = allocate(&object.data, range.clone())
+                .and_then(|()| allocate(&object.map, map::sums_range(&checksum::grains(range))));
+            // Where fallocate isn't supported, the write that follows takes the space.
+            totals.resize(before, object.allocated()?.max(before + bytes), object.is_pinned());
+            Ok(outcome?)
+        })
+    }
+
+    pub fn mark_large(&self, strict: &Item, range: Range<u64>) -> io::Result<()> {
+        let (Some(object), Some(proof)) = (self.object(strict)?, strict.proof()) else { return Ok(()) };
+        let _lock = object.lock()?;
+        let mut state = State::read(&object.map);
+        if !state.adopts(proof) {
+            return self.drop_damaged(&object, strict);
+        }
+        let end = if range.end == strict.size { range.end.div_ceil(GRAIN) } else { range.end / GRAIN };
+        for batch in map::batches(range.start.div_ceil(GRAIN)..end, BATCH_GRAINS) {
+            let old = self.sums(&object, &batch)?;
+            let new: Vec<_> = old.iter().map(|sum| sum.with_verified(true)).collect();
+            if new != old {
+                state.count(&old, &new);
+                map::write_sums(&object.map, batch.start, new)?;
+            }
+        }
+        state.write(&object.map)
+    }
+
+    pub fn pin_large(&self, item: &Item, pinned: bool) -> io::Result<bool> {
+        self.ledger.edit(|totals| {
+            let Some(object) = self.object(item)? else { return Ok(false) };
+            if object.is_pinned() != pinned {
+                Header { group: object.group, pinned, dead_bytes: 0 }.write(&object.map)?;
+                let bytes = object.allocated()?;
+                totals.pinned = if pinned { totals.pinned + bytes } else { totals.pinned.saturating_sub(bytes) };
+            }
+            Ok(true)
+        })
+    }
+
+    pub fn remove_large(&self, item: &Item, even_if_kept: bool) -> io::Result<u64> {
+        self.ledger.edit(|totals| {
+            let (Some(object), unit) = (self.object(item)?, Unit::Object(item.key)) else { return Ok(0) };
+            if !even_if_kept && (object.is_pinned() || self.marks.is_set(Mark::Held(unit))) {
+                return Ok(0);
+            }
+            self.unlink(totals, unit)?;
+            Ok((State::read(&object.map).present_grains * GRAIN).min(item.size))
+        })
+    }
+}

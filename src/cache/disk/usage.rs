@@ -1,0 +1,108 @@
+//! What reads say about units: when each was last used, and which files to read ahead.
+//!
+//! Last use is kept as the mtime of a unit's head file, so that it is shared and outlives the mount.
+//! Readers only note it here; the drive's upkeep writes it.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::layout::{Layout, Unit};
+use crate::cache::policy::{Stamp, Turn};
+
+/// How many reads of one file must reach the drive before the rest of it is worth loading.
+const COLD_READS: u64 = 8;
+
+/// A run of reads of one file that missed the page cache.
+#[derive(Default)]
+struct ColdRun {
+    reads: u64,
+    /// The volume's count of such reads when the run began.
+    began_at: u64,
+}
+
+#[derive(Default)]
+struct State {
+    touched: FxHashMap<Unit, Stamp>,
+    turns: FxHashMap<u32, Turn>,
+    /// By segment; `None` is the table.
+    cold_runs: FxHashMap<Option<u32>, ColdRun>,
+    cold_reads: u64,
+}
+
+pub struct Usage {
+    state: Mutex<State>,
+    /// How much of the page cache a working set may be assumed to get.
+    page_cache_bytes: u64,
+}
+
+impl Usage {
+    pub fn new(page_cache_bytes: u64) -> Self {
+        Self { state: Mutex::default(), page_cache_bytes }
+    }
+
+    pub fn touch(&self, unit: Unit) {
+        self.state.lock().touched.insert(unit, Stamp::now());
+    }
+
+    pub fn segment_read(&self, id: u32, read_bytes: u64, segment_bytes: u64) {
+        let complete = self.state.lock().turns.entry(id).or_default().completes(read_bytes, segment_bytes);
+        if complete {
+            self.touch(Unit::Segment(id));
+        }
+    }
+
+    /// Notes a read that went to the drive, and loads the whole file once they keep coming: a few large
+    /// reads then replace one for each small object. The file's share of all such reads tells the size of
+    /// the working set; one too large for the page cache would only be read many times over.
+    pub fn cold_read(&self, segment: Option<u32>, file_bytes: u64, path: impl FnOnce() -> PathBuf) {
+        let working_set = {
+            let mut state = self.state.lock();
+            state.cold_reads += 1;
+            let now = state.cold_reads;
+            let run = state.cold_runs.entry(segment).or_insert(ColdRun { reads: 0, began_at: now });
+            run.reads += 1;
+            if run.reads != COLD_READS {
+                return;
+            }
+            file_bytes.saturating_mul(now + 1 - run.began_at) / COLD_READS
+        };
+        if working_set <= self.page_cache_bytes {
+            let path = path();
+            // Copying to /dev/null is sendfile: full readahead in large folios, and no copy at all.
+            let load = move || std::io::copy(&mut File::open(path)?, &mut File::options().write(true).open("/dev/null")?);
+            let _ = std::thread::Builder::new().name("cache-load".into()).spawn(load);
+        }
+    }
+
+    /// Lets files be loaded again: the kernel may have dropped them since.
+    pub fn restart_cold_runs(&self) {
+        self.state.lock().cold_runs.retain(|_, run| run.reads < COLD_READS);
+    }
+
+    pub fn forget_segment(&self, id: u32) {
+        let mut state = self.state.lock();
+        state.turns.remove(&id);
+        state.cold_runs.remove(&Some(id));
+    }
+
+    pub fn is_touched(&self, unit: Unit) -> bool {
+        self.state.lock().touched.contains_key(&unit)
+    }
+
+    pub fn flush(&self, layout: &Layout) {
+        let touched: Vec<_> = self.state.lock().touched.iter().map(|(unit, at)| (*unit, *at)).collect();
+        for (unit, at) in touched {
+            let when = UNIX_EPOCH + Duration::from_nanos(at.0);
+            let _ = File::open(layout.head(unit)).and_then(|head| head.set_modified(when));
+            // Removed only now, so that the evictor sees the use either here or in the file.
+            let mut state = self.state.lock();
+            if state.touched.get(&unit) == Some(&at) {
+                state.touched.remove(&unit);
+            }
+        }
+    }
+}
