@@ -92,7 +92,9 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let Memory::Pooled(map) = std::mem::replace(&mut self.memory, Memory::Heap(Vec::new())) else { return };
+        let Memory::Pooled(map) = std::mem::replace(&mut self.memory, Memory::Heap(Vec::new())) else {
+            return;
+        };
         let mut spare = SPARE.lock();
         spare.push(map);
         let mut bytes: usize = spare.iter().map(|map| map.len()).sum();

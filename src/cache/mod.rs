@@ -73,206 +73,249 @@ pub struct Cache {
 impl Cache {
     /// Scans nothing. Needs a tokio context.
     pub fn open(options: &Options) -> Result<Arc<Self>, CacheError> {
-let block_size = options.block_size.max(checksum::GRAIN).next_power_of_two();
-let share = (options.ram_cache / 8 * 3).max(2 * block_size.max(SMALL_MAX));
-let shared = None;
-let disk = Disk::open(options)?;
-Ok(Arc::new(Self { block_size, ram: Ram::new(share), budget: Budget::new(share), disk, shared }))
+        let block_size = options.block_size.max(checksum::GRAIN).next_power_of_two();
+        let share = (options.ram_cache / 8 * 3).max(2 * block_size.max(SMALL_MAX));
+        let shared = None;
+        let disk = Disk::open(options)?;
+        Ok(Arc::new(Self { block_size, ram: Ram::new(share), budget: Budget::new(share), disk, shared }))
     }
 
     /// The group of a mounted prefix. From now on its data is not idle, for any daemon.
     pub fn group(&self, store_identity: &str, prefix: &str) -> Group {
-let group = Group(Key::of(&[store_identity.as_bytes(), prefix.as_bytes()]).short());
-self.disk.attach(group);
-group
+        let group = Group(Key::of(&[store_identity.as_bytes(), prefix.as_bytes()]).short());
+        self.disk.attach(group);
+        group
     }
 
     pub fn block_size(&self) -> u64 {
-self.block_size
+        self.block_size
     }
 
     /// The block that holds `offset`. A small object is one block.
     pub fn block_at(&self, item: &Item, offset: u64) -> Range<u64> {
-item.block_at(offset, self.block_size)
+        item.block_at(offset, self.block_size)
     }
 
     /// HOT. Calls `with` on the range, clipped at the object's end, if all of it is cached.
     pub fn read<R>(&self, item: &Item, offset: u64, len: usize, with: impl FnOnce(&[u8]) -> R) -> Option<R> {
-let range = offset.min(item.size)..offset.saturating_add(len as u64).min(item.size);
-if range.is_empty() { return Some(with(&[])); }
-let first = self.block_at(item, range.start);
-if range.end > first.end && self.ram.bytes() > 0 {
-    return self.gather(item, range).map(|joined| with(joined.as_ref()));
-}
-let len = range.end - range.start;
-if range.end <= first.end && let Some(block) = self.ram.get(item, first.start) {
-    let bytes = block.get((range.start - first.start) as usize..(range.end - first.start) as usize)?;
-    figures::RAM_HITS.add(1);
-    figures::RAM_HIT_BYTES.add(len);
-    return Some(with(bytes));
-}
-let (mut buffer, place) = self.disk.read(item, range)?;
-figures::DISK_HITS.add(1);
-figures::DISK_HIT_BYTES.add(len);
-Some(with(&buffer.space()[place]))
-}
+        let range = offset.min(item.size)..offset.saturating_add(len as u64).min(item.size);
+        if range.is_empty() {
+            return Some(with(&[]));
+        }
+        let first = self.block_at(item, range.start);
+        if range.end > first.end && self.ram.bytes() > 0 {
+            return self.gather(item, range).map(|joined| with(joined.as_ref()));
+        }
+        let len = range.end - range.start;
+        if range.end <= first.end
+            && let Some(block) = self.ram.get(item, first.start)
+        {
+            let bytes =
+                block.get((range.start - first.start) as usize..(range.end - first.start) as usize)?;
+            figures::RAM_HITS.add(1);
+            figures::RAM_HIT_BYTES.add(len);
+            return Some(with(bytes));
+        }
+        let (mut buffer, place) = self.disk.read(item, range)?;
+        figures::DISK_HITS.add(1);
+        figures::DISK_HIT_BYTES.add(len);
+        Some(with(&buffer.space()[place]))
+    }
 
-/// Joins a range whose blocks may be in different tiers.
-fn gather(&self, item: &Item, range: Range<u64>) -> Option<Buffer> {
-let mut joined = Buffer::aligned((range.end - range.start) as usize);
-for block in item.blocks(range.clone(), self.block_size) {
-    let part = block.start.max(range.start)..block.end.min(range.end);
-    let mut append = |bytes: &[u8]| joined.fill(bytes);
-    self.read(item, part.start, (part.end - part.start) as usize, &mut append as &mut dyn FnMut(&[u8]) -> usize)?;
-}
-Some(joined)
+    /// Joins a range whose blocks may be in different tiers.
+    fn gather(&self, item: &Item, range: Range<u64>) -> Option<Buffer> {
+        let mut joined = Buffer::aligned((range.end - range.start) as usize);
+        for block in item.blocks(range.clone(), self.block_size) {
+            let part = block.start.max(range.start)..block.end.min(range.end);
+            let mut append = |bytes: &[u8]| joined.fill(bytes);
+            self.read(
+                item,
+                part.start,
+                (part.end - part.start) as usize,
+                &mut append as &mut dyn FnMut(&[u8]) -> usize,
+            )?;
+        }
+        Some(joined)
     }
 
     /// HOT. The runs of whole blocks that overlap `range` and are in neither RAM nor disk, in order.
     pub fn missing(&self, item: &Item, range: Range<u64>) -> Vec<Range<u64>> {
-self.absent(item, range, true)
+        self.absent(item, range, true)
     }
 
     /// As `missing` over the whole object, but RAM counts only where there is no disk tier, and what is
     /// there counts as used just now. For `prefetch`.
     pub fn retain(&self, item: &Item) -> Vec<Range<u64>> {
-self.disk.touch(item);
-self.absent(item, 0..item.size, self.disk.is_absent())
-}
-
-fn absent(&self, item: &Item, range: Range<u64>, ram_counts: bool) -> Vec<Range<u64>> {
-let end = range.end.min(item.size);
-if range.start >= end { return Vec::new(); }
-let span = self.block_at(item, range.start).start..self.block_at(item, end - 1).end;
-let mut runs: Vec<Range<u64>> = Vec::new();
-for gap in self.disk.gaps(item, span) {
-    for block in item.blocks(gap, self.block_size) {
-        if ram_counts && self.ram.get(item, block.start).is_some() { continue; }
-        match runs.last_mut() {
-            Some(run) if run.end >= block.start => run.end = block.end,
-            _ => runs.push(block),
-        }
+        self.disk.touch(item);
+        self.absent(item, 0..item.size, self.disk.is_absent())
     }
-}
-runs
+
+    fn absent(&self, item: &Item, range: Range<u64>, ram_counts: bool) -> Vec<Range<u64>> {
+        let end = range.end.min(item.size);
+        if range.start >= end {
+            return Vec::new();
+        }
+        let span = self.block_at(item, range.start).start..self.block_at(item, end - 1).end;
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for gap in self.disk.gaps(item, span) {
+            for block in item.blocks(gap, self.block_size) {
+                if ram_counts && self.ram.get(item, block.start).is_some() {
+                    continue;
+                }
+                match runs.last_mut() {
+                    Some(run) if run.end >= block.start => run.end = block.end,
+                    _ => runs.push(block),
+                }
+            }
+        }
+        runs
     }
 
     /// Offers the block that starts at `offset`. Returns whether it will stay: on disk, or in RAM where there
     /// is no disk tier. A `Demand` block can be read once this returns, whatever it returns.
     pub async fn insert(self: &Arc<Self>, item: &Item, offset: u64, block: Bytes, fill: Fill) -> bool {
-self.offer(vec![(*item, offset, block)], fill).await == 1
+        self.offer(vec![(*item, offset, block)], fill).await == 1
     }
 
     /// Offers many small objects at once, and returns how many will stay.
     pub async fn insert_batch(self: &Arc<Self>, objects: Vec<(Item, Bytes)>, fill: Fill) -> usize {
-self.offer(objects.into_iter().map(|(item, bytes)| (item, 0, bytes)).collect(), fill).await
-}
+        self.offer(objects.into_iter().map(|(item, bytes)| (item, 0, bytes)).collect(), fill).await
+    }
 
-async fn offer(self: &Arc<Self>, mut blocks: Vec<(Item, u64, Bytes)>, fill: Fill) -> usize {
-blocks.retain(|(item, offset, bytes)| self.block_at(item, *offset) == (*offset..offset + bytes.len() as u64));
-let stored = self.disk.put(&blocks, fill).await;
-let stays = |((item, offset, bytes), stored): ((Item, u64, Bytes), bool)| stored || self.keep_in_ram(&item, offset, bytes, fill);
-blocks.into_iter().zip(stored).map(stays).filter(|stays| *stays).count()
-}
+    async fn offer(self: &Arc<Self>, mut blocks: Vec<(Item, u64, Bytes)>, fill: Fill) -> usize {
+        blocks.retain(|(item, offset, bytes)| {
+            self.block_at(item, *offset) == (*offset..offset + bytes.len() as u64)
+        });
+        let stored = self.disk.put(&blocks, fill).await;
+        let stays = |((item, offset, bytes), stored): ((Item, u64, Bytes), bool)| {
+            stored || self.keep_in_ram(&item, offset, bytes, fill)
+        };
+        blocks.into_iter().zip(stored).map(stays).filter(|stays| *stays).count()
+    }
 
-/// Takes a block that the disk didn't, and returns whether it will stay.
-fn keep_in_ram(&self, item: &Item, offset: u64, bytes: Bytes, fill: Fill) -> bool {
-let only_tier = self.disk.is_absent();
-let wanted = match fill {
-    Fill::Demand => true,
-    Fill::Speculative => only_tier && self.ram.bytes() + bytes.len() as u64 <= self.ram.limit_bytes,
-    Fill::Requested | Fill::Pinned => only_tier,
-};
-if wanted { self.ram.insert(item, offset, bytes); }
-wanted && only_tier
+    /// Takes a block that the disk didn't, and returns whether it will stay.
+    fn keep_in_ram(&self, item: &Item, offset: u64, bytes: Bytes, fill: Fill) -> bool {
+        let only_tier = self.disk.is_absent();
+        let wanted = match fill {
+            Fill::Demand => true,
+            Fill::Speculative => only_tier && self.ram.bytes() + bytes.len() as u64 <= self.ram.limit_bytes,
+            Fill::Requested | Fill::Pinned => only_tier,
+        };
+        if wanted {
+            self.ram.insert(item, offset, bytes);
+        }
+        wanted && only_tier
     }
 
     /// Blocking. Takes a finished file that nothing writes any more: by rename, else by copy. `path` is
     /// gone if this returns true, and untouched otherwise.
     pub fn adopt(&self, item: &Item, path: &Path) -> bool {
-if !item.is_small() { return self.disk.adopt(item, path); }
-std::fs::read(path).is_ok_and(|bytes| self.insert_small(item, bytes.into())) && std::fs::remove_file(path).is_ok()
+        if !item.is_small() {
+            return self.disk.adopt(item, path);
+        }
+        std::fs::read(path).is_ok_and(|bytes| self.insert_small(item, bytes.into()))
+            && std::fs::remove_file(path).is_ok()
     }
 
     /// Blocking. Offers a whole small object as `Fill::Requested`.
     pub fn insert_small(&self, item: &Item, bytes: Bytes) -> bool {
-item.is_small() && bytes.len() as u64 == item.size && (self.disk.put_written(item, &bytes) || self.keep_in_ram(item, 0, bytes, Fill::Requested))
+        item.is_small()
+            && bytes.len() as u64 == item.size
+            && (self.disk.put_written(item, &bytes) || self.keep_in_ram(item, 0, bytes, Fill::Requested))
+    }
+
+    /// Blocking. Moves a whole cached object to the name that a server-side copy gave it, if it can.
+    pub fn rekey(&self, from: &Item, to: &Item) {
+        if from.size != to.size || from.key == to.key {
+            return;
+        }
+        if !from.is_small() {
+            self.disk.rekey_large(from, to);
+        } else if let Some(bytes) = self.read(from, 0, from.size as usize, Bytes::copy_from_slice) {
+            self.insert_small(to, bytes);
+            self.discard(from);
+        }
     }
 
     /// HOT. A read-only file with exactly the object's bytes, fit to be a passthrough backing file.
     pub fn whole_file(&self, item: &Item) -> Option<File> {
-self.disk.whole_file(item)
+        self.disk.whole_file(item)
     }
 
     /// Blocking. Records that the cached blocks in `range` match the SHA-256: `item.strict()` then sees them.
     pub fn mark_verified(&self, item: &Item, range: Range<u64>) {
-let range = range.start..range.end.min(item.size);
-let covered = |block: &Range<u64>| range.start <= block.start && block.end <= range.end;
-for block in item.blocks(range.clone(), self.block_size).filter(covered) {
-    self.ram.mark_verified(item, block.start);
-}
-self.disk.mark_verified(item, range);
+        let range = range.start..range.end.min(item.size);
+        let covered = |block: &Range<u64>| range.start <= block.start && block.end <= range.end;
+        for block in item.blocks(range.clone(), self.block_size).filter(covered) {
+            self.ram.mark_verified(item, block.start);
+        }
+        self.disk.mark_verified(item, range);
     }
 
     /// Blocking. Pins or unpins what is on disk of the object, across mounts. False if nothing is.
     pub fn set_pinned(&self, item: &Item, pinned: bool) -> bool {
-item.size == 0 || self.disk.set_pinned(item, pinned)
+        item.size == 0 || self.disk.set_pinned(item, pinned)
+    }
+
+    /// HOT.
+    pub fn is_pinned(&self, item: &Item) -> bool {
+        self.disk.is_pinned(item)
     }
 
     /// Also covers bytes that arrive later. Meant for thousands of objects, not millions.
     pub fn hold(self: &Arc<Self>, item: &Item) -> Hold {
-self.disk.hold(item);
-Hold { cache: self.clone(), item: *item }
+        self.disk.hold(item);
+        Hold { cache: self.clone(), item: *item }
     }
 
     /// Blocking. Drops the object unless it is pinned or held, and returns how many of its bytes were cached.
     pub fn evict(&self, item: &Item) -> u64 {
-self.drop_from_ram(item).max(self.disk.remove(item, false))
+        self.drop_from_ram(item).max(self.disk.remove(item, false))
     }
 
     /// Blocking. Drops the object even if pinned or held: its bytes are wrong.
     pub fn discard(&self, item: &Item) {
-self.drop_from_ram(item);
-self.disk.remove(item, true);
-}
+        self.drop_from_ram(item);
+        self.disk.remove(item, true);
+    }
 
-fn drop_from_ram(&self, item: &Item) -> u64 {
-self.ram.remove(item, item.blocks(0..item.size, self.block_size).map(|block| block.start))
+    fn drop_from_ram(&self, item: &Item) -> u64 {
+        self.ram.remove(item, item.blocks(0..item.size, self.block_size).map(|block| block.start))
     }
 
     /// How many bytes can stay resident beside those that are pinned. Compare with summed `footprint`s.
     pub fn room(&self) -> u64 {
-if self.disk.is_absent() { self.ram.limit_bytes / 16 * 15 } else { self.disk.room() }
+        if self.disk.is_absent() { self.ram.limit_bytes / 16 * 15 } else { self.disk.room() }
     }
 
     /// What an object of this size takes up in the cache.
     pub fn footprint(size: u64) -> u64 {
-disk::footprint(size)
+        disk::footprint(size)
     }
 
     /// Blocking. Evicts about `bytes` from the file system that holds `dir`, and returns what was freed.
     pub fn give_way(&self, dir: &Path, bytes: u64) -> u64 {
-self.disk.give_way(dir, bytes)
+        self.disk.give_way(dir, bytes)
     }
 
     /// Waits for budget for a fetch. Keep the permit until `insert` has returned.
     pub async fn reserve(&self, bytes: u64) -> Permit {
-self.budget.reserve(bytes).await
+        self.budget.reserve(bytes).await
     }
 
     /// HOT. Budget for readahead, which never takes the last quarter.
     pub fn try_reserve(&self, bytes: u64) -> Option<Permit> {
-self.budget.try_reserve(bytes)
+        self.budget.try_reserve(bytes)
     }
 
     /// The whole budget for fetches in flight. The RAM tier is as large.
     pub fn fetch_budget(&self) -> u64 {
-self.budget.bytes()
+        self.budget.bytes()
     }
 
     /// An empty buffer that takes `len` bytes.
     pub fn buffer(&self, len: usize) -> Buffer {
-Buffer::new(len)
+        Buffer::new(len)
     }
 
     pub fn shared(&self) -> Option<Arc<SharedTier>> {
@@ -280,16 +323,20 @@ Buffer::new(len)
     }
 
     pub fn status(&self) -> CacheStatus {
-let drives = self.disk.status();
-CacheStatus { ram_bytes: self.ram.bytes(), ram_limit_bytes: self.ram.limit_bytes,
-disk_bytes: drives.iter().map(|drive| drive.bytes).sum(),
-disk_limit_bytes: drives.iter().map(|drive| drive.limit_bytes).sum(),
-pinned_bytes: drives.iter().map(|drive| drive.pinned_bytes).sum(),
-drives, shared: None }
+        let drives = self.disk.status();
+        CacheStatus {
+            ram_bytes: self.ram.bytes(),
+            ram_limit_bytes: self.ram.limit_bytes,
+            disk_bytes: drives.iter().map(|drive| drive.bytes).sum(),
+            disk_limit_bytes: drives.iter().map(|drive| drive.limit_bytes).sum(),
+            pinned_bytes: drives.iter().map(|drive| drive.pinned_bytes).sum(),
+            drives,
+            shared: None,
+        }
     }
 
     /// Waits briefly for writes in flight, and saves what eviction has learnt.
     pub async fn close(self: &Arc<Self>) {
-self.disk.close().await;
+        self.disk.close().await;
     }
 }

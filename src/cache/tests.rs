@@ -1,0 +1,283 @@
+//! The tiers without a mount. `tests/cache.rs` covers them through one.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::config::Amount;
+use crate::store::ObjectRef;
+
+const MIB: u64 = 1 << 20;
+
+struct Bench {
+    dir: tempfile::TempDir,
+    options: Options,
+}
+
+impl Bench {
+    fn new(cache_bytes: u64) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let mut options = Options::for_test(dir.path());
+        options.cache_dirs = vec![dir.path().join("cache")];
+        options.cache_size = Amount::Bytes(cache_bytes);
+        Self { dir, options }
+    }
+
+    fn open(&self) -> (Arc<Cache>, Group) {
+        self.open_prefix("data/")
+    }
+
+    fn open_prefix(&self, prefix: &str) -> (Arc<Cache>, Group) {
+        let cache = Cache::open(&self.options).unwrap();
+        let group = cache.group("store", prefix);
+        (cache, group)
+    }
+
+    fn path(&self, inside: &str) -> PathBuf {
+        self.options.cache_dirs[0].join("blocks").join(inside)
+    }
+
+    fn data_of(&self, item: &Item) -> PathBuf {
+        self.path(&format!("objects/{}", item.key))
+    }
+
+    fn allocated(&self) -> u64 {
+        let files =
+            ["", "objects", "segments"].into_iter().flat_map(|dir| fs::read_dir(self.path(dir)).unwrap());
+        files.filter_map(|entry| entry.unwrap().metadata().ok()).map(|found| found.blocks() * 512).sum()
+    }
+}
+
+fn hashed(group: Group, id: u64, size: u64, sha256: u8) -> Item {
+    let etag = Some("etag".to_owned());
+    let object = ObjectRef { key: id.to_string(), size, etag, version_id: None, sha256: Some([sha256; 32]) };
+    Item::new("store", &object, group)
+}
+
+fn item(group: Group, id: u64, size: u64) -> Item {
+    hashed(group, id, size, 1)
+}
+
+fn content(item: &Item) -> Bytes {
+    let mut pattern = vec![0; item.size.min(4099) as usize];
+    fastrand::Rng::with_seed(item.key.short()).fill(&mut pattern);
+    Bytes::from(pattern.repeat(item.size.div_ceil(4099) as usize)).slice(..item.size as usize)
+}
+
+async fn offer(cache: &Arc<Cache>, item: &Item, fill: Fill) -> bool {
+    let (bytes, mut all) = (content(item), true);
+    for block in item.blocks(0..item.size, cache.block_size()) {
+        all &= cache
+            .insert(item, block.start, bytes.slice(block.start as usize..block.end as usize), fill)
+            .await;
+    }
+    all
+}
+
+fn has(cache: &Cache, item: &Item) -> bool {
+    cache.read(item, 0, item.size as usize, |bytes| assert!(bytes == content(item))).is_some()
+}
+
+fn soon(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[tokio::test]
+async fn any_range_reads_back_under_another_block_size() {
+    let mut bench = Bench::new(64 * MIB);
+    let (cache, group) = bench.open();
+    let items = [1, 63, 16 << 10, 100_001, MIB, MIB + 1, 3 * MIB + 5].map(|size| item(group, size, size));
+    for item in &items {
+        assert!(offer(&cache, item, Fill::Demand).await);
+    }
+    bench.options.block_size = 64 << 10;
+    let (cache, mut rng) = (bench.open().0, fastrand::Rng::with_seed(1));
+    for item in &items {
+        assert_eq!(cache.missing(item, 0..u64::MAX), []);
+        let bytes = content(item);
+        for _ in 0..50 {
+            let (start, len) = (rng.usize(..bytes.len()), rng.usize(..200_000));
+            let wanted = &bytes[start..bytes.len().min(start + len)];
+            assert_eq!(cache.read(item, start as u64, len, |found| found == wanted), Some(true));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_partial_object_reports_its_gaps_and_is_not_offered_whole() {
+    let bench = Bench::new(64 * MIB);
+    let (cache, group) = bench.open();
+    let large = item(group, 1, 4 * MIB + 7);
+    assert!(cache.insert(&large, MIB, content(&large).slice(1 << 20..2 << 20), Fill::Demand).await);
+    assert_eq!(cache.missing(&large, 5..large.size), [0..MIB, 2 * MIB..large.size]);
+    assert!(cache.read(&large, 2 * MIB - 1, 2, |_| ()).is_none() && cache.whole_file(&large).is_none());
+    assert!(offer(&cache, &large, Fill::Demand).await);
+    assert!(cache.whole_file(&large).is_some() && bench.open().0.whole_file(&large).is_some());
+}
+
+#[tokio::test]
+async fn the_table_grows_under_another_daemons_feet() {
+    let bench = Bench::new(64 * MIB);
+    let ((writer, group), (reader, _)) = (bench.open(), bench.open());
+    let items: Vec<_> = (0..5000).map(|id| item(group, id, 100)).collect();
+    for batch in items.chunks(500) {
+        let objects = batch.iter().map(|item| (*item, content(item))).collect();
+        assert_eq!(writer.insert_batch(objects, Fill::Requested).await, batch.len());
+        assert!(batch.iter().all(|item| has(&reader, item)));
+    }
+    assert!(items.iter().all(|item| has(&reader, item)));
+    assert!(bench.allocated().abs_diff(reader.status().disk_bytes) < 32 << 10);
+}
+
+#[tokio::test]
+async fn a_changed_file_is_checked_before_it_is_offered_again() {
+    let bench = Bench::new(64 * MIB);
+    let (cache, group) = bench.open();
+    let large = item(group, 1, 3 * MIB);
+    assert!(offer(&cache, &large, Fill::Demand).await);
+    std::thread::sleep(Duration::from_millis(20));
+    fs::set_permissions(bench.data_of(&large), fs::Permissions::from_mode(0o640)).unwrap();
+    assert!(cache.whole_file(&large).is_none());
+    soon(|| cache.whole_file(&large).is_some());
+
+    std::thread::sleep(Duration::from_millis(20));
+    File::options().write(true).open(bench.data_of(&large)).unwrap().write_all_at(b"rot", 2 * MIB).unwrap();
+    soon(|| {
+        assert!(cache.whole_file(&large).is_none());
+        !bench.data_of(&large).exists()
+    });
+}
+
+#[tokio::test]
+async fn damage_during_a_fill_is_not_sealed_in() {
+    let bench = Bench::new(64 * MIB);
+    let (cache, group) = bench.open();
+    let large = item(group, 1, 2 * MIB);
+    cache.insert(&large, 0, content(&large).slice(..1 << 20), Fill::Demand).await;
+    std::thread::sleep(Duration::from_millis(20));
+    File::options().write(true).open(bench.data_of(&large)).unwrap().write_all_at(b"rot", 0).unwrap();
+    cache.insert(&large, MIB, content(&large).slice(1 << 20..), Fill::Demand).await;
+    assert!(cache.whole_file(&large).is_none() && !has(&cache, &large));
+}
+
+#[tokio::test]
+async fn the_strict_view_sees_only_what_was_checked_against_its_hash() {
+    let bench = Bench::new(64 * MIB);
+    let (cache, group) = bench.open();
+    for size in [5000, 2 * MIB + 1] {
+        let plain = item(group, size, size);
+        assert!(offer(&cache, &plain, Fill::Demand).await);
+        assert!(!has(&cache, &plain.strict()) && cache.whole_file(&plain.strict()).is_none());
+        cache.mark_verified(&plain, 0..size - 1);
+        assert_eq!(cache.missing(&plain.strict(), 0..size), [cache.block_at(&plain, size - 1)]);
+        cache.mark_verified(&plain, 0..size);
+        assert!(has(&cache, &plain.strict()) && !has(&cache, &hashed(group, size, size, 2).strict()));
+        assert_eq!(cache.whole_file(&plain.strict()).is_some(), !plain.is_small());
+    }
+}
+
+#[tokio::test]
+async fn pinned_and_held_objects_outlast_another_daemons_pressure() {
+    let bench = Bench::new(24 * MIB);
+    let (cache, group) = bench.open();
+    let [pinned, held, loose] = [0, 10, 20].map(|id| [item(group, id, 9000), item(group, id + 1, 2 * MIB)]);
+    let holds = held.map(|item| cache.hold(&item));
+    for item in [pinned, held, loose].as_flattened() {
+        assert!(offer(&cache, item, Fill::Demand).await);
+    }
+    assert!(pinned.iter().all(|item| cache.set_pinned(item, true) && cache.is_pinned(item)));
+
+    let (other, other_group) = bench.open_prefix("other/");
+    let mut ids = 100..;
+    let mut press = async || {
+        for id in ids.by_ref().take(20) {
+            assert!(offer(&other, &item(other_group, id, 2 * MIB), Fill::Requested).await);
+            assert!(bench.allocated() <= 24 * MIB);
+        }
+    };
+    press().await;
+    assert!(pinned.iter().chain(&held).all(|item| other.evict(item) == 0 && has(&other, item)));
+    assert!(!has(&other, &loose[1]));
+
+    drop(holds);
+    assert!(pinned.iter().all(|item| cache.set_pinned(item, false)));
+    press().await;
+    assert!(pinned.iter().chain(&held).all(|item| !other.missing(item, 0..1).is_empty()));
+    assert_eq!(other.status().pinned_bytes, 0);
+}
+
+#[tokio::test]
+async fn a_prefetch_that_fits_the_room_stays_whole_in_a_full_cache() {
+    for size in [50_000, MIB + 50_000] {
+        let bench = Bench::new(16 * MIB);
+        let (cache, group) = bench.open();
+        for id in 0..20 * MIB / size {
+            offer(&cache, &item(group, id, size), Fill::Demand).await;
+        }
+        let wanted: Vec<_> =
+            (0..cache.room() / Cache::footprint(size)).map(|id| item(group, 9000 + id, size)).collect();
+        assert!(!offer(&cache, &wanted[0], Fill::Speculative).await);
+        for item in &wanted {
+            assert!(offer(&cache, item, Fill::Requested).await);
+        }
+        assert!(wanted.iter().all(|item| cache.retain(item).is_empty()), "objects of {size} bytes");
+    }
+}
+
+#[tokio::test]
+async fn evicting_every_small_object_frees_their_segments() {
+    let bench = Bench::new(16 * MIB);
+    let (cache, group) = bench.open();
+    let items: Vec<_> = (0..100).map(|id| item(group, id, 10_000)).collect();
+    assert!(items.iter().all(|item| cache.insert_small(item, content(item))));
+    assert_eq!(items.iter().map(|item| cache.evict(item)).sum::<u64>(), 1_000_000);
+    assert_eq!(fs::read_dir(bench.path("segments")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn an_upload_is_adopted_renamed_and_given_up_for_the_spool() {
+    let bench = Bench::new(16 * MIB);
+    let (cache, group) = bench.open();
+    let spooled = bench.dir.path().join("spooled");
+    for size in [5000, 3 * MIB + 1] {
+        let (draft, last) = (item(group, 1, size), item(group, 2, size));
+        fs::write(&spooled, content(&last)).unwrap();
+        assert!(cache.adopt(&draft, &spooled) && !spooled.exists());
+        cache.rekey(&draft, &last);
+        assert!(has(&cache, &last) && !has(&cache, &draft));
+        assert_eq!(cache.whole_file(&last).is_some(), !last.is_small());
+    }
+    assert!(bench.allocated().abs_diff(cache.status().disk_bytes) < 32 << 10);
+
+    let too_large = item(group, 3, 17 * MIB);
+    fs::write(&spooled, content(&too_large)).unwrap();
+    assert!(!cache.adopt(&too_large, &spooled) && spooled.exists());
+    assert!(cache.give_way(bench.dir.path(), 2 * MIB) > 3 * MIB);
+}
+
+#[tokio::test]
+async fn a_read_joins_blocks_from_ram_and_disk() {
+    let bench = Bench::new(3 * MIB);
+    let (cache, group) = bench.open();
+    let large = item(group, 1, 5 * MIB + 3);
+    assert!(!offer(&cache, &large, Fill::Demand).await);
+    let status = cache.status();
+    assert!(status.disk_bytes > MIB && status.ram_bytes > MIB && has(&cache, &large));
+}
+
+#[tokio::test]
+async fn a_lowered_limit_shrinks_the_cache() {
+    let mut bench = Bench::new(32 * MIB);
+    let (cache, group) = bench.open();
+    for id in 0..10 {
+        assert!(offer(&cache, &item(group, id, 2 * MIB), Fill::Demand).await);
+    }
+    bench.options.cache_size = Amount::Bytes(8 * MIB);
+    let _smaller = bench.open();
+    soon(|| bench.allocated() < 7 * MIB);
+}

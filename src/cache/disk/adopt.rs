@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::layout::{Header, Unit, allocated};
 use super::map::{self, State};
@@ -14,11 +15,15 @@ use crate::cache::policy::Claim;
 use crate::cache::{Item, figures};
 
 const PIECE_BYTES: u64 = 1 << 20;
-/// Maps that are still being made.
+/// Files on their way into the cache.
 pub const DRAFT_PREFIX: &str = "draft-";
 
 /// Calls `each` on the file's pieces in order, until it returns false.
-fn for_each_piece(file: &File, item: &Item, mut each: impl FnMut(u64, &[u8]) -> io::Result<bool>) -> io::Result<bool> {
+fn for_each_piece(
+    file: &File,
+    item: &Item,
+    mut each: impl FnMut(u64, &[u8]) -> io::Result<bool>,
+) -> io::Result<bool> {
     let mut buffer = Buffer::aligned(PIECE_BYTES as usize);
     for piece in item.blocks(0..item.size, PIECE_BYTES) {
         let bytes = &mut buffer.space()[..(piece.end - piece.start) as usize];
@@ -46,10 +51,29 @@ impl Volume {
                 return Ok(moved);
             }
             let claim = Claim::Written(item.group);
-            let copied = for_each_piece(&file, item, |offset, bytes| Ok(self.put(item, offset, bytes, claim, false)))?;
+            let copied =
+                for_each_piece(&file, item, |offset, bytes| Ok(self.put(item, offset, bytes, claim, false)))?;
             Ok(copied && fs::remove_file(path).is_ok())
         };
         self.attempt(adopt).unwrap_or(false)
+    }
+
+    /// Takes the data file out of the cache and adopts it again, since sums are salted with the key.
+    pub fn rekey(self: &Arc<Self>, from: &Item, to: &Item) -> io::Result<()> {
+        let Some(file) = self.whole_file(from) else { return Ok(()) };
+        let loose = tempfile::Builder::new()
+            .prefix(DRAFT_PREFIX)
+            .tempfile_in(self.layout.objects())?
+            .into_temp_path();
+        self.ledger.edit(|totals| {
+            let unit = Unit::Object(from.key);
+            let pinned = self.inspect(unit).is_some_and(|facts| facts.pinned);
+            fs::rename(self.layout.data(from.key), &loose)?;
+            totals.resize(allocated(&file.metadata()?), 0, pinned);
+            self.unlink(totals, unit)
+        })?;
+        self.adopt(to, &loose);
+        Ok(())
     }
 
     /// `None` if the file can't be renamed, as across two bind mounts of one drive.

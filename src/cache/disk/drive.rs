@@ -130,7 +130,11 @@ impl Drive {
         let queued = async {
             let writers = self.writers.clone();
             let hurried = reader_waits && self.health.sheds_writes();
-            let place = if hurried { writers.try_acquire_owned().ok()? } else { writers.acquire_owned().await.ok()? };
+            let place = if hurried {
+                writers.try_acquire_owned().ok()?
+            } else {
+                writers.acquire_owned().await.ok()?
+            };
             let running = tokio::task::spawn_blocking(move || {
                 let _place = place;
                 write()
@@ -181,7 +185,8 @@ impl Drive {
 /// A full or failing drive may recover, so it doesn't stop a mount. A wrong path does.
 fn is_passing(error: &CacheError) -> bool {
     let CacheError::Unusable { cause, .. } = error else { return false };
-    matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) || cause.raw_os_error() == Some(libc::EIO)
+    matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+        || cause.raw_os_error() == Some(libc::EIO)
 }
 
 /// The thread ends once the drives are dropped.

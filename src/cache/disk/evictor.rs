@@ -102,7 +102,9 @@ impl Volume {
         let outdated = evictor.skipped || survey.totals != self.totals()?;
         Ok(match claim {
             Claim::Forced | Claim::Written(_) if outdated => true,
-            Claim::Demand if outdated && self.policy.lock().has_evidence() => survey.is_older_than(4, Duration::ZERO),
+            Claim::Demand if outdated && self.policy.lock().has_evidence() => {
+                survey.is_older_than(4, Duration::ZERO)
+            }
             _ => survey.is_older_than(100, Duration::ZERO),
         })
     }
@@ -110,7 +112,11 @@ impl Volume {
     fn next_victim(&self, evictor: &mut Evictor, claim: Claim, short: bool) -> Option<(Stamp, Unit)> {
         let groups = &mut evictor.survey.as_mut()?.candidates;
         let coldest = groups.iter().filter_map(|(&group, units)| {
-            Some(Candidate { group, last_use: units.first()?.0, idle: !self.marks.is_set(Mark::Mounted(group)) })
+            Some(Candidate {
+                group,
+                last_use: units.first()?.0,
+                idle: !self.marks.is_set(Mark::Mounted(group)),
+            })
         });
         let coldest: Vec<_> = coldest.collect();
         let victim = self.policy.lock().victim(claim, short, &coldest)?;
@@ -122,7 +128,9 @@ impl Volume {
             return Ok(0);
         }
         let bytes = self.ledger.edit(|totals| {
-            let unused = self.inspect(unit).is_some_and(|facts| !facts.pinned && (even_if_used || facts.last_use <= last_use));
+            let unused = self
+                .inspect(unit)
+                .is_some_and(|facts| !facts.pinned && (even_if_used || facts.last_use <= last_use));
             if unused && !self.marks.is_set(Mark::Held(unit)) { self.unlink(totals, unit) } else { Ok(0) }
         })?;
         if bytes > 0 {

@@ -15,7 +15,11 @@ impl<K: Hash + Eq + Copy, V> Handles<K, V> {
         Self(Mutex::new(LruCache::new(NonZeroUsize::new(capacity).unwrap_or(NonZeroUsize::MIN))))
     }
 
-    pub fn get_or_open(&self, key: K, open: impl FnOnce() -> io::Result<Option<V>>) -> io::Result<Option<Arc<V>>> {
+    pub fn get_or_open(
+        &self,
+        key: K,
+        open: impl FnOnce() -> io::Result<Option<V>>,
+    ) -> io::Result<Option<Arc<V>>> {
         if let Some(found) = self.0.lock().get(&key) {
             return Ok(Some(found.clone()));
         }

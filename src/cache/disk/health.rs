@@ -79,7 +79,8 @@ impl Health {
     pub fn read(&self, file: &File, buffer: &mut [u8], offset: u64) -> io::Result<bool> {
         let part = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         // SAFETY: `part` describes `buffer`, which is borrowed for the whole call.
-        let cached = unsafe { libc::preadv2(file.as_raw_fd(), &part, 1, offset as libc::off_t, libc::RWF_NOWAIT) };
+        let cached =
+            unsafe { libc::preadv2(file.as_raw_fd(), &part, 1, offset as libc::off_t, libc::RWF_NOWAIT) };
         let cannot_tell = cached < 0 && io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock;
         let mut done = usize::try_from(cached).unwrap_or(0);
         if done == buffer.len() {

@@ -47,7 +47,8 @@ impl Layout {
         if let Some(format) = format.filter(|format| *format > FORMAT) {
             return Err(CacheError::NewerFormat { dir: self.dir.clone(), format });
         }
-        self.create(format == Some(FORMAT)).map_err(|cause| CacheError::Unusable { dir: self.dir.clone(), cause })
+        self.create(format == Some(FORMAT))
+            .map_err(|cause| CacheError::Unusable { dir: self.dir.clone(), cause })
     }
 
     fn create(&self, labelled: bool) -> io::Result<()> {
@@ -55,7 +56,9 @@ impl Layout {
             DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         }
         // A directory that also serves others, such as /tmp, keeps its mode.
-        let only_ours = fs::read_dir(&self.dir)?.flatten().all(|entry| OURS.iter().any(|name| entry.file_name() == *name));
+        let only_ours = fs::read_dir(&self.dir)?
+            .flatten()
+            .all(|entry| OURS.iter().any(|name| entry.file_name() == *name));
         for dir in [&self.blocks].into_iter().chain(only_ours.then_some(&self.dir)) {
             if fs::metadata(dir)?.mode() & 0o077 != 0 {
                 fs::set_permissions(dir, Permissions::from_mode(0o700))?;
@@ -150,7 +153,11 @@ impl Header {
         let mut sealed = [0; Self::BYTES as usize];
         file.read_exact_at(&mut sealed, 0).ok()?;
         let mut fields = unseal(&sealed)?.strip_prefix(Self::MAGIC)?;
-        Some(Self { group: Group(fields.get_u64_le()), dead_bytes: fields.get_u64_le(), pinned: fields.get_u8() != 0 })
+        Some(Self {
+            group: Group(fields.get_u64_le()),
+            dead_bytes: fields.get_u64_le(),
+            pinned: fields.get_u8() != 0,
+        })
     }
 
     pub fn write(&self, file: &File) -> io::Result<()> {

@@ -89,14 +89,19 @@ impl Ledger {
     }
 
     /// Runs `change` under the lock, and saves the totals even if it fails halfway.
-    pub fn edit<T, E: From<io::Error>>(&self, change: impl FnOnce(&mut Totals) -> Result<T, E>) -> Result<T, E> {
+    pub fn edit<T, E: From<io::Error>>(
+        &self,
+        change: impl FnOnce(&mut Totals) -> Result<T, E>,
+    ) -> Result<T, E> {
         let _lock = Exclusive::take(&self.file, &self.turn)?;
         let found = self.glance();
         let mut totals = found.unwrap_or(Self::UNKNOWN);
         let outcome = change(&mut totals);
         if found != Some(totals) {
             let mut fields = Vec::new();
-            [totals.charged, totals.freed, totals.pinned].into_iter().for_each(|field| fields.put_u64_le(field));
+            [totals.charged, totals.freed, totals.pinned]
+                .into_iter()
+                .for_each(|field| fields.put_u64_le(field));
             self.file.write_all_at(&seal(fields, RECORD_BYTES), 0)?;
         }
         outcome

@@ -19,7 +19,8 @@ pub const BATCH_GRAINS: u64 = 16 << 10;
 
 /// Without a boot id every daemon counts as a new boot, which costs only a second check.
 static BOOT: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| fastrand::u128(..).to_le_bytes().into())
+    std::fs::read("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| fastrand::u128(..).to_le_bytes().into())
 });
 
 pub fn file_bytes(size: u64) -> u64 {

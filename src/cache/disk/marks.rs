@@ -55,7 +55,8 @@ impl Marks {
 
     pub fn is_set_by_others(&self, mark: Mark) -> bool {
         let mut lock = mark.lock(libc::F_WRLCK);
-        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as libc::c_short
+        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok()
+            && lock.l_type != libc::F_UNLCK as libc::c_short
     }
 
     pub fn mount(&self, group: Group) {

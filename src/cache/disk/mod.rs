@@ -98,7 +98,8 @@ impl Disk {
 
     pub fn read(&self, item: &Item, range: Range<u64>) -> Option<Found> {
         let volume = self.home(item)?;
-        let found = if item.is_small() { volume.read_small(item, range) } else { volume.read_large(item, range) };
+        let found =
+            if item.is_small() { volume.read_small(item, range) } else { volume.read_large(item, range) };
         volume.health.read_outcome(found)?
     }
 
@@ -129,7 +130,8 @@ impl Disk {
 
     /// Says for each block whether it is now on disk.
     pub async fn put(&self, blocks: &[(Item, u64, Bytes)], fill: Fill) -> Vec<bool> {
-        let Some(queue) = blocks.first().and_then(|(item, ..)| by_preference(&self.drives, item).next()) else {
+        let Some(queue) = blocks.first().and_then(|(item, ..)| by_preference(&self.drives, item).next())
+        else {
             return vec![false; blocks.len()];
         };
         let (claim, patience) = match fill {
@@ -140,7 +142,8 @@ impl Disk {
         let (drives, owned) = (self.drives.clone(), blocks.to_vec());
         let write = move || {
             let put = |(item, offset, bytes): &(Item, u64, Bytes)| {
-                home(&drives, item).is_some_and(|volume| volume.put(item, *offset, bytes, claim, fill == Fill::Pinned))
+                home(&drives, item)
+                    .is_some_and(|volume| volume.put(item, *offset, bytes, claim, fill == Fill::Pinned))
             };
             owned.iter().map(put).collect()
         };
@@ -158,6 +161,17 @@ impl Disk {
         self.home(item).is_some_and(|volume| volume.adopt(item, path))
     }
 
+    pub fn rekey_large(&self, from: &Item, to: &Item) {
+        if let Some(volume) = self.home(from) {
+            volume.attempt(|| volume.rekey(from, to));
+        }
+    }
+
+    pub fn is_pinned(&self, item: &Item) -> bool {
+        let facts = self.home(item).and_then(|volume| volume.inspect(volume.unit_of(item)?));
+        facts.is_some_and(|facts| facts.pinned)
+    }
+
     pub fn mark_verified(&self, item: &Item, range: Range<u64>) {
         let Some(volume) = self.home(item) else { return };
         if !item.is_small() {
@@ -169,7 +183,8 @@ impl Disk {
 
     pub fn set_pinned(&self, item: &Item, pinned: bool) -> bool {
         let Some(volume) = self.home(item) else { return false };
-        let change = || if item.is_small() { volume.pin_small(item, pinned) } else { volume.pin_large(item, pinned) };
+        let change =
+            || if item.is_small() { volume.pin_small(item, pinned) } else { volume.pin_large(item, pinned) };
         volume.attempt(change).unwrap_or(false)
     }
 
@@ -204,7 +219,10 @@ impl Disk {
 }
 
 /// Rendezvous hashing: the order of `cache_dir`s doesn't matter, and a new drive moves only its share.
-fn by_preference<'a>(drives: &'a [Arc<Drive>], item: &Item) -> impl Iterator<Item = &'a Arc<Drive>> + use<'a> {
+fn by_preference<'a>(
+    drives: &'a [Arc<Drive>],
+    item: &Item,
+) -> impl Iterator<Item = &'a Arc<Drive>> + use<'a> {
     let mut order: Vec<_> = drives.iter().collect();
     order.sort_by_key(|drive| ((item.key.0 >> 64) as u64 ^ drive.seed).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     order.into_iter()

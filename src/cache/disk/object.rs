@@ -75,8 +75,15 @@ impl Volume {
             let (Some(header), Some(data)) = (Header::read(&map), open(self.layout.data(item.key))?) else {
                 return Ok(None);
             };
-            let uncut = data.metadata()?.len() == item.size && map.metadata()?.len() == map::file_bytes(item.size);
-            Ok(uncut.then(|| Object { data, map, group: header.group, check_asked: false.into(), writer: Mutex::new(()) }))
+            let uncut =
+                data.metadata()?.len() == item.size && map.metadata()?.len() == map::file_bytes(item.size);
+            Ok(uncut.then(|| Object {
+                data,
+                map,
+                group: header.group,
+                check_asked: false.into(),
+                writer: Mutex::new(()),
+            }))
         })
     }
 
@@ -158,7 +165,9 @@ impl Volume {
         let visible = Self::visibility(&object, item);
         let mut gaps: Vec<Range<u64>> = Vec::new();
         for batch in map::batches(checksum::grains(&range), BATCH_GRAINS) {
-            for (_, grain) in self.sums(&object, &batch)?.into_iter().zip(batch).filter(|(sum, _)| !visible(*sum)) {
+            for (_, grain) in
+                self.sums(&object, &batch)?.into_iter().zip(batch).filter(|(sum, _)| !visible(*sum))
+            {
                 let bytes = checksum::span(&(grain..grain + 1), item.size);
                 match gaps.last_mut() {
                     Some(gap) if gap.end == bytes.start => gap.end = bytes.end,
@@ -272,7 +281,8 @@ impl Volume {
             if object.is_pinned() != pinned {
                 Header { group: object.group, pinned, dead_bytes: 0 }.write(&object.map)?;
                 let bytes = object.allocated()?;
-                totals.pinned = if pinned { totals.pinned + bytes } else { totals.pinned.saturating_sub(bytes) };
+                totals.pinned =
+                    if pinned { totals.pinned + bytes } else { totals.pinned.saturating_sub(bytes) };
             }
             Ok(true)
         })

@@ -133,7 +133,12 @@ impl Volume {
         Ok(found)
     }
 
-    fn read_through(&self, table: Option<Arc<Table>>, item: &Item, range: &Range<u64>) -> io::Result<Option<Found>> {
+    fn read_through(
+        &self,
+        table: Option<Arc<Table>>,
+        item: &Item,
+        range: &Range<u64>,
+    ) -> io::Result<Option<Found>> {
         let Some((segment, place)) = self.locate(table, item.key)? else { return Ok(None) };
         let found = self.read_record(&segment, place, item, range)?;
         if found.is_some() {
@@ -144,7 +149,13 @@ impl Volume {
         Ok(found)
     }
 
-    fn read_record(&self, segment: &Segment, place: Place, item: &Item, range: &Range<u64>) -> io::Result<Option<Found>> {
+    fn read_record(
+        &self,
+        segment: &Segment,
+        place: Place,
+        item: &Item,
+        range: &Range<u64>,
+    ) -> io::Result<Option<Found>> {
         let grains = checksum::grains(range);
         let span = checksum::span(&grains, item.size);
         let head_len = head_bytes(item.size);
@@ -192,7 +203,11 @@ impl Volume {
     fn append(&self, totals: &mut Totals, item: &Item, record: &[u8], pinned: bool) -> Result<(), Refusal> {
         let space = self.admit(totals, record.len() as u64 + 2 * PAGE)?;
         let (table, mut bucket, slot) = self.free_slot(totals, item.key)?;
-        let (id, segment) = self.open_segment(totals, Header { group: item.group, pinned, dead_bytes: 0 }, space.segment_bytes())?;
+        let (id, segment) = self.open_segment(
+            totals,
+            Header { group: item.group, pinned, dead_bytes: 0 },
+            space.segment_bytes(),
+        )?;
         let before = segment.file.metadata()?;
         let offset = before.len().next_multiple_of(ALIGN);
         let written = segment.file.write_all_at(record, offset);
@@ -226,7 +241,12 @@ impl Volume {
     }
 
     /// The segment to append to, which is a new one if the last is full or gone.
-    fn open_segment(&self, totals: &mut Totals, header: Header, full_bytes: u64) -> io::Result<(u32, Arc<Segment>)> {
+    fn open_segment(
+        &self,
+        totals: &mut Totals,
+        header: Header,
+        full_bytes: u64,
+    ) -> io::Result<(u32, Arc<Segment>)> {
         let mut appending = self.appending.lock();
         if let Some(&id) = appending.get(&(header.group, header.pinned))
             && let Some(segment) = self.segment(id)?
@@ -242,7 +262,9 @@ impl Volume {
                 created => break (id, created?),
             }
         };
-        header.write(&file).inspect_err(|_| drop(std::fs::remove_file(self.layout.head(Unit::Segment(id)))))?;
+        header
+            .write(&file)
+            .inspect_err(|_| drop(std::fs::remove_file(self.layout.head(Unit::Segment(id)))))?;
         totals.resize(0, allocated(&file.metadata()?), header.pinned);
         appending.insert((header.group, header.pinned), id);
         Ok((id, self.segment(id)?.ok_or(io::ErrorKind::NotFound)?))
@@ -285,7 +307,9 @@ impl Volume {
             let (Some(record), Some(table)) = (self.record(item)?, self.table()?) else { return Ok(0) };
             let held = Mark::Held(Unit::Segment(record.place.segment));
             // Another daemon's mark doesn't say which of the segment's records it is for.
-            let kept = record.segment.header.pinned || self.marks.holds(item.key) || self.marks.is_set_by_others(held);
+            let kept = record.segment.header.pinned
+                || self.marks.holds(item.key)
+                || self.marks.is_set_by_others(held);
             let mut bucket = self.read_bucket(&table, item.key)?;
             let Some(slot) = bucket.slot().filter(|_| even_if_kept || !kept) else { return Ok(0) };
             bucket.set(slot, None);

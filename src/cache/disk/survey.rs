@@ -68,7 +68,12 @@ impl Volume {
             Unit::Object(key) => allocated(&fs::metadata(self.layout.data(key)).ok()?),
         };
         let last_use = Stamp::of(found.modified().ok()?);
-        Some(Facts { group: header.group, pinned: header.pinned, last_use, bytes: allocated(&found) + data_bytes })
+        Some(Facts {
+            group: header.group,
+            pinned: header.pinned,
+            last_use,
+            bytes: allocated(&found) + data_bytes,
+        })
     }
 
     pub fn survey(&self) -> io::Result<Survey> {
@@ -77,9 +82,11 @@ impl Volume {
         let start = self.ledger.edit(|totals| io::Result::Ok(*totals))?;
         let mut candidates: FxHashMap<Group, BTreeSet<_>> = FxHashMap::default();
         let fixed = ["", "format", "ledger", "table", "ghosts", "segments", "objects"];
-        let (mut bytes, mut pinned) = (fixed.iter().map(|name| bytes_at(&self.layout.file(name))).sum::<u64>(), 0);
+        let (mut bytes, mut pinned) =
+            (fixed.iter().map(|name| bytes_at(&self.layout.file(name))).sum::<u64>(), 0);
         let has_table = self.layout.file("table").exists();
-        let listings = [self.layout.segments(), self.layout.objects()].map(|dir| layout::if_present(fs::read_dir(dir)));
+        let listings =
+            [self.layout.segments(), self.layout.objects()].map(|dir| layout::if_present(fs::read_dir(dir)));
         for listing in listings {
             for entry in listing?.into_iter().flatten() {
                 let entry = entry?;
@@ -135,7 +142,9 @@ impl Volume {
 
 fn remove_if_abandoned(entry: &fs::DirEntry) {
     let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|then| then.elapsed().ok());
-    if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX) && age.is_some_and(|age| age > DRAFT_LIFETIME) {
+    if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)
+        && age.is_some_and(|age| age > DRAFT_LIFETIME)
+    {
         let _ = fs::remove_file(entry.path());
     }
 }

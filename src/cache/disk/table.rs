@@ -46,7 +46,11 @@ impl Bucket {
 
     pub fn place(&self) -> Option<Place> {
         let (slots, hash) = (self.bytes.as_chunks::<SLOT_BYTES>().0, self.hash.to_le_bytes());
-        slots.iter().find(|slot| slot.starts_with(&hash)).and_then(|slot| decode(slot)).map(|(_, place)| place)
+        slots
+            .iter()
+            .find(|slot| slot.starts_with(&hash))
+            .and_then(|slot| decode(slot))
+            .map(|(_, place)| place)
     }
 
     /// The slot that has the key, or else a free one.
@@ -80,7 +84,9 @@ pub struct Table {
 impl Table {
     /// `None` if there is none, or its length shows that it was cut.
     pub fn open(layout: &Layout) -> io::Result<Option<Self>> {
-        let Some(file) = layout::if_present(layout::private().open(layout.file("table")))? else { return Ok(None) };
+        let Some(file) = layout::if_present(layout::private().open(layout.file("table")))? else {
+            return Ok(None);
+        };
         let bytes = file.metadata()?.len();
         Ok((bytes >= PAGE && bytes.is_power_of_two()).then_some(Self { file, bytes }))
     }

@@ -73,7 +73,9 @@ impl Usage {
         if working_set <= self.page_cache_bytes {
             let path = path();
             // Copying to /dev/null is sendfile: full readahead in large folios, and no copy at all.
-            let load = move || std::io::copy(&mut File::open(path)?, &mut File::options().write(true).open("/dev/null")?);
+            let load = move || {
+                std::io::copy(&mut File::open(path)?, &mut File::options().write(true).open("/dev/null")?)
+            };
             let _ = std::thread::Builder::new().name("cache-load".into()).spawn(load);
         }
     }

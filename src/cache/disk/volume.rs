@@ -134,7 +134,9 @@ impl Volume {
     /// False once the directory has been cleared from outside.
     pub fn is_in_place(&self) -> bool {
         !is_unlinked(&self.ledger.file)
-            && [self.layout.file("format"), self.layout.segments(), self.layout.objects()].iter().all(|path| path.exists())
+            && [self.layout.file("format"), self.layout.segments(), self.layout.objects()]
+                .iter()
+                .all(|path| path.exists())
     }
 
     /// For reports and estimates: takes no lock.
@@ -146,8 +148,9 @@ impl Volume {
     /// `resident_bytes` are already on the drive, and about to become the cache's.
     fn space_at(&self, totals: &Totals, resident_bytes: u64) -> io::Result<Space> {
         let drive = fstatvfs(&self.ledger.file)?;
-        let bytes = |blocks| (blocks as u64).saturating_mul(drive.fragment_size() as u64);
-        let (free, taken) = (bytes(drive.blocks_available()), bytes(drive.blocks().saturating_sub(drive.blocks_free())));
+        let bytes = |blocks: u64| blocks.saturating_mul(drive.fragment_size() as u64);
+        let (free, taken) =
+            (bytes(drive.blocks_available()), bytes(drive.blocks().saturating_sub(drive.blocks_free())));
         let (used, pinned) = (totals.used(), totals.pinned);
         let others = taken.saturating_sub(used + resident_bytes);
         let limit = self.limits.size.of(free + used);
@@ -169,11 +172,23 @@ impl Volume {
     }
 
     fn require(space: Space, totals: &Totals, bytes: u64) -> Result<Space, Refusal> {
-        if space.fits(bytes) && !Ledger::is_unknown(totals) { Ok(space) } else { Err(Refusal::Full(Shortage { used: space.used, bytes: (space.used + bytes).saturating_sub(space.high) })) }
+        if space.fits(bytes) && !Ledger::is_unknown(totals) {
+            Ok(space)
+        } else {
+            Err(Refusal::Full(Shortage {
+                used: space.used,
+                bytes: (space.used + bytes).saturating_sub(space.high),
+            }))
+        }
     }
 
     /// Runs `write`, evicting what `claim` allows whenever it finds the cache full. `spare` is not evicted.
-    pub fn with_room(&self, claim: Claim, spare: Option<Unit>, mut write: impl FnMut() -> Result<(), Refusal>) -> bool {
+    pub fn with_room(
+        &self,
+        claim: Claim,
+        spare: Option<Unit>,
+        mut write: impl FnMut() -> Result<(), Refusal>,
+    ) -> bool {
         let mut repaired = false;
         for _ in 0..ATTEMPTS {
             match write() {
@@ -208,7 +223,12 @@ impl Volume {
             && let Ok(space) = self.space()
         {
             let block = Key::of(&[&item.key.0.to_le_bytes(), &offset.to_le_bytes()]).short();
-            self.policy.lock().on_miss(block, bytes.len() as u64, space.high.saturating_sub(space.low), Stamp::now());
+            self.policy.lock().on_miss(
+                block,
+                bytes.len() as u64,
+                space.high.saturating_sub(space.low),
+                Stamp::now(),
+            );
         }
         if item.is_small() {
             return self.with_room(claim, None, || self.put_small(item, bytes, pinned));
@@ -282,7 +302,9 @@ impl Volume {
             let path = self.layout.file("ghosts");
             let size = || fs::metadata(&path).map_or(0, |found| allocated(&found));
             let before = size();
-            if totals.used().saturating_sub(before) + (ghosts.len() as u64).next_multiple_of(layout::PAGE) <= space.limit {
+            if totals.used().saturating_sub(before) + (ghosts.len() as u64).next_multiple_of(layout::PAGE)
+                <= space.limit
+            {
                 layout::overwrite(&path, &ghosts)?;
                 totals.resize(before, size(), false);
             }

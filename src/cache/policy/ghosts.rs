@@ -19,7 +19,11 @@ pub struct Ghosts {
 impl Ghosts {
     /// Sized so that the saved form takes under 1% of a cache of `cache_bytes`.
     pub fn new(cache_bytes: u64) -> Self {
-        Self { misses: FxHashMap::default(), level: 0, capacity: (cache_bytes / 4096).clamp(128, 28_000) as usize }
+        Self {
+            misses: FxHashMap::default(),
+            level: 0,
+            capacity: (cache_bytes / 4096).clamp(128, 28_000) as usize,
+        }
     }
 
     /// How many blocks each sampled one stands for.

@@ -49,13 +49,18 @@ impl Drive {
 
     fn make_room(&mut self, bytes: u64, mounted: Group) -> bool {
         while self.used + bytes > LOW {
-            let candidate =
-                |unit: &Unit| Candidate { group: unit.group, idle: unit.group != mounted, last_use: unit.last_use };
+            let candidate = |unit: &Unit| Candidate {
+                group: unit.group,
+                idle: unit.group != mounted,
+                last_use: unit.last_use,
+            };
             let candidates: Vec<_> = self.units.values().map(candidate).collect();
-            let Some(victim) = self.policy.victim(Claim::Demand, self.used + bytes > HIGH, &candidates) else {
+            let Some(victim) = self.policy.victim(Claim::Demand, self.used + bytes > HIGH, &candidates)
+            else {
                 break;
             };
-            let (id, unit) = self.units.extract_if(.., |_, unit| unit.last_use == victim.last_use).next().unwrap();
+            let (id, unit) =
+                self.units.extract_if(.., |_, unit| unit.last_use == victim.last_use).next().unwrap();
             self.homes.retain(|_, home| *home != id);
             self.used -= unit.bytes;
             self.policy.on_evicted(unit.bytes);
@@ -106,7 +111,12 @@ struct Case {
 impl Case {
     fn all() -> impl Iterator<Item = Self> {
         [(1, 64 << 10), (8, 1 << 20), (128, 1 << 20)].into_iter().flat_map(|(blocks, block_bytes)| {
-            (0..4).map(move |bits| Self { blocks, block_bytes, shuffled: bits & 1 != 0, remounts: bits & 2 != 0 })
+            (0..4).map(move |bits| Self {
+                blocks,
+                block_bytes,
+                shuffled: bits & 1 != 0,
+                remounts: bits & 2 != 0,
+            })
         })
     }
 
@@ -119,7 +129,13 @@ impl Case {
         (0..bytes / self.blocks / self.block_bytes).map(|_| object()).collect()
     }
 
-    fn run(self, rng: &mut fastrand::Rng, drive: &mut Drive, objects: &mut [Object], epochs: usize) -> Vec<f64> {
+    fn run(
+        self,
+        rng: &mut fastrand::Rng,
+        drive: &mut Drive,
+        objects: &mut [Object],
+        epochs: usize,
+    ) -> Vec<f64> {
         let mut epoch = || {
             if self.shuffled {
                 rng.shuffle(objects);
