@@ -61,9 +61,9 @@ impl Space {
         (self.limit / 64).clamp(64 << 10, 64 << 20)
     }
 
-    /// Leaves a segment's worth aside, since the one being filled can't be evicted in part.
+    /// Leaves a margin for fixed files, and for segments, which can't be evicted in part.
     pub fn room(&self) -> u64 {
-        self.high.saturating_sub(self.pinned + self.segment_bytes())
+        self.high.saturating_sub(self.pinned + 3 * self.segment_bytes())
     }
 }
 
