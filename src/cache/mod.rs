@@ -75,7 +75,7 @@ impl Cache {
     pub fn open(options: &Options) -> Result<Arc<Self>, CacheError> {
         let block_size = options.block_size.max(checksum::GRAIN).next_power_of_two();
         let share = (options.ram_cache / 8 * 3).max(2 * block_size.max(SMALL_MAX));
-        let shared = None;
+        let shared = SharedTier::open(options, block_size).map_err(CacheError::Shared)?;
         let disk = Disk::open(options)?;
         Ok(Arc::new(Self { block_size, ram: Ram::new(share), budget: Budget::new(share), disk, shared }))
     }
@@ -331,12 +331,15 @@ impl Cache {
             disk_limit_bytes: drives.iter().map(|drive| drive.limit_bytes).sum(),
             pinned_bytes: drives.iter().map(|drive| drive.pinned_bytes).sum(),
             drives,
-            shared: None,
+            shared: self.shared.as_ref().map(|tier| tier.status()),
         }
     }
 
     /// Waits briefly for writes in flight, and saves what eviction has learnt.
     pub async fn close(self: &Arc<Self>) {
         self.disk.close().await;
+        if let Some(tier) = &self.shared {
+            tier.close().await;
+        }
     }
 }
