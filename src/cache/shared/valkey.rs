@@ -100,7 +100,6 @@ impl Address {
 
     /// Asks the first seed that answers whether it is part of a cluster.
     pub async fn connect(&self) -> Result<Valkey, Fault> {
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let ((single, info), _) = select_ok(self.seeds.iter().map(|seed| self.greet(seed).boxed())).await?;
         if !info.contains("cluster_enabled:1") {
             if self.seeds.len() > 1 {
