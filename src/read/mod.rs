@@ -1,19 +1,53 @@
 //! The read path: single flight, readahead, hash checks and prefetching.
+//!
+//! A read asks the cache. On a miss it boards a flight for each unit that it covers (`flight`), and a task
+//! delivers those (`fetch`). Readahead (`streams`) and prefetching (`warm`) open the same flights sooner.
+//!
+//! - Every byte served belongs to the version that the [`Target`] names.
+//! - No lock is held across an await, and the table of flights is the innermost one.
 
+mod auto;
+mod error;
+mod fetch;
 pub mod figures;
+mod flight;
+mod plan;
+mod prefetch;
+mod readahead;
 mod request;
+mod source;
+mod streams;
+mod subject;
+mod walk;
+mod warm;
+mod whole;
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
+pub use error::{PrefetchError, ReadError};
+pub use prefetch::{PrefetchPlan, Prefetching};
 pub use request::*;
 
-use crate::cache::Cache;
-use crate::config::{Location, Options};
+use self::auto::Auto;
+use self::fetch::Route;
+use self::flight::{Flight, Flights, Outcome};
+use self::streams::{LargeFile, Streams};
+use self::subject::{Proof, Subject, length};
+use self::warm::Slots;
+use crate::cache::{Cache, Fill, Group, Item};
+use crate::config::{Location, Options, Prefetch, Verify};
 use crate::index::{Index, NodeId};
-use crate::store::{ObjectRef, Store, StoreError};
+use crate::store::{ObjectRef, Priority, Store, Urgency};
 
 /// The object version to read.
 #[derive(Clone, Debug)]
@@ -23,87 +57,211 @@ pub struct Target {
     pub node: Option<NodeId>,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum ReadError {
-    #[error("{key} was replaced or deleted in the store")]
-    Replaced { key: String },
-    #[error("{key} does not match the SHA-256 in the manifest")]
-    Corrupt { key: String },
-    #[error(transparent)]
-    Store(StoreError),
-    #[error("the mount is closing")]
-    Closed,
-}
-
-/// Why `prefetch` or `evict` failed. The text is for the user.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum PrefetchError {
-    #[error("{0}: no such file or directory in the store")]
-    NotFound(String),
-}
-
 /// One mount's reads.
-pub struct Reader {}
+pub struct Reader {
+    index: Arc<Index>,
+    store: Store,
+    cache: Arc<Cache>,
+    group: Group,
+    verify: Verify,
+    readahead_bytes: u64,
+    has_drive: bool,
+    flights: Arc<Flights>,
+    streams: Streams,
+    slots: Slots,
+    auto: Auto,
+    /// Large files that failed their check after some of them may have been served.
+    condemned: Mutex<FxHashSet<Item>>,
+    /// Set once an object had the manifest's hash but not its ETag.
+    etags_differ: AtomicBool,
+    runtime: Handle,
+    closing: CancellationToken,
+}
 
 impl Reader {
     /// Needs a tokio context.
-    pub fn new(_: Arc<Index>, _: Store, _: Arc<Cache>, _: &Location, _: &Options) -> Arc<Self> {
-        todo!()
+    pub fn new(index: Arc<Index>, store: Store, cache: Arc<Cache>, location: &Location, options: &Options) -> Arc<Self> {
+        Arc::new(Self {
+            group: cache.group(store.identity(), &location.prefix),
+            verify: options.verify,
+            readahead_bytes: options.readahead,
+            has_drive: !options.cache_dirs.is_empty(),
+            flights: Arc::default(),
+            streams: Streams::new(cache.fetch_budget() / 5 * 2),
+            slots: Slots::new(cache.fetch_budget()),
+            auto: Auto::new(options.prefetch == Prefetch::Auto),
+            condemned: Mutex::default(),
+            etags_differ: AtomicBool::new(false),
+            runtime: Handle::current(),
+            closing: CancellationToken::new(),
+            index,
+            store,
+            cache,
+        })
     }
 
-    /// Passes the bytes to `reply` if they are on this node, and drives readahead either way. Never waits
-    /// on the network. After `None`, call [`read`](Self::read).
+    /// Passes the bytes to `reply` if they are on this node. Never waits on the network. After `None`, call
+    /// [`read`](Self::read).
     pub fn try_read<R>(
         self: &Arc<Self>,
-        _: &Target,
-        _offset: u64,
-        _len: usize,
-        _reply: impl FnOnce(&[u8]) -> R,
+        target: &Target,
+        offset: u64,
+        len: usize,
+        reply: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        todo!()
+        let range = clip(target, offset, len);
+        if range.is_empty() {
+            return Some(reply(&[]));
+        }
+        let entry = self.item(&target.object);
+        let started = Instant::now();
+        let serve = |view| {
+            self.cache.read(&view, offset, len, |bytes| {
+                figures::DRIVE_WAIT.record(started.elapsed());
+                figures::SERVED_BYTES.add(bytes.len() as u64);
+                reply(bytes)
+            })
+        };
+        if entry.is_small() {
+            let answer = serve(self.trusted(entry))?;
+            if offset == 0 {
+                self.file_was_read(target, false);
+            }
+            return Some(answer);
+        }
+        let file = self.large_file(target, entry);
+        let subject = file.whole_check.passed().unwrap_or_else(|| file.subject.clone());
+        self.ensure_not_condemned(&subject).ok()?;
+        if self.ends_unchecked_file(&subject, &range) {
+            return None;
+        }
+        let answer = serve(if self.verify == Verify::Require { entry.strict() } else { subject.view })?;
+        // Readahead for a file that awaits its check would store blocks that no read may use.
+        if !(self.verify == Verify::Require && subject.is_deferred()) {
+            self.follow(&file, &subject, range);
+        }
+        Some(answer)
     }
 
     /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
-    pub async fn read(self: &Arc<Self>, _: &Target, _offset: u64, _len: usize) -> Result<Bytes, ReadError> {
-        todo!()
+    pub async fn read(self: &Arc<Self>, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
+        let range = clip(target, offset, len);
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let (entry, started) = (self.item(&target.object), Instant::now());
+        let units = if entry.is_small() {
+            let subject = self.subject(target.clone(), entry);
+            self.load(&subject, range.clone(), Route::USUAL, |_| self.file_was_read(target, true)).await
+        } else {
+            self.load_large(&self.large_file(target, entry), range.clone()).await
+        };
+        figures::STORE_WAIT.record(started.elapsed());
+        let units = units?;
+        figures::SERVED_BYTES.add(length(&range));
+        figures::MISS_BYTES.add(length(&range));
+        Ok(if let [only] = &units[..] { only.clone() } else { units.concat().into() })
     }
 
     /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
-    pub fn backing(self: &Arc<Self>, _: &Target) -> Option<File> {
-        todo!()
-    }
-
-    /// Finds the files, refuses a set that cannot stay resident, and starts fetching.
-    /// `prefetch=all` is a request for the path `""`.
-    pub async fn prefetch(self: &Arc<Self>, _: PrefetchRequest) -> Result<Prefetching, PrefetchError> {
-        todo!()
-    }
-
-    pub async fn evict(self: &Arc<Self>, _: EvictRequest) -> Result<Evicted, PrefetchError> {
-        todo!()
+    pub fn backing(self: &Arc<Self>, target: &Target) -> Option<File> {
+        let entry = self.item(&target.object);
+        if entry.is_small() || self.condemned.lock().contains(&entry) {
+            return None;
+        }
+        self.cache.whole_file(&self.trusted(entry)).inspect(|_| self.file_was_read(target, false))
     }
 
     /// Ends every fetch.
     pub fn close(&self) {
-        todo!()
+        self.closing.cancel();
+    }
+
+    async fn load_large(self: &Arc<Self>, file: &Arc<LargeFile>, range: Range<u64>) -> Result<Vec<Bytes>, ReadError> {
+        let mut subject = file.subject.clone();
+        self.ensure_not_condemned(&subject)?;
+        if subject.is_deferred() && self.verify == Verify::Require {
+            subject = self.check_whole(file).await?;
+        }
+        let boarded = |is_own_fetch| {
+            self.follow(file, &subject, range.clone());
+            if is_own_fetch {
+                self.follow_miss(file, &subject, range.start);
+            }
+        };
+        let units = self.load(&subject, range.clone(), Route::USUAL, boarded).await?;
+        if self.ends_unchecked_file(&subject, &range) {
+            self.check_whole(file).await?;
+        }
+        Ok(units)
+    }
+
+    /// Such a read waits for the check, so that a program which reads a bad file through gets an error.
+    fn ends_unchecked_file(&self, subject: &Subject, read: &Range<u64>) -> bool {
+        subject.is_deferred() && read.end == subject.size() && self.is_due_for_check(subject)
+    }
+
+    /// The bytes of `range`, one part for each unit. `boarded` runs before the wait, and is told whether
+    /// this call had to start a fetch.
+    async fn load(
+        self: &Arc<Self>,
+        subject: &Arc<Subject>,
+        range: Range<u64>,
+        route: Route,
+        boarded: impl FnOnce(bool),
+    ) -> Result<Vec<Bytes>, ReadError> {
+        let (mut flights, is_own_fetch) = self.demand(subject, range.clone(), route);
+        boarded(is_own_fetch);
+        let mut parts = Vec::with_capacity(flights.len());
+        flights.reverse();
+        while let Some(flight) = flights.pop() {
+            let unit = &flight.range;
+            let wanted = range.start.max(unit.start) - unit.start..range.end.min(unit.end) - unit.start;
+            match flight.outcome().await {
+                Outcome::Arrived(bytes) => parts.push(bytes.slice(wanted.start as usize..wanted.end as usize)),
+                Outcome::Failed(error) => return Err(error),
+                Outcome::Withdrawn => flights.extend(self.demand(subject, unit.clone(), route).0),
+            }
+        }
+        Ok(parts)
+    }
+
+    fn demand(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>, route: Route) -> (Vec<Arc<Flight>>, bool) {
+        let (flights, claims) = self.flights.board(subject, range, &Urgency::new(Priority::Demand));
+        flights.iter().for_each(|flight| flight.urgency.raise(Priority::Demand));
+        let is_own_fetch = !claims.is_empty();
+        self.fetch(claims, None, Fill::Demand, route);
+        (flights, is_own_fetch)
+    }
+
+    fn item(&self, object: &ObjectRef) -> Item {
+        Item::new(self.store.identity(), object, self.group)
+    }
+
+    /// The view that holds only bytes which have passed every check that this mount makes.
+    fn trusted(&self, entry: Item) -> Item {
+        if self.verify == Verify::Off { entry } else { entry.strict() }
+    }
+
+    fn subject(&self, target: Target, entry: Item) -> Arc<Subject> {
+        let proof = target.object.sha256.filter(|_| self.verify != Verify::Off).map_or(Proof::None, |sha256| {
+            let node = target.node.filter(|_| !entry.is_small());
+            Proof::new(entry.size(), sha256, node.and_then(|node| self.index.placement(node).chunks))
+        });
+        Arc::new(Subject::new(target, entry, proof, self.cache.block_size()))
+    }
+
+    /// Runs `work` until it is done or the mount closes. May be called from any thread.
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
 }
 
-/// A running prefetch. Dropping it stops the work; what was fetched stays cached.
-pub struct Prefetching {}
+fn clip(target: &Target, offset: u64, len: usize) -> Range<u64> {
+    offset..offset.saturating_add(len as u64).min(target.object.size)
+}
 
-impl Prefetching {
-    pub fn progress(&self) -> PrefetchProgress {
-        todo!()
-    }
-
-    /// Waits for the end. Cancel-safe, so it can race a progress timer.
-    pub async fn finished(&self) -> Result<PrefetchProgress, PrefetchError> {
-        todo!()
-    }
-
-    /// Lets the work go on with no one waiting, for `--background`. A failure is logged.
-    pub fn detach(self) {
-        todo!()
-    }
+/// Runs disk or hash work off the runtime's threads.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ReadError> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| ReadError::Closed)
 }

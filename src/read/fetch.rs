@@ -1,0 +1,253 @@
+//! Delivers claimed units: from the cache if it has them after all, else the shared tier, else the origin.
+//!
+//! - A fetch is a task of its own, so no waiter can cancel it.
+//! - A unit is checked, then published, then offered to the cache, each as soon as it has arrived.
+//! - A fetch holds its share of the RAM budget until the cache has answered for every unit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use tokio::task::JoinSet;
+
+use super::flight::{Claim, Flight, Outcome};
+use super::source::{Order, Source};
+use super::subject::{Subject, cut, length};
+use super::{ReadError, Reader, blocking};
+use crate::cache::{Fill, Item, Permit};
+use crate::store::{ObjectRef, StoreError};
+
+/// Hashing more than this would hold up the runtime's other tasks.
+const INLINE_HASH_BYTES: usize = 1 << 20;
+
+/// Where bytes may come from.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub shared_tier: bool,
+    /// Whatever the key holds now. Only for units that are checked.
+    any_version: bool,
+}
+
+impl Route {
+    pub const USUAL: Self = Self { shared_tier: true, any_version: false };
+    pub const ORIGIN: Self = Self { shared_tier: false, any_version: false };
+}
+
+impl Reader {
+    /// Fetches claims on one object, in rising order. Without a `permit` it waits for one.
+    pub(super) fn fetch(self: &Arc<Self>, claims: Vec<Claim>, permit: Option<Permit>, fill: Fill, route: Route) {
+        if claims.is_empty() {
+            return;
+        }
+        let reader = self.clone();
+        self.spawn(async move {
+            let _permit = match permit {
+                Some(permit) => permit,
+                None => reader.cache.reserve(claims.iter().map(|claim| length(&claim.flight.range)).sum()).await,
+            };
+            let runs = adjacent(reader.deliver_cached(claims).await);
+            join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route))).await;
+        });
+    }
+
+    /// Fetches claims on small files from one range of a pack, where they lie in rising order.
+    pub(super) fn fetch_packed(self: &Arc<Self>, pack: ObjectRef, claims: Vec<Claim>, permit: Permit, fill: Fill) {
+        let reader = self.clone();
+        self.spawn(async move {
+            let _permit = permit;
+            let claims = reader.deliver_cached(claims).await;
+            if claims.is_empty() {
+                return;
+            }
+            // Each file is checked, so a copy of the revision with other ETags will do.
+            let mut source = reader.open_source(any_version(&pack), reader.item(&pack), &claims, Route::USUAL).await;
+            let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
+            for claim in claims {
+                match reader.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
+                    claim.flight.subject.check_packed(&bytes)?;
+                    Ok(bytes)
+                }) {
+                    Ok(bytes) => {
+                        claim.publish(bytes.clone());
+                        batch.push((claim.flight.subject.entry.strict(), bytes));
+                        arrived.push(claim);
+                    }
+                    Err(error) => {
+                        problem.get_or_insert(error);
+                        claim.abandon(Outcome::Withdrawn);
+                    }
+                }
+            }
+            drop(source);
+            if let Some(problem) = problem {
+                tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key);
+            }
+            let kept = reader.cache.insert_batch(batch, fill).await == arrived.len();
+            arrived.iter_mut().for_each(|claim| claim.kept = kept);
+        });
+    }
+
+    /// Offers a unit's bytes to the cache, and returns whether they will stay.
+    pub(super) async fn offer(self: &Arc<Self>, flight: &Flight, bytes: Bytes, fill: Fill) -> bool {
+        let (subject, start) = (&flight.subject, flight.range.start);
+        let block_bytes = if subject.entry.is_small() { subject.size() } else { self.cache.block_size() };
+        let mut kept = true;
+        for block in cut(flight.range.clone(), block_bytes) {
+            let part = bytes.slice((block.start - start) as usize..(block.end - start) as usize);
+            // A slice that stays in RAM would keep the whole unit alive, unseen by the budget.
+            let part = if part.len() < bytes.len() { self.copy(&part) } else { part };
+            kept &= self.cache.insert(&subject.view, block.start, part, fill).await;
+        }
+        subject.was_refused.fetch_or(!kept, Relaxed);
+        if subject.is_deferred() {
+            self.check_if_whole(subject);
+        }
+        kept
+    }
+
+    fn copy(&self, bytes: &[u8]) -> Bytes {
+        let mut buffer = self.cache.buffer(bytes.len());
+        buffer.fill(bytes);
+        buffer.freeze()
+    }
+
+    /// Delivers what the cache holds, and returns the other claims. It holds a unit if another flight has
+    /// just ended, if a read covers more than its miss, or if the unit was stored without a check.
+    async fn deliver_cached(self: &Arc<Self>, claims: Vec<Claim>) -> Vec<Claim> {
+        let mut left = Vec::with_capacity(claims.len());
+        for claim in claims {
+            let flight = claim.flight.clone();
+            if self.cache.missing(&flight.subject.entry, flight.range.clone()).is_empty() {
+                let reader = self.clone();
+                if let Ok(Some(bytes)) = blocking(move || reader.load_cached(&flight)).await {
+                    claim.publish(bytes);
+                    continue;
+                }
+            }
+            left.push(claim);
+        }
+        left
+    }
+
+    fn load_cached(&self, Flight { subject, range, .. }: &Flight) -> Option<Bytes> {
+        let load = |item| self.cache.read(item, range.start, length(range) as usize, |bytes| self.copy(bytes));
+        load(&subject.view).or_else(|| {
+            let bytes = subject.checks_units().then(|| load(&subject.entry))??;
+            if let Err(error) = subject.check(range.start, &bytes) {
+                tracing::warn!("dropping the cached copy: {error}");
+                self.cache.discard(&subject.entry);
+                return None;
+            }
+            self.cache.mark_verified(&subject.entry, range.clone());
+            Some(bytes)
+        })
+    }
+
+    /// Fetches adjacent units with one request, and tries another route where that can help.
+    async fn fetch_run(self: &Arc<Self>, claims: Vec<Claim>, fill: Fill, mut route: Route) {
+        let Some(subject) = claims.first().map(|claim| claim.flight.subject.clone()) else { return };
+        subject.was_cold.store(true, Relaxed);
+        route.shared_tier &= self.cache.shared().is_some();
+        route.any_version = subject.checks_units() && self.etags_differ.load(Relaxed);
+        let mut offers = JoinSet::new();
+        let mut runs = vec![(claims, route)];
+        while let Some((claims, route)) = runs.pop() {
+            let (mut from_origin, mut of_any_version) = (Vec::new(), Vec::new());
+            let mut source = match self.version_to_fetch(&subject, route).await {
+                Ok(object) => self.open_source(object, subject.entry, &claims, route).await,
+                Err(error) => Err(error),
+            };
+            for mut claim in claims {
+                match self.take_checked(&mut source, &claim).await {
+                    Ok(bytes) => {
+                        self.etags_differ.fetch_or(route.any_version, Relaxed);
+                        claim.publish(bytes.clone());
+                        let reader = self.clone();
+                        offers.spawn(async move {
+                            claim.kept = reader.offer(&claim.flight, bytes, fill).await;
+                            drop(claim);
+                        });
+                    }
+                    Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
+                    // A copy of a revision has the same bytes under other ETags.
+                    Err(error) if error.is_gone() && subject.checks_units() && !route.any_version => {
+                        of_any_version.push(claim);
+                    }
+                    Err(error) => claim.abandon(Outcome::Failed(error)),
+                }
+            }
+            let again = |claims, route| adjacent(claims).into_iter().map(move |run| (run, route));
+            runs.extend(again(from_origin, Route { shared_tier: false, ..route }));
+            runs.extend(again(of_any_version, Route { any_version: true, ..Route::ORIGIN }));
+        }
+        while offers.join_next().await.is_some() {}
+    }
+
+    async fn version_to_fetch(&self, subject: &Subject, route: Route) -> Result<ObjectRef, StoreError> {
+        let object = &subject.target.object;
+        if route.any_version {
+            return Ok(any_version(object));
+        }
+        let is_named = object.etag.is_some() || object.version_id.is_some();
+        if is_named || subject.checks_units() || subject.size() <= subject.unit_bytes {
+            return Ok(object.clone());
+        }
+        // Nothing else would stop two requests from reading two versions.
+        let look = async || {
+            let listed = self.store.head(&object.key).await?;
+            Ok(listed.ok_or_else(|| StoreError::Replaced { key: object.key.clone() })?.object().etag)
+        };
+        Ok(ObjectRef { etag: subject.seen_etag.get_or_try_init(look).await?.clone(), ..object.clone() })
+    }
+
+    /// A source that spans `claims`, of which there is at least one.
+    async fn open_source(
+        &self,
+        object: ObjectRef,
+        item: Item,
+        claims: &[Claim],
+        route: Route,
+    ) -> Result<Source, StoreError> {
+        let (first, last) = (&claims[0], &claims[claims.len() - 1]);
+        let order = Order { store: self.store.clone(), object, urgency: first.flight.urgency.clone() };
+        let range = first.at..last.source_range().end;
+        // Bytes of an unknown version must not be shared before they are checked.
+        let may_share = route.shared_tier && !route.any_version;
+        match self.cache.shared().filter(|tier| may_share && tier.is_up()) {
+            Some(tier) => Ok(Source::shared(&order, range, item, &self.cache, tier)),
+            None => Source::origin(&order, range).await,
+        }
+    }
+
+    /// Once a source has failed, it fails the same way for every later claim.
+    async fn take(&self, source: &mut Result<Source, StoreError>, claim: &Claim) -> Result<Bytes, StoreError> {
+        let taken = source.as_mut().map_err(|error| error.clone())?.take(claim.source_range(), &self.cache).await;
+        taken.inspect_err(|error| *source = Err(error.clone()))
+    }
+
+    async fn take_checked(&self, source: &mut Result<Source, StoreError>, claim: &Claim) -> Result<Bytes, ReadError> {
+        let (subject, offset) = (claim.flight.subject.clone(), claim.flight.range.start);
+        let bytes = self.take(source, claim).await.map_err(|error| ReadError::of_store(error, &subject.target.object))?;
+        if subject.checks_units() && bytes.len() > INLINE_HASH_BYTES {
+            return blocking(move || subject.check(offset, &bytes).map(|()| bytes)).await?;
+        }
+        subject.check(offset, &bytes).map(|()| bytes)
+    }
+}
+
+fn any_version(object: &ObjectRef) -> ObjectRef {
+    ObjectRef { etag: None, version_id: None, ..object.clone() }
+}
+
+/// Splits claims into runs with no gaps.
+fn adjacent(claims: Vec<Claim>) -> Vec<Vec<Claim>> {
+    let mut runs: Vec<Vec<Claim>> = Vec::new();
+    for claim in claims {
+        match runs.last_mut() {
+            Some(run) if run.last().is_some_and(|last| last.source_range().end == claim.at) => run.push(claim),
+            _ => runs.push(vec![claim]),
+        }
+    }
+    runs
+}

@@ -1,0 +1,215 @@
+//! `prefetch` and `evict`: work on the files that a user names.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+use tokio::sync::SetOnce;
+use tokio_util::sync::DropGuard;
+
+use super::subject::length;
+use super::warm::{Purpose, Warmer};
+use super::{EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, Reader, blocking, plan};
+use crate::cache::{Cache, Item};
+use crate::index::{Entry, Index, IndexError, Kind, NodeId, Walk};
+
+/// A directory's files are handled so many at a time, however many it has.
+pub(super) const BATCH_FILES: usize = 2048;
+const LOOKUPS_AT_ONCE: usize = 64;
+
+/// A prefetch that has been sized and not yet started.
+pub struct PrefetchPlan {
+    reader: Arc<Reader>,
+    roots: Arc<[Entry]>,
+    purpose: Purpose,
+    totals: PrefetchProgress,
+    /// What it adds to the cache's pinned bytes or must fit beside them.
+    needed_bytes: u64,
+}
+
+/// A running prefetch. Dropping it stops the work; what was fetched stays cached.
+pub struct Prefetching {
+    progress: Arc<Mutex<PrefetchProgress>>,
+    outcome: Arc<SetOnce<Result<(), PrefetchError>>>,
+    stop: DropGuard,
+}
+
+impl Reader {
+    /// Finds the files, refuses a set that cannot stay resident, and starts fetching.
+    /// `prefetch=all` is a request for the path `""`.
+    pub async fn prefetch(self: &Arc<Self>, request: PrefetchRequest) -> Result<Prefetching, PrefetchError> {
+        let plan = self.plan_prefetch(request).await?;
+        PrefetchPlan::ensure_room(std::slice::from_ref(&plan))?;
+        Ok(plan.start())
+    }
+
+    pub async fn plan_prefetch(self: &Arc<Self>, request: PrefetchRequest) -> Result<PrefetchPlan, PrefetchError> {
+        if request.pin && !self.has_drive {
+            return Err(PrefetchError::NoDrive);
+        }
+        let roots = self.find(request.paths).await?;
+        let (mut totals, mut needed_bytes) = (PrefetchProgress::default(), 0);
+        let mut files = Files::new(&self.index, &roots);
+        while let Some(batch) = files.next().await? {
+            for file in batch {
+                tokio::task::consume_budget().await;
+                let Some(parts) = plan::share(&self.index, &file, request.shard) else { continue };
+                let bytes = parts.iter().map(length).sum();
+                totals += PrefetchProgress { files: 1, bytes, ..PrefetchProgress::default() };
+                if !self.item_of(&file).is_some_and(|item| self.cache.is_pinned(&item)) {
+                    needed_bytes += Cache::footprint(bytes);
+                }
+            }
+        }
+        let purpose = Purpose::Requested { pin: request.pin, shard: request.shard };
+        Ok(PrefetchPlan { reader: self.clone(), roots, purpose, totals, needed_bytes })
+    }
+
+    pub async fn evict(self: &Arc<Self>, request: EvictRequest) -> Result<Evicted, PrefetchError> {
+        let mut files = Files::new(&self.index, &self.find(request.paths).await?);
+        let mut evicted = Evicted::default();
+        while let Some(batch) = files.next().await? {
+            let reader = self.clone();
+            let evict_batch = move || {
+                let items = batch.iter().filter(|file| file.size > 0).filter_map(|file| reader.item_of(file));
+                items.for_each(|item| evicted += reader.evict_item(&item, request.unpin));
+                evicted
+            };
+            evicted = blocking(evict_batch).await?;
+        }
+        Ok(evicted)
+    }
+
+    fn evict_item(&self, item: &Item, unpin: bool) -> Evicted {
+        let cached_bytes = || item.size() - self.cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>();
+        let bytes = cached_bytes();
+        if unpin {
+            self.cache.set_pinned(item, false);
+        }
+        self.cache.evict(item);
+        match (bytes, cached_bytes()) {
+            (0, _) => Evicted::default(),
+            (_, 0) => Evicted { files: 1, bytes, files_kept: 0 },
+            _ => Evicted { files_kept: 1, ..Evicted::default() },
+        }
+    }
+
+    fn item_of(&self, file: &Entry) -> Option<Item> {
+        self.index.object(file.id).map(|object| self.item(&object))
+    }
+
+    /// The files and directories at `paths`, in order, without those that another of them includes.
+    async fn find(&self, paths: Vec<String>) -> Result<Arc<[Entry]>, PrefetchError> {
+        let resolve = |path: String| async move {
+            tokio::task::consume_budget().await;
+            match self.index.resolve(&path, None).await {
+                Ok(Some(entry)) => Ok(entry),
+                Ok(None) | Err(IndexError::NotADirectory | IndexError::BadName(_)) => Err(PrefetchError::NotFound(path)),
+                Err(error) => Err(error.into()),
+            }
+        };
+        let mut found = stream::iter(paths).map(resolve).buffered(LOOKUPS_AT_ONCE);
+        let (mut roots, mut ids) = (Vec::new(), FxHashSet::default());
+        while let Some(entry) = found.next().await.transpose()? {
+            roots.extend((entry.kind != Kind::Symlink && ids.insert(entry.id)).then_some(entry));
+        }
+        if roots.iter().any(|root| root.kind == Kind::Dir) {
+            let up = |id: &NodeId| self.index.parent(*id).filter(|_| *id != NodeId::ROOT);
+            roots.retain(|root| !std::iter::successors(up(&root.id), up).any(|dir| ids.contains(&dir)));
+        }
+        Ok(roots.into())
+    }
+}
+
+impl PrefetchPlan {
+    /// Fails unless the plans, which share one cache, can all stay resident.
+    pub fn ensure_room(plans: &[Self]) -> Result<(), PrefetchError> {
+        let needed_bytes = plans.iter().map(|plan| plan.needed_bytes).sum();
+        match plans.first().map(|plan| plan.reader.cache.room()) {
+            Some(room_bytes) if needed_bytes > room_bytes => Err(PrefetchError::TooLarge { needed_bytes, room_bytes }),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn start(self) -> Prefetching {
+        let (progress, outcome) = (Arc::new(Mutex::new(self.totals)), Arc::new(SetOnce::new()));
+        let stop = self.reader.closing.child_token();
+        let mut warmer = Warmer::new(self.reader.clone(), self.purpose, progress.clone());
+        let mut files = Files::new(&self.reader.index, &self.roots);
+        let work = stop.clone().run_until_cancelled_owned(async move {
+            while let Some(batch) = files.next().await? {
+                warmer.warm(batch).await?;
+            }
+            warmer.finish().await
+        });
+        let answer = outcome.clone();
+        self.reader.runtime.spawn(async move {
+            let ended = work.await.map(|ended| ended.inspect_err(|error| tracing::warn!("prefetch failed: {error}")));
+            _ = answer.set(ended.unwrap_or(Err(ReadError::Closed.into())));
+        });
+        Prefetching { progress, outcome, stop: stop.drop_guard() }
+    }
+}
+
+impl Prefetching {
+    pub fn progress(&self) -> PrefetchProgress {
+        *self.progress.lock()
+    }
+
+    /// Waits for the end. Cancel-safe, so it can race a progress timer.
+    pub async fn finished(&self) -> Result<PrefetchProgress, PrefetchError> {
+        self.outcome.wait().await.clone().map(|()| self.progress())
+    }
+
+    /// Lets the work go on with no one waiting, for `--background`. A failure is logged.
+    pub fn detach(self) {
+        self.stop.disarm();
+    }
+}
+
+/// The files at and below some roots, in order. Named files that follow each other come as one batch, so
+/// that however they are shuffled, each stripe of a pack is read once.
+struct Files {
+    index: Arc<Index>,
+    roots: Arc<[Entry]>,
+    position: usize,
+    walk: Option<Walk>,
+}
+
+impl Files {
+    fn new(index: &Arc<Index>, roots: &Arc<[Entry]>) -> Self {
+        Self { index: index.clone(), roots: roots.clone(), position: 0, walk: None }
+    }
+
+    async fn next(&mut self) -> Result<Option<Vec<Entry>>, IndexError> {
+        loop {
+            if let Some(walk) = &mut self.walk
+                && let Some(batch) = next_batch(walk).await?
+            {
+                return Ok(Some(batch));
+            }
+            self.walk = None;
+            let rest = &self.roots[self.position..];
+            let Some(first) = rest.first() else { return Ok(None) };
+            if first.kind == Kind::Dir {
+                self.walk = Some(self.index.files_under(first.id, None));
+                self.position += 1;
+                continue;
+            }
+            let named: Vec<_> = rest.iter().copied().take_while(|root| root.kind != Kind::Dir).collect();
+            self.position += named.len();
+            return Ok(Some(named));
+        }
+    }
+}
+
+pub(super) async fn next_batch(walk: &mut Walk) -> Result<Option<Vec<Entry>>, IndexError> {
+    let mut batch = Vec::new();
+    while batch.len() < BATCH_FILES
+        && let Some(file) = walk.next().await?
+    {
+        batch.push(file);
+    }
+    Ok(Some(batch).filter(|batch| !batch.is_empty()))
+}

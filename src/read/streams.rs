@@ -1,0 +1,167 @@
+//! What is remembered about large files that are being read, and the readahead that follows from it.
+//!
+//! - Under the no-open fast path there is no open or release, so the table is bounded and the least recently
+//!   read file drops out. That costs its streams their width and nothing else.
+//! - All windows together stay within half of the RAM tier. A block that the disk refuses is then still
+//!   there when its reader arrives, although the blocks read meanwhile pass through the same tier.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::fetch::Route;
+use super::readahead::Readahead;
+use super::subject::{Subject, cut, length};
+use super::warm::{Purpose, Warmer};
+use super::whole::WholeCheck;
+use super::{Reader, Target, figures};
+use crate::cache::{Cache, Fill, Item};
+use crate::store::{Priority, Urgency};
+
+const TRACKED_FILES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// A file that isn't read for this long gives up its share of the windows.
+const WINDOW_LIFETIME: Duration = Duration::from_secs(5);
+
+pub struct LargeFile {
+    pub subject: Arc<Subject>,
+    pub whole_check: WholeCheck,
+    policy: Mutex<Readahead>,
+    is_filling: AtomicBool,
+}
+
+pub struct Streams {
+    files: Mutex<LruCache<Item, Arc<LargeFile>>>,
+    windows: Mutex<Windows>,
+}
+
+impl Streams {
+    pub fn new(window_budget_bytes: u64) -> Self {
+        let (by_file, swept) = (FxHashMap::default(), Instant::now());
+        let windows = Windows { budget_bytes: window_budget_bytes, used_bytes: 0, by_file, swept };
+        Self { files: Mutex::new(LruCache::sparse(TRACKED_FILES)), windows: Mutex::new(windows) }
+    }
+}
+
+/// The bytes that each cold file has ahead of its readers, and when it was last read.
+struct Windows {
+    budget_bytes: u64,
+    used_bytes: u64,
+    by_file: FxHashMap<Item, (u64, Instant)>,
+    swept: Instant,
+}
+
+impl Windows {
+    /// An equal share, as far as the others have let go of theirs.
+    fn allowance(&mut self, file: &Item, now: Instant) -> u64 {
+        if now.saturating_duration_since(self.swept) > WINDOW_LIFETIME / 5 {
+            self.by_file.retain(|_, (_, read)| now.saturating_duration_since(*read) < WINDOW_LIFETIME);
+            self.used_bytes = self.by_file.values().map(|(bytes, _)| bytes).sum();
+            self.swept = now;
+        }
+        let own = self.by_file.get(file).map(|(bytes, _)| *bytes);
+        let files = self.by_file.len() as u64 + u64::from(own.is_none());
+        (self.budget_bytes / files).min(self.budget_bytes.saturating_sub(self.used_bytes - own.unwrap_or(0)))
+    }
+
+    fn set(&mut self, file: Item, bytes: u64, now: Instant) {
+        let before = match bytes {
+            0 => self.by_file.remove(&file),
+            _ => self.by_file.insert(file, (bytes, now)),
+        };
+        self.used_bytes = self.used_bytes + bytes - before.map_or(0, |(bytes, _)| bytes);
+    }
+}
+
+impl Reader {
+    pub(super) fn large_file(self: &Arc<Self>, target: &Target, entry: Item) -> Arc<LargeFile> {
+        // The strict view is the key because it tells two hashes for one ETag apart.
+        if let Some(file) = self.streams.files.lock().get(&entry.strict()) {
+            return file.clone();
+        }
+        let file = Arc::new(LargeFile {
+            subject: self.subject(target.clone(), entry),
+            whole_check: WholeCheck::default(),
+            policy: Mutex::new(Readahead::new(entry.size())),
+            is_filling: AtomicBool::new(false),
+        });
+        self.streams.files.lock().get_or_insert(entry.strict(), || file).clone()
+    }
+
+    /// Shows one read to the policy and acts on its advice. `subject` is how the file is being served.
+    pub(super) fn follow(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, read: Range<u64>) {
+        let now = Instant::now();
+        let limit_bytes = self.streams.windows.lock().allowance(&subject.entry, now).min(self.readahead_bytes);
+        let advice = file.policy.lock().on_read(read, limit_bytes);
+        if !advice.ahead.is_empty()
+            && let Some(reached) = self.read_ahead(subject, advice.ahead.clone(), advice.request_bytes)
+        {
+            file.policy.lock().put_back(reached.max(advice.ahead.start)..advice.ahead.end);
+        }
+        let was_cold = subject.was_cold.load(Relaxed);
+        if was_cold {
+            let ahead_bytes = file.policy.lock().ahead_bytes();
+            self.streams.windows.lock().set(subject.entry, ahead_bytes, now);
+        }
+        self.auto.keep_awake();
+        if advice.read_through {
+            // The page cache may have hidden parts of the pass, and only a whole file gets passthrough.
+            self.fill_rest(file, subject);
+            self.file_was_read(&subject.target, was_cold);
+        }
+    }
+
+    /// Notes that the read at `offset`, already followed, had to start a fetch of its own.
+    pub(super) fn follow_miss(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, offset: u64) {
+        let missing_bytes: u64 = self.cache.missing(&subject.entry, 0..subject.size()).iter().map(length).sum();
+        if file.policy.lock().on_miss(offset, subject.size() - missing_bytes) {
+            self.fill_rest(file, subject);
+        }
+    }
+
+    /// Starts fetching what is missing of `range`. If memory runs out, returns how far it got.
+    fn read_ahead(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>, request_bytes: u64) -> Option<u64> {
+        let request_bytes = request_bytes.next_multiple_of(subject.unit_bytes);
+        for gap in self.cache.missing(&subject.view, range) {
+            let gap = subject.widen(gap);
+            for request in cut(0..length(&gap), request_bytes).map(|part| gap.start + part.start..gap.start + part.end) {
+                if self.flights.cover(subject, request.clone()) {
+                    continue;
+                }
+                let Some(permit) = self.cache.try_reserve(length(&request)) else { return Some(request.start) };
+                let (_, claims) = self.flights.board(subject, request, &Urgency::new(Priority::Readahead));
+                figures::READAHEAD_BYTES.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
+                self.fetch(claims, Some(permit), Fill::Demand, Route::USUAL);
+            }
+        }
+        None
+    }
+
+    fn fill_rest(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>) {
+        let gaps = self.cache.missing(&subject.view, 0..subject.size());
+        let is_useful = self.readahead_bytes > 0
+            && !gaps.into_iter().all(|gap| self.flights.cover(subject, gap))
+            && !subject.was_refused.load(Relaxed)
+            && Cache::footprint(subject.size()) <= self.cache.room();
+        if !is_useful || file.is_filling.swap(true, Relaxed) {
+            return;
+        }
+        let (file, subject) = (file.clone(), subject.clone());
+        let mut warmer = Warmer::new(self.clone(), Purpose::RestOfFile, Arc::default());
+        self.spawn(async move {
+            let filled = async {
+                warmer.warm_file(subject).await?;
+                warmer.finish().await
+            };
+            if let Err(error) = filled.await {
+                tracing::debug!("stopped reading ahead: {error}");
+            }
+            file.is_filling.store(false, Relaxed);
+        });
+    }
+}

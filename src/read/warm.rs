@@ -1,0 +1,324 @@
+//! Brings files into the cache that no one is waiting for.
+//!
+//! - A flight is opened only when its request can start. Until then a reader fetches the unit itself, and
+//!   after that it boards the flight and raises its priority, so it never waits behind the queue.
+//! - All of a mount's warmers share one set of [`Slots`], and leave part of the RAM budget to readers.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::JoinSet;
+
+use super::fetch::Route;
+use super::flight::{Flight, Outcome};
+use super::plan::{self, Step};
+use super::readahead::MAX_REQUEST_BYTES;
+use super::subject::{Subject, cut, length};
+use super::{PrefetchError, PrefetchProgress, ReadError, Reader, Shard, Target, blocking, figures};
+use crate::cache::{Fill, Permit};
+use crate::index::Entry;
+use crate::store::{ObjectRef, Priority, Urgency};
+
+const MAX_REQUESTS: u64 = 256;
+const MAX_BYTES_IN_FLIGHT: u64 = 256 << 20;
+/// Reading past this much of a pack costs about as much as one more request.
+pub const REQUEST_COST_BYTES: u64 = 256 << 10;
+
+/// Bounds the requests and the bytes that warmers have in flight.
+pub struct Slots {
+    free: Arc<Semaphore>,
+    total_bytes: u64,
+}
+
+impl Slots {
+    pub fn new(fetch_budget_bytes: u64) -> Self {
+        let total_bytes = (fetch_budget_bytes / 2).clamp(MAX_REQUESTS, MAX_BYTES_IN_FLIGHT);
+        Self { free: Arc::new(Semaphore::new(total_bytes as usize)), total_bytes }
+    }
+
+    async fn take(&self, bytes: u64) -> Result<OwnedSemaphorePermit, ReadError> {
+        let weight = bytes.clamp(self.total_bytes / MAX_REQUESTS, self.total_bytes) as u32;
+        self.free.clone().acquire_many_owned(weight).await.map_err(|_| ReadError::Closed)
+    }
+
+    /// A power of two that leaves room for several requests at once.
+    fn request_bytes(&self) -> u64 {
+        1 << (self.total_bytes / 8).min(MAX_REQUEST_BYTES).ilog2()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Requested { pin: bool, shard: Option<Shard> },
+    /// `prefetch=auto`, which goes no faster than the loader earns.
+    Guess,
+    RestOfFile,
+}
+
+impl Purpose {
+    fn fill(self) -> Fill {
+        match self {
+            Self::Requested { pin: true, .. } => Fill::Pinned,
+            Self::Requested { pin: false, .. } => Fill::Requested,
+            Self::Guess | Self::RestOfFile => Fill::Speculative,
+        }
+    }
+
+    fn shard(self) -> Option<Shard> {
+        if let Self::Requested { shard, .. } = self { shard } else { None }
+    }
+}
+
+/// A file being warmed. Whoever lets go of it last finishes it.
+struct Wanted {
+    subject: Arc<Subject>,
+    has_failed: AtomicBool,
+}
+
+struct Piece {
+    file: Arc<Wanted>,
+    range: Range<u64>,
+}
+
+/// What a warmer shares with its tasks.
+struct Job {
+    reader: Arc<Reader>,
+    purpose: Purpose,
+    progress: Arc<Mutex<PrefetchProgress>>,
+    /// How many files failed, and why the first did.
+    failures: Mutex<Option<(u64, ReadError)>>,
+}
+
+pub struct Warmer {
+    job: Arc<Job>,
+    /// Each returns the pieces that a pack didn't deliver.
+    tasks: JoinSet<Result<Vec<Piece>, PrefetchError>>,
+    withdrawn: Vec<Piece>,
+}
+
+impl Warmer {
+    pub fn new(reader: Arc<Reader>, purpose: Purpose, progress: Arc<Mutex<PrefetchProgress>>) -> Self {
+        let job = Arc::new(Job { reader, purpose, progress, failures: Mutex::default() });
+        Self { job, tasks: JoinSet::new(), withdrawn: Vec::new() }
+    }
+
+    /// Returns when the last request for `files` has started.
+    pub async fn warm(&mut self, files: Vec<Entry>) -> Result<(), PrefetchError> {
+        for step in plan::steps(&self.job.reader.index, files).await {
+            match step {
+                Step::Plain(file) => {
+                    for piece in self.pieces_of(&file).await? {
+                        self.start_plain(piece).await?;
+                    }
+                }
+                Step::Packed(pack, members) => self.warm_stripe(&pack, members).await?,
+            }
+            self.retry_withdrawn().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn warm_file(&mut self, subject: Arc<Subject>) -> Result<(), PrefetchError> {
+        let whole = std::iter::once(0..subject.size()).collect();
+        for piece in self.missing_pieces(subject, whole).await? {
+            self.start_plain(piece).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the cache has everything.
+    pub async fn finish(&mut self) -> Result<(), PrefetchError> {
+        self.retry_withdrawn().await?;
+        while let Some(ended) = self.tasks.join_next().await {
+            self.withdrawn.extend(ended.map_err(|_| ReadError::Closed)??);
+            self.retry_withdrawn().await?;
+        }
+        let failures = self.job.failures.lock().take();
+        failures.map_or(Ok(()), |(failures, first)| Err(PrefetchError::Incomplete { failures, first }))
+    }
+
+    async fn pieces_of(&self, file: &Entry) -> Result<Vec<Piece>, PrefetchError> {
+        tokio::task::consume_budget().await;
+        let reader = &self.job.reader;
+        let parts = plan::share(&reader.index, file, self.job.purpose.shard());
+        let Some((parts, object)) = parts.zip(reader.index.object(file.id)) else { return Ok(Vec::new()) };
+        let entry = reader.item(&object);
+        self.missing_pieces(reader.subject(Target { object, node: Some(file.id) }, entry), parts).await
+    }
+
+    /// What the cache lacks of `parts`, in pieces of one request. A file that lacks nothing is finished.
+    async fn missing_pieces(&self, subject: Arc<Subject>, parts: Vec<Range<u64>>) -> Result<Vec<Piece>, PrefetchError> {
+        let reader = &self.job.reader;
+        let step = reader.slots.request_bytes().max(subject.unit_bytes);
+        let gaps = match self.job.purpose {
+            _ if subject.size() == 0 => Vec::new(),
+            Purpose::Requested { .. } => reader.cache.retain(&subject.view),
+            // A guess is no use of the data, so it must not make it look recent.
+            Purpose::Guess | Purpose::RestOfFile => reader.cache.missing(&subject.view, 0..subject.size()),
+        };
+        let file = Arc::new(Wanted { subject, has_failed: AtomicBool::new(false) });
+        let overlaps = parts.iter().flat_map(|part| gaps.iter().map(|gap| gap.start.max(part.start)..gap.end.min(part.end)));
+        let pieces: Vec<_> =
+            overlaps.flat_map(|range| cut(range, step)).map(|range| Piece { file: file.clone(), range }).collect();
+        let missing_bytes: u64 = pieces.iter().map(|piece| length(&piece.range)).sum();
+        self.job.progress.lock().bytes_done += parts.iter().map(length).sum::<u64>() - missing_bytes;
+        self.job.let_go(file).await?;
+        Ok(pieces)
+    }
+
+    async fn warm_stripe(&mut self, pack: &ObjectRef, mut members: Vec<(u64, Entry)>) -> Result<(), PrefetchError> {
+        members.sort_unstable_by_key(|(offset, _)| *offset);
+        let mut run: Vec<(u64, Piece)> = Vec::new();
+        for (offset, file) in members {
+            let Some(piece) = self.pieces_of(&file).await?.pop() else { continue };
+            if let (Some((start, _)), Some((last_start, last))) = (run.first(), run.last()) {
+                // A manifest may place two files on the same bytes; one request reads each byte once.
+                let gap = offset.checked_sub(last_start + last.range.end);
+                let is_long = offset - start >= self.job.reader.slots.request_bytes();
+                if is_long || gap.is_none_or(|gap| gap > REQUEST_COST_BYTES) {
+                    self.start_packed(pack, std::mem::take(&mut run)).await?;
+                }
+            }
+            run.push((offset, piece));
+        }
+        self.start_packed(pack, run).await
+    }
+
+    async fn start_packed(&mut self, pack: &ObjectRef, mut run: Vec<(u64, Piece)>) -> Result<(), PrefetchError> {
+        let span_bytes = match &run[..] {
+            [] => return Ok(()),
+            [_] => return self.start_plain(run.remove(0).1).await,
+            [(start, _), .., (last_start, last)] => last_start + last.range.end - start,
+        };
+        let (slot, permit) = self.make_room(span_bytes).await?;
+        let reader = &self.job.reader;
+        let urgency = Urgency::new(Priority::Background);
+        let (mut boarded, mut all_claims) = (Vec::new(), Vec::new());
+        for (offset, piece) in run {
+            let (flights, mut claims) = reader.flights.board(&piece.file.subject, piece.range.clone(), &urgency);
+            claims.iter_mut().for_each(|claim| claim.at = offset);
+            all_claims.append(&mut claims);
+            boarded.push((piece, flights));
+        }
+        figures::PREFETCH_BYTES.add(all_claims.iter().map(|claim| length(&claim.flight.range)).sum());
+        reader.fetch_packed(pack.clone(), all_claims, permit, self.job.purpose.fill());
+        self.tasks.spawn(self.job.clone().land(boarded, slot));
+        Ok(())
+    }
+
+    async fn start_plain(&mut self, piece: Piece) -> Result<(), PrefetchError> {
+        let subject = &piece.file.subject;
+        let (slot, permit) = self.make_room(length(&subject.widen(piece.range.clone()))).await?;
+        let reader = &self.job.reader;
+        let (flights, claims) = reader.flights.board(subject, piece.range.clone(), &Urgency::new(Priority::Background));
+        let is_readahead = self.job.purpose == Purpose::RestOfFile;
+        let counter = if is_readahead { &figures::READAHEAD_BYTES } else { &figures::PREFETCH_BYTES };
+        counter.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
+        reader.fetch(claims, Some(permit), self.job.purpose.fill(), Route::USUAL);
+        self.tasks.spawn(self.job.clone().land(vec![(piece, flights)], slot));
+        Ok(())
+    }
+
+    async fn retry_withdrawn(&mut self) -> Result<(), PrefetchError> {
+        while let Some(piece) = self.withdrawn.pop() {
+            self.start_plain(piece).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until a request for `bytes` may start. Fails if an earlier one has ended the job.
+    async fn make_room(&mut self, bytes: u64) -> Result<(OwnedSemaphorePermit, Permit), PrefetchError> {
+        let reader = &self.job.reader;
+        if self.job.purpose == Purpose::Guess {
+            reader.auto.spend(bytes.max(REQUEST_COST_BYTES)).await?;
+        }
+        let slot = reader.slots.take(bytes).await?;
+        while let Some(ended) = self.tasks.try_join_next() {
+            self.withdrawn.extend(ended.map_err(|_| ReadError::Closed)??);
+        }
+        if bytes > reader.slots.total_bytes {
+            return Ok((slot, reader.cache.reserve(bytes).await));
+        }
+        // Waiting in line with `reserve` would put this request ahead of readers who come later.
+        loop {
+            match reader.cache.try_reserve(bytes) {
+                Some(permit) => return Ok((slot, permit)),
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    }
+}
+
+impl Job {
+    /// Sees the pieces of one request into the cache, and returns those that must be fetched again.
+    async fn land(
+        self: Arc<Self>,
+        boarded: Vec<(Piece, Vec<Arc<Flight>>)>,
+        slot: OwnedSemaphorePermit,
+    ) -> Result<Vec<Piece>, PrefetchError> {
+        let (mut withdrawn, mut landed) = (Vec::new(), Vec::new());
+        'pieces: for (piece, flights) in boarded {
+            for flight in flights {
+                match flight.outcome().await {
+                    // The flight may be someone else's, whose offer counted for less.
+                    Outcome::Arrived(bytes) => {
+                        if !flight.kept().await && !self.reader.offer(&flight, bytes, self.purpose.fill()).await {
+                            return Err(PrefetchError::NotKept(flight.subject.target.object.key.clone()));
+                        }
+                    }
+                    Outcome::Failed(error) => self.fail(&piece.file, error)?,
+                    Outcome::Withdrawn => {
+                        withdrawn.push(piece);
+                        continue 'pieces;
+                    }
+                }
+            }
+            let bytes = length(&piece.range);
+            *self.progress.lock() += PrefetchProgress { bytes_done: bytes, bytes_fetched: bytes, ..Default::default() };
+            landed.push(piece.file);
+        }
+        drop(slot);
+        for file in landed {
+            self.let_go(file).await?;
+        }
+        Ok(withdrawn)
+    }
+
+    /// One bad file doesn't end the job, but a store that is down does.
+    fn fail(&self, file: &Wanted, error: ReadError) -> Result<(), PrefetchError> {
+        if error.is_general() {
+            return Err(error.into());
+        }
+        if !file.has_failed.swap(true, Relaxed) {
+            self.failures.lock().get_or_insert((0, error)).0 += 1;
+        }
+        Ok(())
+    }
+
+    async fn let_go(&self, file: Arc<Wanted>) -> Result<(), PrefetchError> {
+        let Some(file) = Arc::into_inner(file).filter(|file| !file.has_failed.load(Relaxed)) else { return Ok(()) };
+        let (reader, subject) = (&self.reader, &file.subject);
+        let Purpose::Requested { pin, .. } = self.purpose else { return Ok(()) };
+        if subject.is_deferred()
+            && reader.is_due_for_check(subject)
+            && let Err(error) = reader.check_whole(&reader.large_file(&subject.target, subject.entry)).await
+        {
+            return self.fail(&file, error);
+        }
+        if let Err(error) = reader.ensure_not_condemned(subject) {
+            return self.fail(&file, error);
+        }
+        if pin && subject.size() > 0 && !reader.cache.is_pinned(&subject.entry) {
+            let (cache, entry) = (reader.cache.clone(), subject.entry);
+            if !blocking(move || cache.set_pinned(&entry, true)).await? {
+                return Err(PrefetchError::NotKept(subject.target.object.key.clone()));
+            }
+        }
+        self.progress.lock().files_done += 1;
+        Ok(())
+    }
+}

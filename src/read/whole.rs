@@ -1,0 +1,127 @@
+//! The check of a large file whose manifest has no chunk hashes.
+//!
+//! Under `verify=auto` the file is served as it arrives and checked once it is whole; after a mismatch every
+//! read of it fails. Under `verify=require` the first read waits for a pass over the whole file. That pass
+//! also hashes each chunk, so what the cache doesn't keep is checked when it is fetched again.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use super::fetch::Route;
+use super::readahead::MAX_REQUEST_BYTES;
+use super::streams::LargeFile;
+use super::subject::{Proof, Subject, cut};
+use super::{ReadError, Reader, blocking};
+use crate::config::Verify;
+use crate::manifest::FileHasher;
+
+/// On success, the subject to serve the file through.
+type Verdict = SetOnce<Result<Arc<Subject>, ReadError>>;
+
+#[derive(Default)]
+pub struct WholeCheck(Mutex<Option<Arc<Verdict>>>);
+
+impl WholeCheck {
+    pub fn passed(&self) -> Option<Arc<Subject>> {
+        self.0.lock().as_ref()?.get()?.clone().ok()
+    }
+}
+
+impl Reader {
+    /// Whether all of the file is cached and has been checked, by this mount or an earlier one.
+    pub(super) fn is_checked(&self, subject: &Subject) -> bool {
+        self.cache.missing(&subject.entry.strict(), 0..subject.size()).is_empty()
+    }
+
+    /// Whether the file is unchecked, and cached but for what is on its way.
+    pub(super) fn is_due_for_check(&self, subject: &Subject) -> bool {
+        let mut gaps = self.cache.missing(&subject.entry, 0..subject.size()).into_iter();
+        gaps.all(|gap| self.flights.cover(subject, gap)) && !self.is_checked(subject)
+    }
+
+    pub(super) fn check_if_whole(self: &Arc<Self>, subject: &Subject) {
+        if self.cache.missing(&subject.entry, 0..subject.size()).is_empty() && !self.is_checked(subject) {
+            self.start_check(&self.large_file(&subject.target, subject.entry));
+        }
+    }
+
+    pub(super) async fn check_whole(self: &Arc<Self>, file: &Arc<LargeFile>) -> Result<Arc<Subject>, ReadError> {
+        let verdict = self.start_check(file);
+        self.closing.run_until_cancelled(verdict.wait()).await.ok_or(ReadError::Closed)?.clone()
+    }
+
+    /// Fails for a file that failed its check.
+    pub(super) fn ensure_not_condemned(&self, subject: &Subject) -> Result<(), ReadError> {
+        if subject.is_deferred() && self.condemned.lock().contains(&subject.entry) {
+            return Err(ReadError::Corrupt { key: subject.target.object.key.clone() });
+        }
+        Ok(())
+    }
+
+    fn start_check(self: &Arc<Self>, file: &Arc<LargeFile>) -> Arc<Verdict> {
+        let mut current = file.whole_check.0.lock();
+        let still_holds = |verdict: &&Arc<Verdict>| match verdict.get() {
+            None | Some(Err(ReadError::Corrupt { .. })) => true,
+            // Without chunk hashes, a pass says nothing of blocks that were fetched after it.
+            Some(Ok(subject)) => subject.checks_units() || self.is_checked(subject),
+            Some(Err(_)) => false,
+        };
+        if let Some(verdict) = current.as_ref().filter(still_holds) {
+            return verdict.clone();
+        }
+        let verdict = current.insert(Arc::default()).clone();
+        let (reader, subject, answer) = (self.clone(), file.subject.clone(), verdict.clone());
+        self.spawn(async move { _ = answer.set(reader.judge(subject).await) });
+        verdict
+    }
+
+    async fn judge(self: &Arc<Self>, subject: Arc<Subject>) -> Result<Arc<Subject>, ReadError> {
+        let may_be_stale = self.cache.shared().is_some()
+            || self.cache.missing(&subject.entry, 0..subject.size()).first() != Some(&(0..subject.size()));
+        let mut verdict = self.hash_file(&subject, Route::USUAL).await;
+        // Under `auto` it is too late for a second try: readers may have had the wrong bytes.
+        if matches!(verdict, Err(ReadError::Corrupt { .. })) && self.verify == Verify::Require && may_be_stale {
+            verdict = self.hash_file(&subject, Route::ORIGIN).await;
+        }
+        if let Err(error @ ReadError::Corrupt { .. }) = &verdict {
+            tracing::error!("{error}");
+            self.condemned.lock().insert(subject.entry);
+        }
+        verdict
+    }
+
+    /// Reads the whole file, and then marks or drops the cached copy.
+    async fn hash_file(self: &Arc<Self>, subject: &Arc<Subject>, route: Route) -> Result<Arc<Subject>, ReadError> {
+        let (entry, size) = (subject.entry, subject.size());
+        let is_strict = self.verify == Verify::Require;
+        let mut hasher = if is_strict { FileHasher::new(size) } else { FileHasher::whole_only() };
+        let step = MAX_REQUEST_BYTES.max(subject.unit_bytes);
+        let at_once = (self.cache.fetch_budget() / 4 / step).clamp(1, 16) as usize;
+        let load = |range| async move { self.load(subject, range, route, |_| {}).await };
+        let mut parts = stream::iter(cut(0..size, step)).map(load).buffered(at_once);
+        while let Some(units) = parts.next().await.transpose()? {
+            hasher = blocking(move || {
+                units.iter().for_each(|unit| hasher.update(unit));
+                hasher
+            })
+            .await?;
+        }
+        let (digest, chunks) = hasher.finish();
+        let is_right = matches!(subject.proof, Proof::Deferred(expected) if expected == digest.0);
+
+        self.flights.settle(subject).await;
+        let cache = self.cache.clone();
+        blocking(move || if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) }).await?;
+        if !is_right {
+            return Err(subject.mismatch());
+        }
+        Ok(chunks.map_or(subject.clone(), |chunks| {
+            let sha256 = chunks.sha256.into_iter().map(|digest| digest.0).collect();
+            let proof = Proof::Chunks { chunk_bytes: chunks.size, sha256 };
+            Arc::new(Subject::new(subject.target.clone(), entry, proof, self.cache.block_size()))
+        }))
+    }
+}
