@@ -2,16 +2,20 @@
 //!
 //! Exit codes: 0 done, 1 failed, 2 usage.
 
+mod batch;
 mod doctor;
+mod evict;
 mod generate;
 mod helper;
 mod mount;
+mod prefetch;
 mod progress;
 mod publish;
 mod recover;
 mod refresh;
 mod run;
 mod seal;
+mod selection;
 mod status;
 mod sync;
 mod unmount;
@@ -39,6 +43,12 @@ enum Command {
     Status(status::Args),
     /// Wait until all that was closed under a path is in the store
     Sync(sync::Args),
+    /// Bring files into the cache
+    Prefetch(prefetch::Args),
+    /// Drop files from the cache
+    Evict(evict::Args),
+    /// Write many files to standard output as one tar stream, in order
+    Batch(batch::Args),
     /// Show what the store holds now under a path
     Refresh(refresh::Args),
     /// Upload a directory as a write-once revision, with the SHA-256 of every file
@@ -67,6 +77,9 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Status(args) => status::run(args),
             Self::Sync(args) => sync::run(args),
+            Self::Prefetch(args) => prefetch::run(args),
+            Self::Evict(args) => evict::run(args),
+            Self::Batch(args) => batch::run(args),
             Self::Refresh(args) => refresh::run(args),
             Self::Publish(args) => publish::run(args),
             Self::Seal(args) => seal::run(args),

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use super::address::Address;
 use super::wire::{self, Line, Request};
-use super::{Device, GetStatus, Host, Refresh, SyncPaths, Unmount};
+use super::{Device, Evict, GetStatus, Host, Prefetch, Refresh, SyncPaths, Unmount};
 
 pub const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Room for `--from-list` with tens of millions of names.
@@ -102,6 +102,8 @@ async fn converse(stream: UnixStream, host: Arc<Host>) -> io::Result<()> {
             GetStatus::NAME => answer::<GetStatus>(args, &host, &mut stream).await?,
             SyncPaths::NAME => answer::<SyncPaths>(args, &host, &mut stream).await?,
             Refresh::NAME => answer::<Refresh>(args, &host, &mut stream).await?,
+            Prefetch::NAME => answer::<Prefetch>(args, &host, &mut stream).await?,
+            Evict::NAME => answer::<Evict>(args, &host, &mut stream).await?,
             Unmount::NAME => answer::<Unmount>(args, &host, &mut stream).await?,
             _ => {
                 let version = env!("CARGO_PKG_VERSION");

@@ -48,7 +48,8 @@ pub struct Auto {
 
 impl Auto {
     pub fn new(is_on: bool) -> Self {
-        let state = || Mutex::new(State { walks: Walks::new(), scopes: FxHashMap::default(), cache_was_full: None });
+        let state =
+            || Mutex::new(State { walks: Walks::new(), scopes: FxHashMap::default(), cache_was_full: None });
         let (jobs, credit_bytes, last_read_millis) = Default::default();
         Self { state: is_on.then(state), jobs, credit_bytes, epoch: Instant::now(), last_read_millis }
     }
@@ -62,7 +63,10 @@ impl Auto {
     /// Waits until the loader has earned a request of this cost. Fails once it has gone away.
     pub async fn spend(&self, cost_bytes: u64) -> Result<(), ReadError> {
         loop {
-            let idle = self.epoch.elapsed().saturating_sub(Duration::from_millis(self.last_read_millis.load(Relaxed)));
+            let idle = self
+                .epoch
+                .elapsed()
+                .saturating_sub(Duration::from_millis(self.last_read_millis.load(Relaxed)));
             if idle > END_AFTER {
                 return Err(ReadError::Closed);
             }
@@ -81,12 +85,15 @@ impl Auto {
         let ancestors: Vec<_> = ancestors.collect();
         let walked = walks.on_cold_file(file, ancestors.iter().copied());
         let is_fresh = |refused: &Instant| refused.elapsed() < REFUSAL_LIFETIME;
-        let is_open = |scope: &&Scope<_>| scopes.get(scope).is_none_or(|s| matches!(s, Standing::TooLarge(at) if !is_fresh(at)));
+        let is_open = |scope: &&Scope<_>| {
+            scopes.get(scope).is_none_or(|s| matches!(s, Standing::TooLarge(at) if !is_fresh(at)))
+        };
         let is_running = |scope| matches!(scopes.get(&scope), Some(Standing::Running));
         let scope = *walked.iter().rev().find(is_open)?;
         let (Scope::Dir(dir) | Scope::Tree(dir)) = scope;
         let is_covered = ancestors.iter().skip_while(|id| **id != dir).any(|id| is_running(Scope::Tree(*id)));
-        if is_covered || self.jobs.load(Relaxed) >= MAX_JOBS || cache_was_full.as_ref().is_some_and(is_fresh) {
+        if is_covered || self.jobs.load(Relaxed) >= MAX_JOBS || cache_was_full.as_ref().is_some_and(is_fresh)
+        {
             return None;
         }
         scopes.retain(|_, standing| !matches!(standing, Standing::TooLarge(at) if !is_fresh(at)));
@@ -103,7 +110,9 @@ impl Auto {
         state.scopes.remove(&scope);
         state.walks.forget(scope);
         match outcome {
-            Err(PrefetchError::TooLarge { .. }) => _ = state.scopes.insert(scope, Standing::TooLarge(Instant::now())),
+            Err(PrefetchError::TooLarge { .. }) => {
+                _ = state.scopes.insert(scope, Standing::TooLarge(Instant::now()))
+            }
             Err(PrefetchError::NotKept(_)) => state.cache_was_full = Some(Instant::now()),
             _ => {}
         }
@@ -122,7 +131,10 @@ impl Reader {
         }
         let Some(file) = target.node.filter(|_| was_cold) else { return };
         let up = |dir: &NodeId| self.index.parent(*dir).filter(|_| *dir != NodeId::ROOT);
-        let Some(scope) = auto.scope_to_start(file, std::iter::successors(self.index.parent(file), up)) else { return };
+        let Some(scope) = auto.scope_to_start(file, std::iter::successors(self.index.parent(file), up))
+        else {
+            return;
+        };
         let reader = self.clone();
         self.spawn(async move {
             let outcome = reader.warm_scope(scope).await;
@@ -143,7 +155,8 @@ impl Reader {
             Scope::Dir(dir) => {
                 let listing = self.index.list(dir, None).await?;
                 let files = |positions: std::ops::Range<usize>| {
-                    let entries = positions.filter_map(|position| listing.get(position)).map(|(_, entry)| entry);
+                    let entries =
+                        positions.filter_map(|position| listing.get(position)).map(|(_, entry)| entry);
                     entries.filter(|entry| entry.kind == Kind::File).collect::<Vec<_>>()
                 };
                 let batches = (0..listing.len()).step_by(BATCH_FILES).map(|start| start..start + BATCH_FILES);

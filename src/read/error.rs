@@ -39,7 +39,7 @@ impl ReadError {
 /// Why `prefetch` or `evict` failed. The text is for the user.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum PrefetchError {
-    #[error("{0}: no such file or directory in the store")]
+    #[error("there is no file or directory {0:?} in the mounted prefix")]
     NotFound(String),
     #[error(
         "the files need {} but the cache has room for {}; raise cache_size, name fewer files, or unpin \

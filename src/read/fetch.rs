@@ -36,7 +36,13 @@ impl Route {
 
 impl Reader {
     /// Fetches claims on one object, in rising order. Without a `permit` it waits for one.
-    pub(super) fn fetch(self: &Arc<Self>, claims: Vec<Claim>, permit: Option<Permit>, fill: Fill, route: Route) {
+    pub(super) fn fetch(
+        self: &Arc<Self>,
+        claims: Vec<Claim>,
+        permit: Option<Permit>,
+        fill: Fill,
+        route: Route,
+    ) {
         if claims.is_empty() {
             return;
         }
@@ -44,7 +50,9 @@ impl Reader {
         self.spawn(async move {
             let _permit = match permit {
                 Some(permit) => permit,
-                None => reader.cache.reserve(claims.iter().map(|claim| length(&claim.flight.range)).sum()).await,
+                None => {
+                    reader.cache.reserve(claims.iter().map(|claim| length(&claim.flight.range)).sum()).await
+                }
             };
             let runs = adjacent(reader.deliver_cached(claims).await);
             join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route))).await;
@@ -52,7 +60,13 @@ impl Reader {
     }
 
     /// Fetches claims on small files from one range of a pack, where they lie in rising order.
-    pub(super) fn fetch_packed(self: &Arc<Self>, pack: ObjectRef, claims: Vec<Claim>, permit: Permit, fill: Fill) {
+    pub(super) fn fetch_packed(
+        self: &Arc<Self>,
+        pack: ObjectRef,
+        claims: Vec<Claim>,
+        permit: Permit,
+        fill: Fill,
+    ) {
         let reader = self.clone();
         self.spawn(async move {
             let _permit = permit;
@@ -61,7 +75,8 @@ impl Reader {
                 return;
             }
             // Each file is checked, so a copy of the revision with other ETags will do.
-            let mut source = reader.open_source(any_version(&pack), reader.item(&pack), &claims, Route::USUAL).await;
+            let mut source =
+                reader.open_source(any_version(&pack), reader.item(&pack), &claims, Route::USUAL).await;
             let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
             for claim in claims {
                 match reader.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
@@ -131,7 +146,8 @@ impl Reader {
     }
 
     fn load_cached(&self, Flight { subject, range, .. }: &Flight) -> Option<Bytes> {
-        let load = |item| self.cache.read(item, range.start, length(range) as usize, |bytes| self.copy(bytes));
+        let load =
+            |item| self.cache.read(item, range.start, length(range) as usize, |bytes| self.copy(bytes));
         load(&subject.view).or_else(|| {
             let bytes = subject.checks_units().then(|| load(&subject.entry))??;
             if let Err(error) = subject.check(range.start, &bytes) {
@@ -221,14 +237,26 @@ impl Reader {
     }
 
     /// Once a source has failed, it fails the same way for every later claim.
-    async fn take(&self, source: &mut Result<Source, StoreError>, claim: &Claim) -> Result<Bytes, StoreError> {
-        let taken = source.as_mut().map_err(|error| error.clone())?.take(claim.source_range(), &self.cache).await;
+    async fn take(
+        &self,
+        source: &mut Result<Source, StoreError>,
+        claim: &Claim,
+    ) -> Result<Bytes, StoreError> {
+        let taken =
+            source.as_mut().map_err(|error| error.clone())?.take(claim.source_range(), &self.cache).await;
         taken.inspect_err(|error| *source = Err(error.clone()))
     }
 
-    async fn take_checked(&self, source: &mut Result<Source, StoreError>, claim: &Claim) -> Result<Bytes, ReadError> {
+    async fn take_checked(
+        &self,
+        source: &mut Result<Source, StoreError>,
+        claim: &Claim,
+    ) -> Result<Bytes, ReadError> {
         let (subject, offset) = (claim.flight.subject.clone(), claim.flight.range.start);
-        let bytes = self.take(source, claim).await.map_err(|error| ReadError::of_store(error, &subject.target.object))?;
+        let bytes = self
+            .take(source, claim)
+            .await
+            .map_err(|error| ReadError::of_store(error, &subject.target.object))?;
         if subject.checks_units() && bytes.len() > INLINE_HASH_BYTES {
             return blocking(move || subject.check(offset, &bytes).map(|()| bytes)).await?;
         }
@@ -245,7 +273,9 @@ fn adjacent(claims: Vec<Claim>) -> Vec<Vec<Claim>> {
     let mut runs: Vec<Vec<Claim>> = Vec::new();
     for claim in claims {
         match runs.last_mut() {
-            Some(run) if run.last().is_some_and(|last| last.source_range().end == claim.at) => run.push(claim),
+            Some(run) if run.last().is_some_and(|last| last.source_range().end == claim.at) => {
+                run.push(claim)
+            }
             _ => runs.push(vec![claim]),
         }
     }

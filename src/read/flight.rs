@@ -82,7 +82,8 @@ impl Flights {
 
     /// Waits until the subject's present flights have ended.
     pub async fn settle(&self, subject: &Subject) {
-        let open: Vec<_> = self.0.lock().values().filter(|f| f.subject.view == subject.view).cloned().collect();
+        let open: Vec<_> =
+            self.0.lock().values().filter(|f| f.subject.view == subject.view).cloned().collect();
         for flight in open {
             flight.kept().await;
         }

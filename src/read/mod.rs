@@ -80,7 +80,13 @@ pub struct Reader {
 
 impl Reader {
     /// Needs a tokio context.
-    pub fn new(index: Arc<Index>, store: Store, cache: Arc<Cache>, location: &Location, options: &Options) -> Arc<Self> {
+    pub fn new(
+        index: Arc<Index>,
+        store: Store,
+        cache: Arc<Cache>,
+        location: &Location,
+        options: &Options,
+    ) -> Arc<Self> {
         Arc::new(Self {
             group: cache.group(store.identity(), &location.prefix),
             verify: options.verify,
@@ -144,20 +150,23 @@ impl Reader {
     }
 
     /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
-    pub async fn read(self: &Arc<Self>, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
+    pub async fn read(
+        self: &Arc<Self>,
+        target: &Target,
+        offset: u64,
+        len: usize,
+    ) -> Result<Bytes, ReadError> {
         let range = clip(target, offset, len);
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        let (entry, started) = (self.item(&target.object), Instant::now());
+        let (entry, _wait) = (self.item(&target.object), Wait::begin());
         let units = if entry.is_small() {
             let subject = self.subject(target.clone(), entry);
             self.load(&subject, range.clone(), Route::USUAL, |_| self.file_was_read(target, true)).await
         } else {
             self.load_large(&self.large_file(target, entry), range.clone()).await
-        };
-        figures::STORE_WAIT.record(started.elapsed());
-        let units = units?;
+        }?;
         figures::SERVED_BYTES.add(length(&range));
         figures::MISS_BYTES.add(length(&range));
         Ok(if let [only] = &units[..] { only.clone() } else { units.concat().into() })
@@ -177,7 +186,11 @@ impl Reader {
         self.closing.cancel();
     }
 
-    async fn load_large(self: &Arc<Self>, file: &Arc<LargeFile>, range: Range<u64>) -> Result<Vec<Bytes>, ReadError> {
+    async fn load_large(
+        self: &Arc<Self>,
+        file: &Arc<LargeFile>,
+        range: Range<u64>,
+    ) -> Result<Vec<Bytes>, ReadError> {
         let mut subject = file.subject.clone();
         self.ensure_not_condemned(&subject)?;
         if subject.is_deferred() && self.verify == Verify::Require {
@@ -218,7 +231,9 @@ impl Reader {
             let unit = &flight.range;
             let wanted = range.start.max(unit.start) - unit.start..range.end.min(unit.end) - unit.start;
             match flight.outcome().await {
-                Outcome::Arrived(bytes) => parts.push(bytes.slice(wanted.start as usize..wanted.end as usize)),
+                Outcome::Arrived(bytes) => {
+                    parts.push(bytes.slice(wanted.start as usize..wanted.end as usize))
+                }
                 Outcome::Failed(error) => return Err(error),
                 Outcome::Withdrawn => flights.extend(self.demand(subject, unit.clone(), route).0),
             }
@@ -226,7 +241,12 @@ impl Reader {
         Ok(parts)
     }
 
-    fn demand(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>, route: Route) -> (Vec<Arc<Flight>>, bool) {
+    fn demand(
+        self: &Arc<Self>,
+        subject: &Arc<Subject>,
+        range: Range<u64>,
+        route: Route,
+    ) -> (Vec<Arc<Flight>>, bool) {
         let (flights, claims) = self.flights.board(subject, range, &Urgency::new(Priority::Demand));
         flights.iter().for_each(|flight| flight.urgency.raise(Priority::Demand));
         let is_own_fetch = !claims.is_empty();
@@ -244,16 +264,34 @@ impl Reader {
     }
 
     fn subject(&self, target: Target, entry: Item) -> Arc<Subject> {
-        let proof = target.object.sha256.filter(|_| self.verify != Verify::Off).map_or(Proof::None, |sha256| {
-            let node = target.node.filter(|_| !entry.is_small());
-            Proof::new(entry.size(), sha256, node.and_then(|node| self.index.placement(node).chunks))
-        });
+        let proof =
+            target.object.sha256.filter(|_| self.verify != Verify::Off).map_or(Proof::None, |sha256| {
+                let node = target.node.filter(|_| !entry.is_small());
+                Proof::new(entry.size(), sha256, node.and_then(|node| self.index.placement(node).chunks))
+            });
         Arc::new(Subject::new(target, entry, proof, self.cache.block_size()))
     }
 
     /// Runs `work` until it is done or the mount closes. May be called from any thread.
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         self.runtime.spawn(self.closing.clone().run_until_cancelled_owned(work));
+    }
+}
+
+/// Shows a read as waiting, and records the wait however it ends.
+struct Wait(Instant);
+
+impl Wait {
+    fn begin() -> Self {
+        figures::WAITING.add(1);
+        Self(Instant::now())
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        figures::WAITING.sub(1);
+        figures::STORE_WAIT.record(self.0.elapsed());
     }
 }
 

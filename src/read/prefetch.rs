@@ -10,7 +10,10 @@ use tokio_util::sync::DropGuard;
 
 use super::subject::length;
 use super::warm::{Purpose, Warmer};
-use super::{EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, Reader, blocking, plan};
+use super::{
+    EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, Reader, blocking,
+    plan,
+};
 use crate::cache::{Cache, Item};
 use crate::index::{Entry, Index, IndexError, Kind, NodeId, Walk};
 
@@ -44,7 +47,10 @@ impl Reader {
         Ok(plan.start())
     }
 
-    pub async fn plan_prefetch(self: &Arc<Self>, request: PrefetchRequest) -> Result<PrefetchPlan, PrefetchError> {
+    pub async fn plan_prefetch(
+        self: &Arc<Self>,
+        request: PrefetchRequest,
+    ) -> Result<PrefetchPlan, PrefetchError> {
         if request.pin && !self.has_drive {
             return Err(PrefetchError::NoDrive);
         }
@@ -82,7 +88,8 @@ impl Reader {
     }
 
     fn evict_item(&self, item: &Item, unpin: bool) -> Evicted {
-        let cached_bytes = || item.size() - self.cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>();
+        let cached_bytes =
+            || item.size() - self.cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>();
         let bytes = cached_bytes();
         if unpin {
             self.cache.set_pinned(item, false);
@@ -105,7 +112,9 @@ impl Reader {
             tokio::task::consume_budget().await;
             match self.index.resolve(&path, None).await {
                 Ok(Some(entry)) => Ok(entry),
-                Ok(None) | Err(IndexError::NotADirectory | IndexError::BadName(_)) => Err(PrefetchError::NotFound(path)),
+                Ok(None) | Err(IndexError::NotADirectory | IndexError::BadName(_)) => {
+                    Err(PrefetchError::NotFound(path))
+                }
                 Err(error) => Err(error.into()),
             }
         };
@@ -127,7 +136,9 @@ impl PrefetchPlan {
     pub fn ensure_room(plans: &[Self]) -> Result<(), PrefetchError> {
         let needed_bytes = plans.iter().map(|plan| plan.needed_bytes).sum();
         match plans.first().map(|plan| plan.reader.cache.room()) {
-            Some(room_bytes) if needed_bytes > room_bytes => Err(PrefetchError::TooLarge { needed_bytes, room_bytes }),
+            Some(room_bytes) if needed_bytes > room_bytes => {
+                Err(PrefetchError::TooLarge { needed_bytes, room_bytes })
+            }
             _ => Ok(()),
         }
     }
@@ -145,7 +156,8 @@ impl PrefetchPlan {
         });
         let answer = outcome.clone();
         self.reader.runtime.spawn(async move {
-            let ended = work.await.map(|ended| ended.inspect_err(|error| tracing::warn!("prefetch failed: {error}")));
+            let ended =
+                work.await.map(|ended| ended.inspect_err(|error| tracing::warn!("prefetch failed: {error}")));
             _ = answer.set(ended.unwrap_or(Err(ReadError::Closed.into())));
         });
         Prefetching { progress, outcome, stop: stop.drop_guard() }

@@ -34,10 +34,13 @@ struct Stream {
 impl Stream {
     /// The kernel's requests overtake each other by a few of their own lengths.
     fn continues_with(&self, read: &Range<u64>) -> bool {
-        let slack = (2 * (read.end - read.start)).max(2 * GLANCE_BYTES).max(self.read_bytes.min(64 * MIB) / 8);
+        let slack =
+            (2 * (read.end - read.start)).max(2 * GLANCE_BYTES).max(self.read_bytes.min(64 * MIB) / 8);
         let span = self.head.max(read.end) - self.start.min(read.start);
         let is_dense = span <= 2 * self.read_bytes + 2 * slack;
-        is_dense && read.start <= self.head.saturating_add(slack) && read.end.saturating_add(slack) >= self.head
+        is_dense
+            && read.start <= self.head.saturating_add(slack)
+            && read.end.saturating_add(slack) >= self.head
     }
 }
 
@@ -124,7 +127,11 @@ impl Readahead {
 
     /// How much has been advised to live streams and not yet read.
     pub fn ahead_bytes(&self) -> u64 {
-        self.streams.iter().filter(|stream| self.is_live(stream)).map(|stream| stream.ahead - stream.head).sum()
+        self.streams
+            .iter()
+            .filter(|stream| self.is_live(stream))
+            .map(|stream| stream.ahead - stream.head)
+            .sum()
     }
 
     fn is_live(&self, stream: &Stream) -> bool {
@@ -167,7 +174,12 @@ impl Readahead {
     }
 
     fn streams_reading_ahead(&self, at: usize) -> u64 {
-        1 + self.streams.iter().enumerate().filter(|(other, stream)| *other != at && self.is_live(stream)).count() as u64
+        1 + self
+            .streams
+            .iter()
+            .enumerate()
+            .filter(|(other, stream)| *other != at && self.is_live(stream))
+            .count() as u64
     }
 }
 

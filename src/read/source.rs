@@ -42,7 +42,13 @@ impl Source {
     }
 
     /// The tier leases single blocks, so each block that it lacks is a request of its own.
-    pub fn shared(order: &Order, range: Range<u64>, item: Item, cache: &Arc<Cache>, tier: Arc<SharedTier>) -> Self {
+    pub fn shared(
+        order: &Order,
+        range: Range<u64>,
+        item: Item,
+        cache: &Arc<Cache>,
+        tier: Arc<SharedTier>,
+    ) -> Self {
         let (first, last) = (cache.block_at(&item, range.start), cache.block_at(&item, range.end - 1));
         let block_bytes = if item.is_small() { item.size() } else { cache.block_size() };
         let shared = Arc::new((order.clone(), cache.clone(), tier));
@@ -50,7 +56,8 @@ impl Source {
             let shared = shared.clone();
             async move {
                 let (order, cache, tier) = &*shared;
-                let origin = async { Self::origin(order, block.clone()).await?.take(block.clone(), cache).await };
+                let origin =
+                    async { Self::origin(order, block.clone()).await?.take(block.clone(), cache).await };
                 tier.through(&item, block.clone(), origin).await
             }
         });

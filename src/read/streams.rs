@@ -96,7 +96,8 @@ impl Reader {
     /// Shows one read to the policy and acts on its advice. `subject` is how the file is being served.
     pub(super) fn follow(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, read: Range<u64>) {
         let now = Instant::now();
-        let limit_bytes = self.streams.windows.lock().allowance(&subject.entry, now).min(self.readahead_bytes);
+        let limit_bytes =
+            self.streams.windows.lock().allowance(&subject.entry, now).min(self.readahead_bytes);
         let advice = file.policy.lock().on_read(read, limit_bytes);
         if !advice.ahead.is_empty()
             && let Some(reached) = self.read_ahead(subject, advice.ahead.clone(), advice.request_bytes)
@@ -118,22 +119,32 @@ impl Reader {
 
     /// Notes that the read at `offset`, already followed, had to start a fetch of its own.
     pub(super) fn follow_miss(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, offset: u64) {
-        let missing_bytes: u64 = self.cache.missing(&subject.entry, 0..subject.size()).iter().map(length).sum();
+        let missing_bytes: u64 =
+            self.cache.missing(&subject.entry, 0..subject.size()).iter().map(length).sum();
         if file.policy.lock().on_miss(offset, subject.size() - missing_bytes) {
             self.fill_rest(file, subject);
         }
     }
 
     /// Starts fetching what is missing of `range`. If memory runs out, returns how far it got.
-    fn read_ahead(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>, request_bytes: u64) -> Option<u64> {
+    fn read_ahead(
+        self: &Arc<Self>,
+        subject: &Arc<Subject>,
+        range: Range<u64>,
+        request_bytes: u64,
+    ) -> Option<u64> {
         let request_bytes = request_bytes.next_multiple_of(subject.unit_bytes);
         for gap in self.cache.missing(&subject.view, range) {
             let gap = subject.widen(gap);
-            for request in cut(0..length(&gap), request_bytes).map(|part| gap.start + part.start..gap.start + part.end) {
+            for request in
+                cut(0..length(&gap), request_bytes).map(|part| gap.start + part.start..gap.start + part.end)
+            {
                 if self.flights.cover(subject, request.clone()) {
                     continue;
                 }
-                let Some(permit) = self.cache.try_reserve(length(&request)) else { return Some(request.start) };
+                let Some(permit) = self.cache.try_reserve(length(&request)) else {
+                    return Some(request.start);
+                };
                 let (_, claims) = self.flights.board(subject, request, &Urgency::new(Priority::Readahead));
                 figures::READAHEAD_BYTES.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
                 self.fetch(claims, Some(permit), Fill::Demand, Route::USUAL);

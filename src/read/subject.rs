@@ -74,7 +74,8 @@ impl Subject {
 
     /// `range`, widened to whole units.
     pub fn widen(&self, range: Range<u64>) -> Range<u64> {
-        range.start - range.start % self.unit_bytes..range.end.next_multiple_of(self.unit_bytes).min(self.size())
+        range.start - range.start % self.unit_bytes
+            ..range.end.next_multiple_of(self.unit_bytes).min(self.size())
     }
 
     pub fn units(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
@@ -85,7 +86,8 @@ impl Subject {
     pub fn check(&self, offset: u64, unit: &[u8]) -> Result<(), ReadError> {
         let Proof::Chunks { chunk_bytes, sha256 } = &self.proof else { return Ok(()) };
         let mut expected = sha256.iter().skip((offset / chunk_bytes) as usize);
-        let is_right = unit.chunks(*chunk_bytes as usize).all(|chunk| expected.next() == Some(&Digest::of(chunk).0));
+        let is_right =
+            unit.chunks(*chunk_bytes as usize).all(|chunk| expected.next() == Some(&Digest::of(chunk).0));
         if is_right { Ok(()) } else { Err(self.mismatch()) }
     }
 

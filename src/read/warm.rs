@@ -53,7 +53,10 @@ impl Slots {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    Requested { pin: bool, shard: Option<Shard> },
+    Requested {
+        pin: bool,
+        shard: Option<Shard>,
+    },
     /// `prefetch=auto`, which goes no faster than the loader earns.
     Guess,
     RestOfFile,
@@ -151,7 +154,11 @@ impl Warmer {
     }
 
     /// What the cache lacks of `parts`, in pieces of one request. A file that lacks nothing is finished.
-    async fn missing_pieces(&self, subject: Arc<Subject>, parts: Vec<Range<u64>>) -> Result<Vec<Piece>, PrefetchError> {
+    async fn missing_pieces(
+        &self,
+        subject: Arc<Subject>,
+        parts: Vec<Range<u64>>,
+    ) -> Result<Vec<Piece>, PrefetchError> {
         let reader = &self.job.reader;
         let step = reader.slots.request_bytes().max(subject.unit_bytes);
         let gaps = match self.job.purpose {
@@ -161,16 +168,24 @@ impl Warmer {
             Purpose::Guess | Purpose::RestOfFile => reader.cache.missing(&subject.view, 0..subject.size()),
         };
         let file = Arc::new(Wanted { subject, has_failed: AtomicBool::new(false) });
-        let overlaps = parts.iter().flat_map(|part| gaps.iter().map(|gap| gap.start.max(part.start)..gap.end.min(part.end)));
-        let pieces: Vec<_> =
-            overlaps.flat_map(|range| cut(range, step)).map(|range| Piece { file: file.clone(), range }).collect();
+        let overlaps = parts
+            .iter()
+            .flat_map(|part| gaps.iter().map(|gap| gap.start.max(part.start)..gap.end.min(part.end)));
+        let pieces: Vec<_> = overlaps
+            .flat_map(|range| cut(range, step))
+            .map(|range| Piece { file: file.clone(), range })
+            .collect();
         let missing_bytes: u64 = pieces.iter().map(|piece| length(&piece.range)).sum();
         self.job.progress.lock().bytes_done += parts.iter().map(length).sum::<u64>() - missing_bytes;
         self.job.let_go(file).await?;
         Ok(pieces)
     }
 
-    async fn warm_stripe(&mut self, pack: &ObjectRef, mut members: Vec<(u64, Entry)>) -> Result<(), PrefetchError> {
+    async fn warm_stripe(
+        &mut self,
+        pack: &ObjectRef,
+        mut members: Vec<(u64, Entry)>,
+    ) -> Result<(), PrefetchError> {
         members.sort_unstable_by_key(|(offset, _)| *offset);
         let mut run: Vec<(u64, Piece)> = Vec::new();
         for (offset, file) in members {
@@ -188,7 +203,11 @@ impl Warmer {
         self.start_packed(pack, run).await
     }
 
-    async fn start_packed(&mut self, pack: &ObjectRef, mut run: Vec<(u64, Piece)>) -> Result<(), PrefetchError> {
+    async fn start_packed(
+        &mut self,
+        pack: &ObjectRef,
+        mut run: Vec<(u64, Piece)>,
+    ) -> Result<(), PrefetchError> {
         let span_bytes = match &run[..] {
             [] => return Ok(()),
             [_] => return self.start_plain(run.remove(0).1).await,
@@ -199,7 +218,8 @@ impl Warmer {
         let urgency = Urgency::new(Priority::Background);
         let (mut boarded, mut all_claims) = (Vec::new(), Vec::new());
         for (offset, piece) in run {
-            let (flights, mut claims) = reader.flights.board(&piece.file.subject, piece.range.clone(), &urgency);
+            let (flights, mut claims) =
+                reader.flights.board(&piece.file.subject, piece.range.clone(), &urgency);
             claims.iter_mut().for_each(|claim| claim.at = offset);
             all_claims.append(&mut claims);
             boarded.push((piece, flights));
@@ -214,7 +234,8 @@ impl Warmer {
         let subject = &piece.file.subject;
         let (slot, permit) = self.make_room(length(&subject.widen(piece.range.clone()))).await?;
         let reader = &self.job.reader;
-        let (flights, claims) = reader.flights.board(subject, piece.range.clone(), &Urgency::new(Priority::Background));
+        let (flights, claims) =
+            reader.flights.board(subject, piece.range.clone(), &Urgency::new(Priority::Background));
         let is_readahead = self.job.purpose == Purpose::RestOfFile;
         let counter = if is_readahead { &figures::READAHEAD_BYTES } else { &figures::PREFETCH_BYTES };
         counter.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
@@ -266,7 +287,9 @@ impl Job {
                 match flight.outcome().await {
                     // The flight may be someone else's, whose offer counted for less.
                     Outcome::Arrived(bytes) => {
-                        if !flight.kept().await && !self.reader.offer(&flight, bytes, self.purpose.fill()).await {
+                        if !flight.kept().await
+                            && !self.reader.offer(&flight, bytes, self.purpose.fill()).await
+                        {
                             return Err(PrefetchError::NotKept(flight.subject.target.object.key.clone()));
                         }
                     }
@@ -278,7 +301,8 @@ impl Job {
                 }
             }
             let bytes = length(&piece.range);
-            *self.progress.lock() += PrefetchProgress { bytes_done: bytes, bytes_fetched: bytes, ..Default::default() };
+            *self.progress.lock() +=
+                PrefetchProgress { bytes_done: bytes, bytes_fetched: bytes, ..Default::default() };
             landed.push(piece.file);
         }
         drop(slot);
@@ -300,7 +324,9 @@ impl Job {
     }
 
     async fn let_go(&self, file: Arc<Wanted>) -> Result<(), PrefetchError> {
-        let Some(file) = Arc::into_inner(file).filter(|file| !file.has_failed.load(Relaxed)) else { return Ok(()) };
+        let Some(file) = Arc::into_inner(file).filter(|file| !file.has_failed.load(Relaxed)) else {
+            return Ok(());
+        };
         let (reader, subject) = (&self.reader, &file.subject);
         let Purpose::Requested { pin, .. } = self.purpose else { return Ok(()) };
         if subject.is_deferred()

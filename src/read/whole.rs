@@ -48,7 +48,10 @@ impl Reader {
         }
     }
 
-    pub(super) async fn check_whole(self: &Arc<Self>, file: &Arc<LargeFile>) -> Result<Arc<Subject>, ReadError> {
+    pub(super) async fn check_whole(
+        self: &Arc<Self>,
+        file: &Arc<LargeFile>,
+    ) -> Result<Arc<Subject>, ReadError> {
         let verdict = self.start_check(file);
         self.closing.run_until_cancelled(verdict.wait()).await.ok_or(ReadError::Closed)?.clone()
     }
@@ -83,7 +86,8 @@ impl Reader {
             || self.cache.missing(&subject.entry, 0..subject.size()).first() != Some(&(0..subject.size()));
         let mut verdict = self.hash_file(&subject, Route::USUAL).await;
         // Under `auto` it is too late for a second try: readers may have had the wrong bytes.
-        if matches!(verdict, Err(ReadError::Corrupt { .. })) && self.verify == Verify::Require && may_be_stale {
+        if matches!(verdict, Err(ReadError::Corrupt { .. })) && self.verify == Verify::Require && may_be_stale
+        {
             verdict = self.hash_file(&subject, Route::ORIGIN).await;
         }
         if let Err(error @ ReadError::Corrupt { .. }) = &verdict {
@@ -94,7 +98,11 @@ impl Reader {
     }
 
     /// Reads the whole file, and then marks or drops the cached copy.
-    async fn hash_file(self: &Arc<Self>, subject: &Arc<Subject>, route: Route) -> Result<Arc<Subject>, ReadError> {
+    async fn hash_file(
+        self: &Arc<Self>,
+        subject: &Arc<Subject>,
+        route: Route,
+    ) -> Result<Arc<Subject>, ReadError> {
         let (entry, size) = (subject.entry, subject.size());
         let is_strict = self.verify == Verify::Require;
         let mut hasher = if is_strict { FileHasher::new(size) } else { FileHasher::whole_only() };
@@ -114,7 +122,8 @@ impl Reader {
 
         self.flights.settle(subject).await;
         let cache = self.cache.clone();
-        blocking(move || if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) }).await?;
+        blocking(move || if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) })
+            .await?;
         if !is_right {
             return Err(subject.mismatch());
         }

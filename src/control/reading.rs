@@ -1,0 +1,84 @@
+//! The calls behind `prefetch` and `evict`.
+
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::{Call, Host, Place, Reporter};
+use crate::read::{EvictRequest, Evicted, PrefetchPlan, PrefetchProgress, PrefetchRequest, Reader, Shard};
+
+/// Files and directories in one mount.
+#[derive(Serialize, Deserialize)]
+pub struct Selection {
+    pub mount: usize,
+    pub paths: Vec<String>,
+}
+
+impl Selection {
+    fn reader<'a>(&self, host: &'a Host) -> anyhow::Result<&'a std::sync::Arc<Reader>> {
+        Ok(host.fs(&Place { mount: self.mount, path: String::new() })?.reader())
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Prefetch {
+    pub selections: Vec<Selection>,
+    pub pin: bool,
+    pub shard: Option<Shard>,
+    /// Answer as soon as the work has started.
+    pub background: bool,
+}
+
+impl Call for Prefetch {
+    const NAME: &str = "prefetch";
+    type Progress = PrefetchProgress;
+    type Reply = PrefetchProgress;
+
+    async fn answer(
+        self,
+        host: &Host,
+        progress: &Reporter<PrefetchProgress>,
+    ) -> anyhow::Result<PrefetchProgress> {
+        let mut plans = Vec::new();
+        for selection in self.selections {
+            let reader = selection.reader(host)?;
+            let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
+            plans.push(reader.plan_prefetch(request).await?);
+        }
+        PrefetchPlan::ensure_room(&plans)?;
+        let jobs: Vec<_> = plans.into_iter().map(PrefetchPlan::start).collect();
+        let total = || {
+            let mut total = PrefetchProgress::default();
+            jobs.iter().for_each(|job| total += job.progress());
+            total
+        };
+        if !self.background {
+            progress.during(try_join_all(jobs.iter().map(|job| job.finished())), total).await?;
+        }
+        let reply = total();
+        jobs.into_iter().for_each(|job| job.detach());
+        Ok(reply)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Evict {
+    pub selections: Vec<Selection>,
+    pub unpin: bool,
+}
+
+impl Call for Evict {
+    const NAME: &str = "evict";
+    type Progress = ();
+    type Reply = Evicted;
+
+    async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<Evicted> {
+        let mut total = Evicted::default();
+        for selection in self.selections {
+            let reader = selection.reader(host)?;
+            total += reader.evict(EvictRequest { paths: selection.paths, unpin: self.unpin }).await?;
+        }
+        Ok(total)
+    }
+}
