@@ -3,6 +3,8 @@
 //! Exit codes: 0 done, 1 failed, 2 usage.
 
 mod batch;
+mod bench;
+mod demo;
 mod doctor;
 mod evict;
 mod generate;
@@ -60,6 +62,8 @@ enum Command {
     /// Upload what a dead mount left in its spool
     Recover(recover::Args),
     Doctor(doctor::Args),
+    Bench(bench::Args),
+    Demo(demo::Args),
     #[command(hide = true)]
     Generate(generate::Args),
     /// What `mount` leaves running. Its argument only labels it in `ps`.
@@ -86,6 +90,8 @@ impl Command {
             Self::Verify(args) => verify::run(args),
             Self::Recover(args) => recover::run(args),
             Self::Doctor(args) => doctor::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),
             Self::Daemon { .. } => mount::run_daemon(),
         }

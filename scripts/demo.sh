@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Builds warmfs and runs a whole job against its embedded S3 store. Arguments go to `warmfs demo`.
+
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+need_toolchain
+exec cargo run --locked --release --bin warmfs -- demo "$@"
