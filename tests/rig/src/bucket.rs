@@ -9,7 +9,7 @@ use aws_sdk_s3::config::{
     BehaviorVersion, Credentials, Region, RequestChecksumCalculation, ResponseChecksumValidation,
     StalledStreamProtectionConfig,
 };
-use aws_sdk_s3::error::DisplayErrorContext;
+use aws_sdk_s3::error::{DisplayErrorContext, SdkError};
 use aws_sdk_s3::types::{BucketVersioningStatus, VersioningConfiguration};
 use futures_util::{StreamExt, stream};
 use tokio::runtime::Runtime;
@@ -138,25 +138,13 @@ impl Bucket {
     /// `None` if there is no such object.
     #[track_caller]
     pub fn try_get(&self, key: &str) -> Option<Vec<u8>> {
-        let reply = self.call(async {
-            match self.client.get_object().bucket(&self.name).key(key).send().await {
-                Err(error) if error.raw_response().is_some_and(|raw| raw.status().as_u16() == 404) => {
-                    Ok(None)
-                }
-                reply => reply.map(Some),
-            }
-        })?;
+        let reply = self.call(unless_missing(self.client.get_object().bucket(&self.name).key(key).send()))?;
         Some(self.call(reply.body.collect()).to_vec())
     }
 
     #[track_caller]
     pub fn exists(&self, key: &str) -> bool {
-        self.call(async {
-            match self.client.head_object().bucket(&self.name).key(key).send().await {
-                Err(error) if error.as_service_error().is_some_and(|error| error.is_not_found()) => Ok(false),
-                reply => reply.map(|_| true),
-            }
-        })
+        self.call(unless_missing(self.client.head_object().bucket(&self.name).key(key).send())).is_some()
     }
 
     /// The keys that start with `prefix`, sorted.
@@ -208,7 +196,15 @@ impl Bucket {
     pub fn open_uploads(&self) -> Vec<OpenUpload> {
         let reply = self.call(self.client.list_multipart_uploads().bucket(&self.name).send());
         let uploads = reply.uploads.unwrap_or_default().into_iter();
-        uploads.filter_map(|upload| Some(OpenUpload { key: upload.key?, id: upload.upload_id? })).collect()
+        let uploads =
+            uploads.filter_map(|upload| Some(OpenUpload { key: upload.key?, id: upload.upload_id? }));
+        // MinIO lists the uploads of all its buckets.
+        uploads.filter(|upload| self.has_upload(upload)).collect()
+    }
+
+    fn has_upload(&self, upload: &OpenUpload) -> bool {
+        let request = self.client.list_parts().bucket(&self.name).key(&upload.key).upload_id(&upload.id);
+        self.call(unless_missing(request.send())).is_some()
     }
 
     #[track_caller]
@@ -223,5 +219,15 @@ impl Bucket {
             }
             Ok::<_, E>(())
         });
+    }
+}
+
+/// Turns a 404 into `None`.
+async fn unless_missing<T, E>(
+    request: impl Future<Output = Result<T, SdkError<E>>>,
+) -> Result<Option<T>, SdkError<E>> {
+    match request.await {
+        Err(error) if error.raw_response().is_some_and(|raw| raw.status().as_u16() == 404) => Ok(None),
+        reply => reply.map(Some),
     }
 }

@@ -138,3 +138,11 @@ fn an_ignored_condition_lets_a_put_through() {
     distant.call(request.body(b"new".to_vec().into()).send());
     assert_eq!(direct.get("a"), b"new");
 }
+
+#[test]
+fn open_uploads_are_those_of_one_bucket() {
+    let (ours, theirs) = (Bucket::fresh(), Bucket::fresh());
+    theirs.start_upload("a");
+    let upload = ours.start_upload("a");
+    assert_eq!(ours.open_uploads(), [upload]);
+}
