@@ -1,0 +1,232 @@
+//! What every group uses: the store, fresh machines, turns and the clock.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rig::{Bucket, Link, Mount, Output, Process, Rig, Server};
+
+use crate::Args;
+use crate::peers::Peer;
+use crate::row::{LOCAL, WARMFS};
+use crate::sheet::Sheet;
+
+const BUCKET: &str = "bench";
+/// Where everything that a run writes goes.
+const OUTPUT: &str = "out";
+
+pub const LOOPBACK: Link =
+    Link { latency_ms: 0, connection_down: 0, connection_up: 0, total_down: 0, total_up: 0 };
+/// The store of most rows.
+pub const DISTANT: Link =
+    Link { latency_ms: 20, connection_down: 80_000_000, connection_up: 80_000_000, ..LOOPBACK };
+
+/// Whose turn it is to be measured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Turn {
+    Warmfs,
+    S5cmd,
+    Peer(Peer),
+}
+
+pub struct Bench {
+    pub args: Args,
+    pub sheet: Sheet,
+    pub bucket: Bucket,
+    /// Outlives the run.
+    pub dir: PathBuf,
+    pub peers: Vec<Peer>,
+    server: Server,
+    outputs: Cell<usize>,
+}
+
+/// The seconds that `work` takes, and its result. Earlier writes reach the disk first.
+pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
+    nix::unistd::sync();
+    let start = Instant::now();
+    let result = work();
+    (start.elapsed().as_secs_f64(), result)
+}
+
+/// Runs a command that may take minutes, and must succeed.
+pub fn finish(command: Command) -> Output {
+    Process::spawn(command).wait_within(Duration::from_secs(3600)).ok()
+}
+
+/// Returns when the store has been left alone for a moment.
+pub fn settle(machine: &Rig) {
+    let mut requests = None;
+    while requests.replace(machine.proxy.total()) != requests || machine.proxy.in_flight() > 0 {
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// Empties the page, dentry and inode caches of the whole machine.
+pub fn drop_kernel_caches() {
+    nix::unistd::sync();
+    std::fs::write("/proc/sys/vm/drop_caches", "3").expect("dropping the kernel's caches, which needs root");
+}
+
+/// Runs s5cmd through a machine's proxy.
+pub fn s5cmd(machine: &Rig, from: &str, to: &str) {
+    let mut command = machine.program("s5cmd");
+    command.args(["--endpoint-url", &machine.proxy.url(), "--log", "error"]);
+    command.args(["cp", "--concurrency", "16", "--part-size", "16", from, to]);
+    finish(command);
+}
+
+/// Removing outputs while the server is down is far quicker than one DELETE for each.
+fn remove_outputs(dir: &Path) {
+    for path in [format!("{BUCKET}/{OUTPUT}"), ".minio.sys/multipart".to_owned()] {
+        let _ = std::fs::remove_dir_all(dir.join("store/data").join(path));
+    }
+}
+
+impl Bench {
+    pub fn start(dir: PathBuf, peers: Vec<Peer>, args: Args) -> Self {
+        remove_outputs(&dir);
+        std::fs::create_dir_all(dir.join("store")).expect("the store's directory");
+        let server = Server::start("minio", &dir.join("store"));
+        let bucket = Bucket::named(&server.endpoint, BUCKET);
+        Self { args, sheet: Sheet::default(), bucket, dir, peers, server, outputs: Cell::new(0) }
+    }
+
+    /// The machine and settings, for the head of the table.
+    pub fn describe(&self) -> String {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let field = |path, name| {
+            let value = |line: &str| Some(line.strip_prefix(name)?.split_once(':')?.1.trim().to_owned());
+            read(path).lines().find_map(value).unwrap_or_default()
+        };
+        let Args { rounds, peer_rounds, shrink, options, .. } = &self.args;
+        let mut facts = vec![
+            format!("{} cores", std::thread::available_parallelism().map_or(1, usize::from)),
+            field("/proc/cpuinfo", "model name"),
+            format!("{} of memory", field("/proc/meminfo", "MemTotal")),
+            format!("Linux {}", read("/proc/sys/kernel/osrelease").trim()),
+            format!("rounds: {rounds}"),
+        ];
+        facts.extend(peer_rounds.map(|rounds| format!("peers' rounds: {rounds}")));
+        facts.extend((*shrink > 1).then(|| format!("counts and sizes divided by {shrink}")));
+        facts.extend((!options.is_empty()).then(|| format!("options: `{options}`")));
+        facts.join(", ") + "."
+    }
+
+    /// A count or size under `--shrink`.
+    pub fn scaled(&self, full: usize) -> usize {
+        full / usize::from(self.args.shrink)
+    }
+
+    /// Whether any of these rows is to be run.
+    pub fn wants(&self, names: &[&str]) -> bool {
+        let row = |name| crate::groups::ALL.iter().flat_map(|group| group.rows).find(|row| row.name == name);
+        names.iter().any(|&name| self.args.picks(row(name).expect("a row's name")))
+    }
+
+    /// `columns` once for each round, each round starting one further on.
+    pub fn rounds<T: Copy>(&self, columns: &[T]) -> Vec<(u16, T)> {
+        let round =
+            |round| columns.iter().cycle().skip(round as usize).take(columns.len()).map(move |&c| (round, c));
+        (0..self.args.rounds).flat_map(round).collect()
+    }
+
+    /// The turns of warmfs, s5cmd and the peers, less those that the arguments leave out.
+    pub fn turns(&self) -> Vec<Turn> {
+        let mut columns = vec![Turn::Warmfs];
+        columns.extend((!self.args.skips("s5cmd")).then_some(Turn::S5cmd));
+        columns.extend(self.peers.iter().copied().map(Turn::Peer));
+        let peer_rounds = self.args.peer_rounds.unwrap_or(u16::MAX);
+        let turns = self.rounds(&columns).into_iter();
+        turns
+            .filter(|&(round, turn)| round < peer_rounds || !matches!(turn, Turn::Peer(_)))
+            .map(|(_, turn)| turn)
+            .collect()
+    }
+
+    /// A machine with empty caches, behind `link`.
+    pub fn machine(&self, link: Link) -> Rig {
+        let machine = self.unhedged_machine(link);
+        machine.allow_hedging();
+        machine
+    }
+
+    pub fn unhedged_machine(&self, link: Link) -> Rig {
+        let machine = Rig::new(&self.args.warmfs, self.bucket.clone());
+        machine.proxy.stop_logging();
+        machine.proxy.set_link(link);
+        machine
+    }
+
+    pub fn mount(&self, machine: &Rig, prefix: &str, options: &str) -> Mount {
+        self.mount_source(machine, [machine.url(prefix)], options)
+    }
+
+    /// The layout of a training job, once it is idle: `small` at `data/`, `large` at `model/`, and a new,
+    /// writable prefix at `out/`. Also gives that prefix.
+    pub fn mount_job(&self, machine: &Rig, options: &str) -> (Mount, String) {
+        let output = self.new_output();
+        let dirs = [
+            format!("--dir=data={}", machine.url(self.small().name)),
+            format!("--dir=model={}", machine.url(self.large().name)),
+            format!("--dir=out={},rw", machine.url(&output)),
+        ];
+        let mount = self.mount_source(machine, dirs, options);
+        settle(machine);
+        (mount, output)
+    }
+
+    fn mount_source(
+        &self,
+        machine: &Rig,
+        source: impl IntoIterator<Item: AsRef<OsStr>>,
+        options: &str,
+    ) -> Mount {
+        machine.mount_at(&machine.mount_point(), source, &format!("{options},{}", self.args.options))
+    }
+
+    /// An empty prefix, removed when the run ends.
+    pub fn new_output(&self) -> String {
+        format!("{OUTPUT}/{}", self.outputs.replace(self.outputs.get() + 1))
+    }
+
+    /// Records warmfs's time for a row, and its daemon's memory.
+    pub fn record(&self, row: &str, seconds: f64, mount: &Mount) {
+        self.sheet.add(row, WARMFS, seconds);
+        self.sheet.add_memory(row, mount);
+    }
+
+    /// If the row is wanted, has `load` run on the local disk and on the mount in turns, and take the seconds.
+    /// Warm loads are short, so a round takes several samples, after one that is not counted.
+    pub fn against_local(
+        &self,
+        row: &str,
+        local: &Path,
+        mount: &Mount,
+        dir: &str,
+        load: impl Fn(&Path) -> f64,
+    ) {
+        const SAMPLES: usize = 3;
+        if !self.wants(&[row]) {
+            return;
+        }
+        let columns = [(LOCAL, local), (WARMFS, &mount.join(dir))];
+        for sample in 0..=SAMPLES {
+            for (column, dir) in columns {
+                let seconds = load(dir);
+                if sample > 0 {
+                    self.sheet.add(row, column, seconds);
+                }
+            }
+        }
+        self.sheet.add_memory(row, mount);
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        self.server.process.kill();
+        remove_outputs(&self.dir);
+    }
+}

@@ -1,0 +1,109 @@
+//! Five million objects, which exist only as a listing or a manifest.
+
+use std::fmt::Write;
+
+use rig::{Action, Kind, Reply};
+use serde_json::json;
+
+use super::Group;
+use crate::bench::{Bench, DISTANT, LOOPBACK, settle, timed};
+use crate::datasets::small_file;
+use crate::loads;
+use crate::row::Row;
+use crate::row::Target::{AtMost, Time};
+
+const OBJECTS: usize = 5_000_000;
+const PER_DIR: usize = 1000;
+const INDEX_BYTES: &str = "bytes an object";
+const HEAP: &str = "MiB of heap";
+const REQUESTS: &str = "requests";
+const FEW_FILES: &str = "5,000 files";
+
+pub const LISTED: Group = Group {
+    rows: &[Row::main(
+        "index-size",
+        "The index of 5 million objects, after `find` and stat over all",
+        &[AtMost(100.0, INDEX_BYTES), AtMost(200.0, HEAP)],
+    )],
+    run: listed,
+};
+
+pub const REVISION: Group = Group {
+    rows: &[Row::main(
+        "index-remount",
+        "Second mount of a revision of 5 million files",
+        &[Time(2.0, &[FEW_FILES]), AtMost(2.0, REQUESTS)],
+    )],
+    run: revision,
+};
+
+/// Sizes don't vary between rounds as times do, so this runs once.
+fn listed(bench: &Bench) {
+    let (count, machine) = (bench.scaled(OBJECTS), bench.machine(LOOPBACK));
+    machine.proxy.rule(move |request| match request.kind {
+        Kind::List => Reply::listing(request, count, |index| {
+            let (path, size) = small_file(index, PER_DIR);
+            (format!("listed/{path}"), size as u64)
+        })
+        .into(),
+        _ => Action::Pass,
+    });
+    let mount = bench.mount(&machine, "listed", "");
+    let bytes = (0..count).map(|index| small_file(index, PER_DIR).1).sum();
+    assert_eq!(loads::find_and_stat(mount.path()), (count, bytes));
+    let index_bytes = mount.status()["mounts"][0]["index"]["index_bytes"].as_f64().expect("the index's size");
+    bench.sheet.add("index-size", INDEX_BYTES, index_bytes / count as f64);
+    let memory = bench.sheet.add_memory("index-size", &mount);
+    bench.sheet.add("index-size", HEAP, memory.heap as f64);
+}
+
+/// Stores the manifest that `publish` would write for `count` files.
+fn store_manifest(bench: &Bench, prefix: &str, count: usize) {
+    const PER_PART: usize = 100_000;
+    let (mut random, mut parts) = (fastrand::Rng::with_seed(1), Vec::new());
+    for first in (0..count).step_by(PER_PART) {
+        let mut lines = String::new();
+        for (path, size) in (first..count.min(first + PER_PART)).map(|index| small_file(index, PER_DIR)) {
+            let [high, low, etag] = [(); 3].map(|()| random.u128(..));
+            let hashes = format!(r#""sha256":"{high:032x}{low:032x}","etag":"{etag:032x}""#);
+            let _ = writeln!(lines, r#"{{"path":"{path}","size":{size},{hashes}}}"#);
+        }
+        let part = zstd::bulk::compress(lines.as_bytes(), 1).expect("a compressed part");
+        let sha256 = rig::sha256(&part);
+        parts.push(json!({"sha256": sha256, "size": part.len()}));
+        bench.bucket.put(&format!("{prefix}/.warmfs/parts/{sha256}.jsonl.zst"), part);
+    }
+    let head =
+        json!({"format": 1, "status": "complete", "file_count": count, "sorted": true, "parts": parts});
+    bench.bucket.put(&format!("{prefix}/_SUCCESS.json"), head.to_string());
+}
+
+fn revision(bench: &Bench) {
+    let machine = bench.machine(DISTANT);
+    let revisions = [("manifest-many", bench.scaled(OBJECTS)), ("manifest-few", bench.scaled(5000))];
+    // A mount is of no use until its last file can be found.
+    let mount_and_stat = |prefix, count: usize| {
+        let (mount, (path, size)) = (bench.mount(&machine, prefix, ""), small_file(count - 1, PER_DIR));
+        assert_eq!(mount.join(path).metadata().expect("the last file").len(), size as u64);
+        mount
+    };
+    for (prefix, count) in revisions {
+        bench.once(prefix, || store_manifest(bench, prefix, count));
+        let mount = mount_and_stat(prefix, count);
+        settle(&machine);
+        bench.sheet.add_memory("index-remount", &mount);
+        mount.unmount();
+    }
+    for (_, (prefix, count)) in bench.rounds(&revisions) {
+        machine.proxy.reset();
+        let (seconds, mount) = timed(|| mount_and_stat(prefix, count));
+        if prefix == revisions[0].0 {
+            settle(&machine);
+            bench.record("index-remount", seconds, &mount);
+            bench.sheet.add("index-remount", REQUESTS, machine.proxy.total() as f64);
+        } else {
+            bench.sheet.add("index-remount", FEW_FILES, seconds);
+        }
+        mount.unmount();
+    }
+}

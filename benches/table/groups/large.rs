@@ -1,0 +1,88 @@
+//! Reading one large file.
+
+use std::path::Path;
+
+use super::{Group, cold};
+use crate::bench::{Bench, DISTANT, Turn, drop_kernel_caches, timed};
+use crate::datasets::Dataset;
+use crate::loads;
+use crate::row::Target::{Beside, Speed};
+use crate::row::{LOCAL, PEERS, Row, S5CMD};
+
+pub const READS: Group = Group {
+    rows: &[
+        Row::main("large-warm", "1 GiB file, sequential, warm", &[Speed(0.9, &[LOCAL]), Beside(PEERS)]),
+        Row::main("large-mmap", "The same by mmap", &[Speed(0.9, &[LOCAL]), Beside(PEERS)]),
+        Row::main(
+            "large-random",
+            "The same, 50,000 random reads of 4 KiB",
+            &[Speed(0.7, &[LOCAL]), Beside(PEERS)],
+        ),
+        Row::main(
+            "large-dropped",
+            "The same, sequential, kernel caches dropped",
+            &[Speed(0.9, &[LOCAL]), Beside(PEERS)],
+        ),
+        Row::main("large-cold", "The same, sequential, cold", &[Speed(0.9, &[S5CMD]), Speed(1.0, PEERS)]),
+        Row::extra(
+            "plain-large",
+            "1 GiB file, sequential, warm, without passthrough",
+            &[Speed(0.7, &[LOCAL])],
+        ),
+    ],
+    run: reads,
+};
+
+const WARM_ROWS: [&str; 4] = ["large-warm", "large-mmap", "large-random", "large-dropped"];
+
+fn time_warm_row(bench: &Bench, row: &str, dataset: &Dataset, dir: &Path) -> f64 {
+    let (path, size) = (dir.join(&dataset.files[0].0), dataset.bytes());
+    match row {
+        "large-mmap" => timed(|| assert_eq!(loads::touch_pages(&path), size)).0,
+        "large-random" => timed(|| loads::read_scattered(&path, size, bench.scaled(50_000))).0,
+        "large-dropped" => {
+            drop_kernel_caches();
+            dataset.time_pass(dir)
+        }
+        _ => dataset.time_pass(dir),
+    }
+}
+
+fn reads(bench: &Bench) {
+    let dataset = bench.large();
+    for turn in bench.turns() {
+        let machine = bench.machine(DISTANT);
+        match turn {
+            Turn::Warmfs => {
+                let (seconds, mount) = cold::warmfs(bench, &machine, &dataset, "");
+                bench.record("large-cold", seconds, &mount);
+                mount.unmount();
+                if bench.wants(&WARM_ROWS) {
+                    let (job, _) = bench.mount_job(&machine, "");
+                    for row in WARM_ROWS {
+                        let load = |dir: &Path| time_warm_row(bench, row, &dataset, dir);
+                        bench.against_local(row, &dataset.local, &job, "model", load);
+                    }
+                    job.unmount();
+                }
+                if bench.wants(&["plain-large"]) {
+                    let mount = bench.mount(&machine, dataset.name, "fast_path=no_open");
+                    bench.against_local("plain-large", &dataset.local, &mount, "", |dir| {
+                        dataset.time_pass(dir)
+                    });
+                }
+            }
+            Turn::S5cmd if bench.wants(&["large-cold"]) => {
+                bench.sheet.add("large-cold", S5CMD, cold::download(bench, &dataset));
+            }
+            Turn::Peer(peer) if bench.wants(&["large-cold"]) || bench.wants(&WARM_ROWS) => {
+                let (seconds, mount) = cold::peer(bench, &machine, &dataset, peer);
+                bench.sheet.add("large-cold", peer.name(), seconds);
+                for row in WARM_ROWS.into_iter().filter(|row| bench.wants(&[row])) {
+                    bench.sheet.add(row, peer.name(), time_warm_row(bench, row, &dataset, &mount.path));
+                }
+            }
+            _ => {}
+        }
+    }
+}

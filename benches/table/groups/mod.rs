@@ -1,0 +1,44 @@
+//! The rows of the table, and the code that measures them.
+
+mod cold;
+mod eviction;
+mod fleet;
+mod formats;
+mod index;
+mod large;
+mod scale;
+mod small;
+mod stragglers;
+mod writes;
+
+use crate::bench::Bench;
+use crate::row::Row;
+
+/// Rows that share their set-up. `run` measures those that are wanted.
+pub struct Group {
+    pub rows: &'static [Row],
+    pub run: fn(&Bench),
+}
+
+pub const ALL: &[Group] = &[
+    small::FIND,
+    small::EPOCHS,
+    large::READS,
+    writes::CLOSE,
+    index::LISTED,
+    writes::STALL,
+    writes::LARGE_UPLOAD,
+    writes::SMALL_UPLOADS,
+    index::REVISION,
+    fleet::SHARING,
+    fleet::TIER_DOWN,
+    fleet::THROTTLED,
+    small::MIXED,
+    eviction::EPOCHS,
+    formats::SAFETENSORS,
+    formats::PARQUET,
+    formats::WEBDATASET,
+    stragglers::HEDGING,
+    scale::FILES,
+    scale::BYTES,
+];

@@ -1,0 +1,161 @@
+//! Many small files.
+
+use std::path::Path;
+
+use super::{Group, cold};
+use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, settle, timed};
+use crate::datasets::Dataset;
+use crate::loads;
+use crate::peers::{Job, Peer};
+use crate::row::Target::{Beside, Speed};
+use crate::row::{LOCAL, PEERS, Row, S5CMD};
+
+pub const FIND: Group = Group {
+    rows: &[Row::main("small-find", "`find` and stat over 20,000 files, cold", &[Speed(2.0, PEERS)])],
+    run: find,
+};
+
+pub const EPOCHS: Group = Group {
+    rows: &[
+        Row::main(
+            "small-warm",
+            "20,000 files of 4-12 KB, shuffled, warm",
+            &[Speed(0.9, &[LOCAL]), Speed(15.0, PEERS)],
+        ),
+        Row::main("small-dropped", "The same, kernel caches dropped", &[Speed(1.0, &[LOCAL]), Beside(PEERS)]),
+        Row::main("small-cold", "The same, cold", &[Speed(0.8, &[S5CMD]), Speed(2.5, PEERS)]),
+        Row::main(
+            "small-packed",
+            "The same, cold, from a packed revision",
+            &[Speed(6.0, &[S5CMD]), Speed(20.0, PEERS)],
+        ),
+        Row::main("small-prefetch", "`prefetch` of the same, not packed", &[Speed(0.9, &[S5CMD])]),
+        Row::extra("plain-small", "20,000 small files, warm, without passthrough", &[Speed(0.9, &[LOCAL])]),
+    ],
+    run: epochs,
+};
+
+pub const MIXED: Group = Group {
+    rows: &[Row::extra(
+        "mixed-warm",
+        "A revision of 20,000 small files and ten of 100 MiB, warm",
+        &[Speed(0.75, &[LOCAL])],
+    )],
+    run: mixed,
+};
+
+fn find(bench: &Bench) {
+    let dataset = bench.small();
+    let walk = |dir: &Path| assert_eq!(loads::find_and_stat(dir), (dataset.files.len(), dataset.bytes()));
+    for turn in bench.turns() {
+        let machine = bench.machine(DISTANT);
+        match turn {
+            Turn::Warmfs => {
+                let (seconds, mount) = timed(|| {
+                    let mount = bench.mount(&machine, dataset.name, "");
+                    walk(mount.path());
+                    mount
+                });
+                bench.record("small-find", seconds, &mount);
+            }
+            Turn::Peer(peer) => {
+                peer.prepare(bench, Job::Read(&dataset));
+                let (seconds, _mount) = timed(|| {
+                    let mount = peer.mount(bench, &machine, Job::Read(&dataset));
+                    walk(&mount.path);
+                    mount
+                });
+                bench.sheet.add("small-find", peer.name(), seconds);
+            }
+            Turn::S5cmd => {}
+        }
+    }
+}
+
+fn epochs(bench: &Bench) {
+    let dataset = bench.small();
+    for turn in bench.turns() {
+        match turn {
+            Turn::Warmfs => {
+                if bench.wants(&["small-cold", "small-warm", "small-dropped", "plain-small"]) {
+                    warmfs_epochs(bench, &dataset);
+                }
+                if bench.wants(&["small-packed"]) {
+                    let (seconds, mount) = cold::warmfs(bench, &bench.machine(DISTANT), &bench.packed(), "");
+                    bench.record("small-packed", seconds, &mount);
+                }
+                if bench.wants(&["small-prefetch"]) {
+                    prefetch(bench, &dataset);
+                }
+            }
+            Turn::S5cmd => {
+                let rows = ["small-cold", "small-packed", "small-prefetch"];
+                if bench.wants(&rows) {
+                    bench.sheet.add_to_each(&rows, S5CMD, cold::download(bench, &dataset));
+                }
+            }
+            Turn::Peer(peer) => {
+                if bench.wants(&["small-cold", "small-packed", "small-warm", "small-dropped"]) {
+                    peer_epochs(bench, &dataset, peer);
+                }
+            }
+        }
+    }
+}
+
+fn time_dropped_pass(dataset: &Dataset, dir: &Path) -> f64 {
+    drop_kernel_caches();
+    dataset.time_pass(dir)
+}
+
+fn warmfs_epochs(bench: &Bench, dataset: &Dataset) {
+    let machine = bench.machine(DISTANT);
+    let (seconds, mount) = cold::warmfs(bench, &machine, dataset, "");
+    bench.record("small-cold", seconds, &mount);
+    mount.unmount();
+    if bench.wants(&["small-warm", "small-dropped"]) {
+        let (job, _) = bench.mount_job(&machine, "");
+        bench.against_local("small-warm", &dataset.local, &job, "data", |dir| dataset.time_pass(dir));
+        bench.against_local("small-dropped", &dataset.local, &job, "data", |dir| {
+            time_dropped_pass(dataset, dir)
+        });
+        job.unmount();
+    }
+    if bench.wants(&["plain-small"]) {
+        let mount = bench.mount(&machine, dataset.name, "fast_path=no_open");
+        bench.against_local("plain-small", &dataset.local, &mount, "", |dir| dataset.time_pass(dir));
+    }
+}
+
+fn peer_epochs(bench: &Bench, dataset: &Dataset, peer: Peer) {
+    let machine = bench.machine(DISTANT);
+    let (seconds, mount) = cold::peer(bench, &machine, dataset, peer);
+    bench.sheet.add_to_each(&["small-cold", "small-packed"], peer.name(), seconds);
+    if bench.wants(&["small-warm"]) {
+        bench.sheet.add("small-warm", peer.name(), dataset.time_pass(&mount.path));
+    }
+    if bench.wants(&["small-dropped"]) {
+        bench.sheet.add("small-dropped", peer.name(), time_dropped_pass(dataset, &mount.path));
+    }
+}
+
+fn prefetch(bench: &Bench, dataset: &Dataset) {
+    let machine = bench.machine(DISTANT);
+    let (seconds, mount) = timed(|| {
+        let mount = bench.mount(&machine, dataset.name, "");
+        finish(machine.command(["prefetch", &mount.arg("")]));
+        mount
+    });
+    assert!(machine.proxy.bytes_down() >= dataset.bytes() as u64, "prefetch left files out");
+    bench.record("small-prefetch", seconds, &mount);
+}
+
+fn mixed(bench: &Bench) {
+    let (dataset, machine) = (bench.mixed(), bench.machine(LOOPBACK));
+    let mount = bench.mount(&machine, dataset.name, "");
+    dataset.time_pass(mount.path());
+    settle(&machine);
+    for _ in 0..bench.args.rounds {
+        bench.against_local("mixed-warm", &dataset.local, &mount, "", |dir| dataset.time_pass(dir));
+    }
+}

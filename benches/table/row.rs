@@ -1,0 +1,112 @@
+//! Rows, their targets, and how they print.
+
+use crate::peers::Peer;
+use crate::sheet::Sheet;
+
+pub const HEADER: &str = "| Row | Work | warmfs | Against | Ratio | Target | Result | Peak / heap, MiB |\n\
+                          |---|---|---|---|---|---|---|---|";
+
+pub const WARMFS: &str = "warmfs";
+pub const LOCAL: &str = "local";
+pub const S5CMD: &str = "s5cmd";
+
+/// Columns of which the fastest counts.
+pub type Columns = &'static [&'static str];
+
+pub const PEERS: Columns = &[Peer::Rclone.name(), Peer::Mountpoint.name(), Peer::Juicefs.name()];
+
+pub enum Target {
+    /// warmfs has at least this multiple of the columns' speed.
+    Speed(f64, Columns),
+    /// warmfs takes at most this multiple of the columns' time.
+    Time(f64, Columns),
+    /// The column of this name, which is also its unit, is at most this.
+    AtMost(f64, &'static str),
+    /// No target; the columns are shown if they were measured.
+    Beside(Columns),
+}
+
+pub struct Row {
+    pub name: &'static str,
+    pub work: &'static str,
+    pub targets: &'static [Target],
+    is_extra: bool,
+}
+
+pub fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "**missed**" }
+}
+
+/// Three significant digits, or a whole number.
+fn figure(value: f64) -> String {
+    let decimals = if value.fract() == 0.0 { 0.0 } else { (2.0 - value.log10().floor()).clamp(0.0, 6.0) };
+    format!("{value:.*}", decimals as usize)
+}
+
+impl Row {
+    pub const fn main(name: &'static str, work: &'static str, targets: &'static [Target]) -> Self {
+        Self { name, work, targets, is_extra: false }
+    }
+
+    pub const fn extra(name: &'static str, work: &'static str, targets: &'static [Target]) -> Self {
+        Self { name, work, targets, is_extra: true }
+    }
+
+    pub fn set(&self) -> &'static str {
+        if self.is_extra { "extra" } else { "main" }
+    }
+
+    /// One line for each target.
+    pub fn markdown(&self, sheet: &Sheet, failed: bool) -> String {
+        let mut lines = String::new();
+        for [own, against, ratio, goal, result] in
+            self.targets.iter().filter_map(|target| self.cells(target, sheet))
+        {
+            let result = if failed { "**failed**" } else { &result };
+            let middle = format!("{own} | {against} | {ratio} | {goal} | {result}");
+            lines += &if lines.is_empty() {
+                let memory = sheet.memory(self.name).map(|used| format!("{} / {}", used.peak, used.heap));
+                format!("| `{}` | {} | {middle} | {} |\n", self.name, self.work, memory.unwrap_or_default())
+            } else {
+                format!("| | | {middle} | |\n")
+            };
+        }
+        lines
+    }
+
+    fn cells(&self, target: &Target, sheet: &Sheet) -> Option<[String; 5]> {
+        let median = |column| sheet.median(self.name, column);
+        let result = |met: Option<bool>| met.map_or("not run", verdict).to_owned();
+        let columns = match *target {
+            Target::Speed(_, columns) | Target::Time(_, columns) | Target::Beside(columns) => columns,
+            Target::AtMost(most, unit) => {
+                let own = median(unit).map(|value| format!("{} {unit}", figure(value))).unwrap_or_default();
+                let met = median(unit).map(|value| value <= most);
+                return Some([own, String::new(), String::new(), format!("at most {most}"), result(met)]);
+            }
+        };
+        let mut others: Vec<_> =
+            columns.iter().filter_map(|column| Some((median(column)?, column))).collect();
+        others.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let speed = median(WARMFS).zip(others.first()).map(|(own, (best, _))| best / own);
+        let (ratio, goal, result) = match *target {
+            Target::Speed(least, _) => {
+                (speed, format!("at least {least}x"), result(speed.map(|x| x >= least)))
+            }
+            Target::Time(most, _) => {
+                let time = speed.map(f64::recip);
+                (time, format!("at most {most}x the time"), result(time.map(|x| x <= most)))
+            }
+            _ => (Some(speed?), String::new(), String::new()),
+        };
+        let others: Vec<_> =
+            others.iter().map(|(time, column)| format!("{column} {} s", figure(*time))).collect();
+        Some([
+            median(WARMFS).map(|time| format!("{} s", figure(time))).unwrap_or_default(),
+            others.join(", "),
+            ratio.map(|ratio| format!("{}x", figure(ratio))).unwrap_or_default(),
+            goal,
+            result,
+        ])
+    }
+}

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Prints the table in docs/performance.md, after installing what it needs. Run it on an idle machine:
+# some rows drop the kernel's caches.
+#
+#     scripts/bench.sh                            every row
+#     scripts/bench.sh main                       the main rows
+#     scripts/bench.sh 'small-*' --skip peers     --list names the rows, --help the other flags
+#
+# WARMFS_BENCH_DIR keeps the data sets between runs. WARMFS_BENCH_PROFILE=dev tries a debug build.
+
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+table() {
+    cargo_as_root bench --profile "${WARMFS_BENCH_PROFILE:-bench}" --bench table -- \
+        --dir "${WARMFS_BENCH_DIR:-$DEV_HOME/bench}" "$@"
+}
+
+need_toolchain
+if [[ " $* " != *" --list "* && " $* " != *" --help "* ]]; then
+    need_servers
+    need_conda peers rclone s5cmd
+    rows=$(table --list "$@")
+    if grep -qE '^(safetensors|parquet|webdataset) ' <<<"$rows"; then
+        need_python
+        export PYTHON
+    fi
+fi
+table "$@"
