@@ -2,30 +2,52 @@
 //!
 //! `since` asks for an answer from a request begun at or after that instant. With `None` any answer
 //! will do, and one that was given holds until [`Index::refresh`]. A complete revision ignores it.
-#![allow(unused_variables)]
+//! Functions that aren't `async` never wait for the network.
+//!
+//! | Part | Modules |
+//! |---|---|
+//! | What is known | `arena`, `record`, `version`, `listing`, `tree`, `commit`, `builder` |
+//! | Asking the store | `fetch`, `heat`, `source`, `scan`, `plan`, `keyspace`, `walk`, `refresh` |
+//! | Manifests and saved indexes | `open`, `sealed`, `image`, `shelf` |
 
+mod arena;
+mod builder;
+mod commit;
+mod error;
+mod fetch;
 pub mod figures;
+mod heat;
+mod image;
+mod keyspace;
+mod listing;
 mod node;
+mod open;
+mod plan;
+mod record;
+mod refresh;
+mod scan;
+mod sealed;
+mod shelf;
+mod source;
+mod tree;
+mod version;
+mod walk;
 
 use std::sync::Arc;
 use std::time::Instant;
 
+use error::blocking;
+pub use error::{IndexError, Result};
+#[cfg(any(test, fuzzing))]
+pub use image::fuzz;
+pub use listing::Listing;
+use node::is_showable;
 pub use node::{Entry, Kind, NodeId};
+use record::Record;
+use tree::{Stamp, Tree};
+pub use walk::Walk;
 
-use crate::config::{Location, Options};
-use crate::store::{ObjectRef, Store, StoreError};
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum IndexError {
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error("not a directory")]
-    NotADirectory,
-    #[error("{0:?} cannot be a file name")]
-    BadName(String),
-}
-
-pub type Result<T> = std::result::Result<T, IndexError>;
+use crate::store::ObjectRef;
 
 /// The manifest found under the prefix.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -70,142 +92,176 @@ pub struct Placement {
     pub chunks: Option<(u64, Vec<[u8; 32]>)>,
 }
 
-/// One directory's entries, sorted by the bytes of their names. Immutable and cheap to clone.
-#[derive(Clone)]
-pub struct Listing(());
-
-impl Listing {
-    pub fn len(&self) -> usize {
-        todo!()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        todo!()
-    }
-
-    /// `None` only past the end.
-    pub fn get(&self, position: usize) -> Option<(&str, Entry)> {
-        todo!()
-    }
-
-    pub fn find(&self, name: &str) -> Option<Entry> {
-        todo!()
-    }
-
-    /// Listings of one directory with equal ids have the same entries.
-    pub fn id(&self) -> u64 {
-        todo!()
-    }
+pub struct Index {
+    tree: Arc<Tree>,
+    fetcher: fetch::Fetcher,
+    revision: Option<Revision>,
+    is_empty_prefix: bool,
+    refreshing: tokio::sync::Mutex<()>,
+    shelf: shelf::Shelf,
+    saving: open::Saving,
+    saves: tokio_util::task::TaskTracker,
 }
-
-/// The regular files below a directory, depth first in name order. Dropping it ends its scan.
-pub struct Walk(());
-
-impl Walk {
-    pub async fn next(&mut self) -> Result<Option<Entry>> {
-        todo!()
-    }
-}
-
-pub struct Index(());
 
 impl Index {
-    /// Returns once the store has answered a first request; listing goes on in the background.
-    pub async fn open(
-        store: Store,
-        location: &Location,
-        options: &Options,
-        shared: Option<Arc<crate::cache::SharedTier>>,
-    ) -> Result<Arc<Self>> {
-        todo!()
-    }
-
     /// Whether the prefix held no object at all when it was opened.
     pub fn is_empty_prefix(&self) -> bool {
-        todo!()
+        self.is_empty_prefix
     }
 
     pub fn revision(&self) -> Option<&Revision> {
-        todo!()
+        self.revision.as_ref()
+    }
+
+    fn is_sealed(&self) -> bool {
+        self.revision.as_ref().is_some_and(|revision| revision.complete)
+    }
+
+    fn stamp(&self, since: Option<Instant>) -> Option<Stamp> {
+        since.filter(|_| !self.is_sealed()).map(|since| self.tree.stamp(since))
+    }
+
+    fn need(&self, since: Option<Instant>) -> Stamp {
+        self.stamp(since).unwrap_or(Stamp::ANY)
+    }
+
+    fn record(&self, id: NodeId) -> Option<Record<'_>> {
+        self.tree.nodes.contains(id).then(|| self.tree.nodes.get(id))?.ok()
     }
 
     pub fn entry(&self, id: NodeId) -> Option<Entry> {
-        todo!()
+        self.tree.nodes.entry(&self.record(id)?).ok()
     }
 
     /// The root is its own parent.
     pub fn parent(&self, id: NodeId) -> Option<NodeId> {
-        todo!()
+        Some(self.record(id)?.parent.max(NodeId::ROOT))
     }
 
     pub fn name(&self, id: NodeId) -> Option<&str> {
-        todo!()
+        Some(self.record(id)?.name)
     }
 
     pub fn path(&self, id: NodeId) -> Option<String> {
-        todo!()
+        let mut path = self.tree.nodes.key(self.record(id)?.id).ok()?;
+        path.truncate(path.trim_end_matches('/').len());
+        Some(path)
     }
 
     /// The object behind a file or symlink.
     pub fn object(&self, id: NodeId) -> Option<ObjectRef> {
-        todo!()
+        let record = self.record(id).filter(|record| record.kind != Kind::Dir)?;
+        self.tree.nodes.object(&record, &self.fetcher.source.prefix).ok()
     }
 
     /// Empty without a manifest.
     pub fn placement(&self, id: NodeId) -> Placement {
-        todo!()
+        let record = self.record(id).filter(|record| record.kind != Kind::Dir && self.is_sealed());
+        record
+            .and_then(|record| self.tree.nodes.placement(&record, &self.fetcher.source.prefix).ok())
+            .unwrap_or_default()
     }
 
-    /// `None` if the store must be asked; `Some(None)` if there is no such name.
+    /// `None` if [`Index::lookup`] is needed; `Some(None)` if there is no such name.
     pub fn try_lookup(&self, dir: NodeId, name: &str, since: Option<Instant>) -> Option<Option<Entry>> {
-        todo!()
+        self.known(dir, name, self.need(since)).ok()?
+    }
+
+    fn known(&self, dir: NodeId, name: &str, need: Stamp) -> Result<Option<Option<Entry>>> {
+        if is_showable(name) { self.tree.answer(dir, name, need) } else { Ok(Some(None)) }
     }
 
     pub async fn lookup(&self, dir: NodeId, name: &str, since: Option<Instant>) -> Result<Option<Entry>> {
-        todo!()
+        let since = self.stamp(since).map(|since| since.min(self.tree.now()));
+        loop {
+            match self.known(dir, name, since.unwrap_or(Stamp::ANY))? {
+                Some(answer) => return Ok(answer),
+                None => self.fetch(dir, Some(name), since).await?,
+            }
+        }
     }
 
     /// Looks up each part of `path` in turn, without following symlinks.
     pub async fn resolve(&self, path: &str, since: Option<Instant>) -> Result<Option<Entry>> {
-        todo!()
+        let mut found = self.entry(NodeId::ROOT);
+        for name in path.split('/').filter(|name| !name.is_empty()) {
+            let Some(dir) = found.filter(|entry| entry.kind == Kind::Dir) else { return Ok(None) };
+            found = self.lookup(dir.id, name, since).await?;
+        }
+        Ok(found)
     }
 
+    /// `None` if [`Index::list`] is needed.
     pub fn try_list(&self, dir: NodeId, since: Option<Instant>) -> Option<Listing> {
-        todo!()
+        self.tree.fresh_listing(dir, self.need(since)).ok()?.filter(|listing| self.tree.is_sound(listing))
     }
 
     /// A directory that isn't in the store is empty. If the future is dropped, the fetch goes on.
     pub async fn list(&self, dir: NodeId, since: Option<Instant>) -> Result<Listing> {
-        todo!()
+        let since = self.stamp(since).map(|since| since.min(self.tree.now()));
+        loop {
+            match self.tree.fresh_listing(dir, since.unwrap_or(Stamp::ANY))? {
+                Some(listing) if self.tree.is_sound(&listing) => return Ok(listing),
+                Some(listing) => {
+                    let tree = self.tree.clone();
+                    return blocking(move || tree.check(&listing).map(|()| listing)).await;
+                }
+                None => self.fetch(dir, None, since).await?,
+            }
+        }
+    }
+
+    async fn fetch(&self, dir: NodeId, name: Option<&str>, since: Option<Stamp>) -> Result<()> {
+        if !self.is_sealed() {
+            return self.fetcher.fetch(dir, name, since).await;
+        }
+        // Only a directory from `dir_at` lacks a listing here, and the revision has nothing in it.
+        let tree = self.tree.clone();
+        blocking(move || tree.commit(dir, commit::Draft::default(), tree.now(), commit::Policy::Keep)).await
     }
 
     /// The id of any directory path, in the store or not. Sends no request and makes nothing visible.
     pub fn dir_at(&self, path: &str) -> Result<NodeId> {
-        todo!()
+        path.split('/').filter(|name| !name.is_empty()).try_fold(NodeId::ROOT, |parent, name| {
+            if is_showable(name) {
+                self.tree.dir(parent, name)
+            } else {
+                Err(IndexError::BadName(name.into()))
+            }
+        })
     }
 
     /// What isn't listed yet is scanned in parallel, ahead of the walk.
     pub fn files_under(self: &Arc<Self>, dir: NodeId, since: Option<Instant>) -> Walk {
-        todo!()
+        Walk::new(self.clone(), dir, since)
     }
 
     /// Sends no request. Takes time in proportion to the directories below `dir`, except at the root.
     pub fn known_totals(&self, dir: NodeId) -> Totals {
-        todo!()
-    }
-
-    /// Lists again all that is known below `dir`. Returns each name that was added, removed or replaced.
-    pub async fn refresh(&self, dir: NodeId) -> Result<Vec<(NodeId, String)>> {
-        todo!()
+        let (summary, complete) = self.tree.totals_under(dir).unwrap_or_default();
+        Totals { files: summary.files, bytes: summary.bytes, complete }
     }
 
     /// Straight after `open` this covers at least the first page of keys.
     pub fn stats(&self) -> IndexStats {
-        todo!()
-    }
-
-    /// Stops all scans and saves what `index=reuse` needs.
-    pub async fn close(&self) {
-        todo!()
+        let (mut totals, complete) = self.tree.totals_under(NodeId::ROOT).unwrap_or_default();
+        if !complete {
+            totals.add(&self.fetcher.unfinished());
+        }
+        let listing::Summary { files, dirs, hidden, small_files, bytes, small_bytes } = totals;
+        let index_bytes = self.tree.nodes.arena.len();
+        IndexStats {
+            files,
+            bytes,
+            small_files,
+            small_bytes,
+            dirs,
+            hidden_keys: hidden,
+            complete,
+            index_bytes,
+        }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,58 @@
+//! Why the index has no answer. None of these means "no such file".
+
+use crate::config::Location;
+use crate::manifest::ManifestError;
+use crate::store::StoreError;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum IndexError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Manifest(ManifestError),
+    #[error(
+        "{0} is a pending revision: its _SUCCESS.json is not complete. Wait for its publisher or run \
+         it again, or mount what is there with -o allow_pending"
+    )]
+    Pending(Location),
+    #[error("the store's listing of {prefix:?} cannot be trusted: {problem}")]
+    BadListing { prefix: String, problem: &'static str },
+    #[error("the saved index is damaged and has been removed; mount again to rebuild it")]
+    Damaged,
+    #[error("the index cannot grow: {0}")]
+    Full(String),
+    #[error("not a directory")]
+    NotADirectory,
+    #[error("{0:?} cannot be a file name")]
+    BadName(String),
+    #[error("the mount is closing")]
+    Closed,
+}
+
+impl IndexError {
+    /// The failed request behind this error, if there is one.
+    pub fn store_error(&self) -> Option<&StoreError> {
+        match self {
+            Self::Store(cause) => Some(cause),
+            _ => None,
+        }
+    }
+}
+
+impl From<ManifestError> for IndexError {
+    fn from(error: ManifestError) -> Self {
+        match error {
+            ManifestError::Store(cause) => Self::Store(cause),
+            other => Self::Manifest(other),
+        }
+    }
+}
+
+pub type Result<T> = std::result::Result<T, IndexError>;
+
+/// Runs work that may take the tree's edit lock or touch the disk.
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| IndexError::Closed)?
+}

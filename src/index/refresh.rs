@@ -1,0 +1,76 @@
+//! Lists again what is known of a subtree, and nothing else.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::builder::Reach;
+use super::commit::Policy;
+use super::error::{Result, blocking};
+use super::plan::{PAGE_KEYS, Want};
+use super::scan::Scan;
+use super::tree::Stamp;
+use super::{Index, NodeId};
+
+const REQUESTS_AT_ONCE: usize = 16;
+const SPARE_PAGES: u64 = 16;
+
+impl Index {
+    /// Lists again all that is known below `dir`. Returns each name that was added, removed or replaced,
+    /// also by an earlier call that failed.
+    pub async fn refresh(&self, dir: NodeId) -> Result<Vec<(NodeId, String)>> {
+        if self.is_sealed() {
+            return Ok(Vec::new());
+        }
+        let _only = self.refreshing.lock().await;
+        let tree = self.tree.clone();
+        let (now, (known, is_whole)) = blocking(move || {
+            let now = tree.now();
+            {
+                let (_edit, mut state) = (tree.edit.lock(), tree.state.write());
+                // A resting scan holds old pages, and must not finish a directory with them later.
+                state.floor = now;
+                state.changes.get_or_insert_default();
+            }
+            Ok((now, tree.totals_under(dir)?))
+        })
+        .await?;
+        let pages = (known.files + known.dirs) / PAGE_KEYS as u64 * 2 + SPARE_PAGES;
+        if known.dirs > 0 && (is_whole || known.dirs > pages) {
+            self.scan_known(dir, pages).await?;
+        }
+        let mut level = vec![dir];
+        while !level.is_empty() {
+            let renewed = stream::iter(level).map(|dir| self.renew(dir, now));
+            level = renewed.buffer_unordered(REQUESTS_AT_ONCE).try_concat().await?;
+        }
+        let mut changes = self.tree.state.write().changes.take().unwrap_or_default();
+        changes.sort_unstable();
+        changes.dedup();
+        Ok(changes)
+    }
+
+    /// One recursive listing is cheaper than one for each directory, unless it meets much that is new.
+    async fn scan_known(&self, dir: NodeId, pages: u64) -> Result<()> {
+        let scan = Scan::new(&self.fetcher.source, dir, Reach::Known, Policy::Renew)?;
+        scan.want(Want::under("", pages));
+        scan.rested_or(|| false).await
+    }
+
+    /// Brings one directory up to `now`. Returns its subdirectories.
+    async fn renew(&self, dir: NodeId, now: Stamp) -> Result<Vec<NodeId>> {
+        if self.tree.listing(dir)?.is_some() {
+            self.fetcher.fetch(dir, None, Some(now)).await?;
+        } else {
+            let answers = self.tree.state.read().answers.get(&dir).cloned().unwrap_or_default();
+            let ask = |name: Box<str>| async move { self.fetcher.fetch(dir, Some(&name), Some(now)).await };
+            stream::iter(answers.into_keys())
+                .map(ask)
+                .buffer_unordered(REQUESTS_AT_ONCE)
+                .try_collect::<()>()
+                .await?;
+        }
+        match self.tree.listing(dir)? {
+            Some((listing, _)) => listing.subdirs().collect(),
+            None => self.tree.loose_dirs(dir),
+        }
+    }
+}

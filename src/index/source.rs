@@ -1,0 +1,123 @@
+//! The prefix as a source of listings, and the small requests that ask about one name.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::commit::{Policy, precedence};
+use super::error::{Result, blocking};
+use super::node::shown_as;
+use super::record::encode_file;
+use super::tree::{Answer, Tree};
+use super::version::Version;
+use super::{NodeId, figures};
+use crate::store::{ListPage, ListRequest, Listed, SYMLINK_SUFFIX, Store, StoreError};
+
+const POINT_KEYS: u32 = 16;
+
+/// What is known of the way the store lists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Unknown,
+    /// Sorted, and `start-after` has been seen to work.
+    Sorted,
+    /// Only whole chains of tokens can be trusted. Final.
+    Plain,
+}
+
+pub struct Source {
+    pub store: Store,
+    pub prefix: String,
+    pub tree: Arc<Tree>,
+    order: Mutex<Order>,
+    /// Signalled after every reply.
+    pub progress: Notify,
+    pub stop: CancellationToken,
+}
+
+impl Source {
+    pub fn new(store: Store, prefix: String, tree: Arc<Tree>) -> Self {
+        let (order, progress, stop) = (Mutex::new(Order::Unknown), Notify::new(), CancellationToken::new());
+        Self { store, prefix, tree, order, progress, stop }
+    }
+
+    pub fn order(&self) -> Order {
+        *self.order.lock()
+    }
+
+    pub fn learn(&self, found: Order) {
+        let mut order = self.order.lock();
+        if *order != Order::Plain {
+            if found == Order::Plain {
+                tracing::info!(
+                    "the store lists out of order or lacks start-after; listing one page at a time"
+                );
+            }
+            *order = found;
+        }
+    }
+
+    /// Asks about one name and records the answer. False if only a whole listing can tell.
+    pub async fn ask(&self, dir: NodeId, name: &str, policy: Policy) -> Result<bool> {
+        figures::POINT_LOOKUPS.add(1);
+        let stamp = self.tree.now();
+        let dir_key = format!("{}{}", self.prefix, self.tree.nodes.key(dir)?);
+        let (is_dir, objects) = match self.claims(&format!("{dir_key}{name}")).await {
+            Ok(Some(claims)) => claims,
+            // Directory buckets take only prefixes that end in `/`.
+            Ok(None) | Err(StoreError::Refused { .. }) => return Ok(false),
+            Err(cause) => return Err(cause.into()),
+        };
+        let (tree, name) = (self.tree.clone(), name.to_owned());
+        blocking(move || {
+            let mut nodes = Vec::from_iter(is_dir.then(|| tree.dir(dir, &name)).transpose()?);
+            for object in objects.iter().filter(|_| !is_dir) {
+                let shown = object.key.strip_prefix(&dir_key).and_then(shown_as);
+                let Some((_, kind)) = shown.filter(|shown| shown.0 == name) else { continue };
+                let mut record = Vec::new();
+                encode_file(&mut record, dir, kind, &name, &Version::of(object))?;
+                nodes.push(tree.file(dir, &name, &record)?);
+            }
+            let node = nodes.into_iter().max_by_key(|id| tree.nodes.get(*id).ok().as_ref().map(precedence));
+            tree.settle(dir, &name, Answer { node, stamp }, policy)
+        })
+        .await?;
+        self.progress.notify_waiters();
+        Ok(true)
+    }
+
+    /// Whether `key` is a directory, and objects among which are its file and its symlink, if any.
+    async fn claims(&self, key: &str) -> std::result::Result<Option<(bool, Vec<Listed>)>, StoreError> {
+        let (as_dir, as_link) = (format!("{key}/"), format!("{key}{SYMLINK_SUFFIX}"));
+        let ListPage { mut objects, prefixes, next } = self.first_keys(key).await?;
+        if prefixes.contains(&as_dir) || next.is_none() {
+            return Ok(Some((prefixes.contains(&as_dir), objects)));
+        }
+        // Many keys begin with this one. In a sorted listing it comes first, and the other two follow.
+        let Some(last) = objects.iter().map(|object| &object.key).chain(&prefixes).max() else {
+            return Ok(None);
+        };
+        if self.order() != Order::Sorted {
+            return Ok(None);
+        }
+        if *last > as_dir {
+            return Ok(Some((false, objects)));
+        }
+        let (below, links) = tokio::try_join!(self.first_keys(&as_dir), self.first_keys(&as_link))?;
+        let is_blank = |page: &ListPage| page.objects.is_empty() && page.prefixes.is_empty();
+        if [&below, &links].iter().any(|page| is_blank(page) && page.next.is_some()) {
+            return Ok(None);
+        }
+        objects.extend(links.objects);
+        Ok(Some((!is_blank(&below), objects)))
+    }
+
+    async fn first_keys(&self, prefix: &str) -> std::result::Result<ListPage, StoreError> {
+        let (prefix, max_keys) = (prefix.to_owned(), Some(POINT_KEYS));
+        self.store
+            .list_page(&ListRequest { prefix, delimiter: true, max_keys, ..ListRequest::default() })
+            .await
+    }
+}

@@ -1,0 +1,140 @@
+//! What names one version of an object, and its packed form.
+//!
+//! The detail of a record is a byte of flags, then the fields that they announce, in the flags' order.
+
+use std::borrow::Cow;
+
+use super::NodeId;
+use super::record::nanos;
+use crate::store::Listed;
+
+/// 16 bytes that stand for 32 hex digits. An `ETAG_TEXT` then holds what follows them, such as `-12`.
+const ETAG_HEX: u8 = 1;
+const ETAG_TEXT: u8 = 2;
+const VERSION_ID: u8 = 4;
+const SHA256: u8 = 8;
+const PACK: u8 = 16;
+const CHUNKS: u8 = 32;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Version<'a> {
+    pub size: u64,
+    pub mtime: u64,
+    pub etag: Option<Cow<'a, str>>,
+    pub version_id: Option<&'a str>,
+    pub sha256: Option<[u8; 32]>,
+    /// The pack's node, and the file's offset in it.
+    pub pack: Option<(NodeId, u64)>,
+    /// The size of a chunk, and where in the arena the hashes are.
+    pub chunks: Option<(u64, u64)>,
+}
+
+impl<'a> Version<'a> {
+    pub fn of(listed: &'a Listed) -> Self {
+        let etag = (!listed.etag.is_empty()).then_some(Cow::Borrowed(&*listed.etag));
+        Self { size: listed.size, mtime: nanos(listed.modified), etag, ..Self::default() }
+    }
+
+    /// A text of 64 KiB or more is cut short, but then the whole detail is too long for a record.
+    pub fn encode_detail(&self, out: &mut Vec<u8>) {
+        let flags_at = out.len();
+        out.push(0);
+        let mut put = |flag: u8, parts: &[&[u8]]| {
+            out[flags_at] |= flag;
+            parts.iter().for_each(|part| out.extend_from_slice(part));
+        };
+        let mut etag = self.etag.as_deref();
+        if let Some((digest, rest)) = etag.and_then(split_hex) {
+            put(ETAG_HEX, &[&digest]);
+            etag = Some(rest).filter(|rest| !rest.is_empty());
+        }
+        for (flag, text) in [(ETAG_TEXT, etag), (VERSION_ID, self.version_id)] {
+            if let Some(text) = text {
+                put(flag, &[&(text.len() as u16).to_le_bytes(), text.as_bytes()]);
+            }
+        }
+        if let Some(sha256) = &self.sha256 {
+            put(SHA256, &[sha256]);
+        }
+        if let Some((pack, offset)) = self.pack {
+            put(PACK, &[&pack.slot().to_le_bytes(), &offset.to_le_bytes()]);
+        }
+        if let Some((chunk_bytes, hashes_offset)) = self.chunks {
+            put(CHUNKS, &[&chunk_bytes.to_le_bytes(), &hashes_offset.to_le_bytes()]);
+        }
+    }
+
+    pub fn decode(size: u64, mtime: u64, detail: &'a [u8]) -> Option<Self> {
+        let mut fields = Fields(detail);
+        let [flags] = fields.take()?;
+        let mut version = Self { size, mtime, ..Self::default() };
+        if flags & ETAG_HEX != 0 {
+            version.etag = Some(hex::encode(fields.take::<16>()?).into());
+        }
+        if flags & ETAG_TEXT != 0 {
+            version.etag = Some(version.etag.unwrap_or_default() + fields.text()?);
+        }
+        if flags & VERSION_ID != 0 {
+            version.version_id = Some(fields.text()?);
+        }
+        if flags & SHA256 != 0 {
+            version.sha256 = Some(fields.take()?);
+        }
+        if flags & PACK != 0 {
+            version.pack = Some((NodeId::of_slot(u32::from_le_bytes(fields.take()?)), fields.number()?));
+        }
+        if flags & CHUNKS != 0 {
+            version.chunks = Some((fields.number()?, fields.number()?));
+        }
+        Some(version)
+    }
+}
+
+/// Upper-case digits stay text: the ETag must go back to the store as it came.
+fn split_hex(etag: &str) -> Option<([u8; 16], &str)> {
+    let (digits, rest) = etag.split_at_checked(32)?;
+    let mut digest = [0; 16];
+    hex::decode_to_slice(digits, &mut digest).ok()?;
+    (!digits.bytes().any(|digit| digit.is_ascii_uppercase())).then_some((digest, rest))
+}
+
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn number(&mut self) -> Option<u64> {
+        self.take().map(u64::from_le_bytes)
+    }
+
+    fn text(&mut self) -> Option<&'a str> {
+        let len = usize::from(u16::from_le_bytes(self.take()?));
+        str::from_utf8(self.0.split_off(..len)?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_of_etag_comes_back_as_it_went_in() {
+        let md5 = "0123456789abcdef0123456789abcdef";
+        for etag in [md5, &format!("{md5}-10000"), &md5.to_uppercase(), &md5[1..], "CKih16GjycICEAE=", "é"] {
+            let version = Version {
+                etag: Some(etag.into()),
+                version_id: Some("v1"),
+                sha256: Some([7; 32]),
+                pack: Some((NodeId(9), 512)),
+                chunks: Some((1 << 20, 64)),
+                ..Version::default()
+            };
+            let mut detail = Vec::new();
+            version.encode_detail(&mut detail);
+            assert_eq!(Version::decode(0, 0, &detail), Some(version));
+            assert_eq!(Version::decode(0, 0, &detail[..detail.len() - 1]), None);
+        }
+    }
+}

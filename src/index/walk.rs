@@ -1,0 +1,71 @@
+//! Visits the files of a subtree.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::error::Result;
+use super::plan::{UNLIMITED, Want};
+use super::scan::Scan;
+use super::{Entry, Index, Kind, Listing, NodeId};
+
+/// The regular files below a directory, depth first in name order. Dropping it ends its scan.
+pub struct Walk {
+    index: Arc<Index>,
+    top: NodeId,
+    since: Option<Instant>,
+    /// The directory to enter next.
+    entering: Option<NodeId>,
+    /// Each directory on the way down, with the position of its next entry.
+    stack: Vec<(Listing, usize)>,
+    /// The scan that runs ahead, and the path that it was asked for.
+    sweep: Option<(Arc<Scan>, String)>,
+}
+
+impl Walk {
+    pub(super) fn new(index: Arc<Index>, top: NodeId, since: Option<Instant>) -> Self {
+        Self { index, top, since, entering: Some(top), stack: Vec::new(), sweep: None }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Entry>> {
+        loop {
+            if let Some(dir) = self.entering {
+                let listing = self.enter(dir).await?;
+                self.stack.push((listing, 0));
+                self.entering = None;
+            }
+            let Some((listing, position)) = self.stack.last_mut() else { return Ok(None) };
+            if *position == listing.len() {
+                self.stack.pop();
+                continue;
+            }
+            let record = listing.record(*position)?;
+            *position += 1;
+            match record.kind {
+                Kind::File => return self.index.tree.nodes.entry(&record).map(Some),
+                Kind::Dir => self.entering = Some(record.id),
+                Kind::Symlink => {}
+            }
+        }
+    }
+
+    async fn enter(&mut self, dir: NodeId) -> Result<Listing> {
+        if let Some(listing) = self.index.try_list(dir, self.since) {
+            return Ok(listing);
+        }
+        let need = self.index.need(self.since);
+        if self.sweep.is_none() && self.index.tree.fresh_listing(dir, need)?.is_none() {
+            let (sweep, path) = (self.index.fetcher.sweep(need)?, self.index.tree.nodes.key(self.top)?);
+            sweep.want(Want { from: self.index.tree.nodes.key(dir)?, ..Want::under(&path, UNLIMITED) });
+            self.sweep = Some((sweep, path));
+        }
+        self.index.list(dir, self.since).await
+    }
+}
+
+impl Drop for Walk {
+    fn drop(&mut self) {
+        if let Some((sweep, path)) = &self.sweep {
+            sweep.withdraw(path);
+        }
+    }
+}
