@@ -3,6 +3,8 @@
 //! Large buffers are anonymous mappings: they are page-aligned, which some CPUs need to copy at full
 //! speed, and they go back to the system when dropped, which malloc's arenas don't.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 use memmap2::MmapMut;
 use parking_lot::Mutex;
@@ -11,7 +13,36 @@ const MAPPED_MIN: usize = 64 << 10;
 /// Enough to spare a stream its page faults, and small beside the daemon's fixed allowance.
 const SPARE_MAX_BYTES: usize = 32 << 20;
 
-static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+static SPARE: Mutex<Spare> = Mutex::new(Spare { maps: VecDeque::new(), bytes: 0 });
+
+/// Mappings kept for reuse, oldest first.
+struct Spare {
+    maps: VecDeque<MmapMut>,
+    bytes: usize,
+}
+
+impl Spare {
+    /// The newest, whose pages are likeliest to be in the CPU's cache.
+    fn take(&mut self, len: usize) -> Option<MmapMut> {
+        let at = self.maps.iter().rposition(|map| map.len() == len)?;
+        self.bytes -= len;
+        self.maps.remove(at)
+    }
+
+    /// Returns the mappings that no longer fit.
+    fn give(&mut self, map: MmapMut) -> Vec<MmapMut> {
+        self.bytes += map.len();
+        self.maps.push_back(map);
+        let mut surplus = Vec::new();
+        while self.bytes > SPARE_MAX_BYTES
+            && let Some(oldest) = self.maps.pop_front()
+        {
+            self.bytes -= oldest.len();
+            surplus.push(oldest);
+        }
+        surplus
+    }
+}
 
 enum Memory {
     Pooled(MmapMut),
@@ -34,10 +65,7 @@ impl Buffer {
     /// Page-aligned whatever its size. Holds stale bytes until written.
     pub(super) fn aligned(len: usize) -> Self {
         let class = len.max(MAPPED_MIN).next_power_of_two();
-        let reused = {
-            let mut spare = SPARE.lock();
-            spare.iter().rposition(|map| map.len() == class).map(|at| spare.remove(at))
-        };
+        let reused = SPARE.lock().take(class);
         Self::over(reused.or_else(|| MmapMut::map_anon(class).ok()).map(Memory::Pooled), len)
     }
 
@@ -95,16 +123,6 @@ impl Drop for Buffer {
         let Memory::Pooled(map) = std::mem::replace(&mut self.memory, Memory::Heap(Vec::new())) else {
             return;
         };
-        let mut spare = SPARE.lock();
-        spare.push(map);
-        let mut bytes: usize = spare.iter().map(|map| map.len()).sum();
-        let mut unwanted = Vec::new();
-        while bytes > SPARE_MAX_BYTES {
-            let oldest = spare.remove(0);
-            bytes -= oldest.len();
-            unwanted.push(oldest);
-        }
-        // Unmapping is slow, so it happens after the lock is released.
-        drop(spare);
+        let _unmapped_outside_the_lock = SPARE.lock().give(map);
     }
 }

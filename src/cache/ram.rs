@@ -11,7 +11,7 @@ use super::item::Key;
 use super::{Item, figures};
 
 /// What moka and malloc spend on an entry.
-pub const ENTRY_OVERHEAD: u64 = 512;
+const ENTRY_OVERHEAD: u64 = 512;
 const PERMIT_BYTES: u64 = 4096;
 
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! The tiers without a mount. `tests/cache.rs` covers them through one.
+//! The tiers without a mount. `tests/cache/` covers them through one.
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
@@ -280,4 +280,23 @@ async fn a_lowered_limit_shrinks_the_cache() {
     bench.options.cache_size = Amount::Bytes(8 * MIB);
     let _smaller = bench.open();
     soon(|| bench.allocated() < 7 * MIB);
+}
+
+/// Keys hold the endpoint, and a test server's port varies, so the stored cache is opened without a mount.
+#[tokio::test]
+async fn a_stored_cache_of_format_1_opens() {
+    let bench = Bench::new(16 * MIB);
+    let stored = zstd::Decoder::new(&include_bytes!("../../tests/cache/format-1.tar.zst")[..]).unwrap();
+    tar::Archive::new(stored).unpack(bench.dir.path()).unwrap();
+    let (cache, group) = bench.open();
+    for (size, pinned) in [(300, false), (40_000, true), (MIB + 9, true)] {
+        let stored = item(group, size, size).strict();
+        let is_right = |bytes: &[u8]| bytes.iter().copied().eq((0..size).map(|at| (at % 251) as u8));
+        assert_eq!(cache.read(&stored, 0, size as usize, is_right), Some(true));
+        assert_eq!(cache.is_pinned(&stored), pinned);
+    }
+    // Its seal is from another inode and another boot.
+    let large = item(group, MIB + 9, MIB + 9).strict();
+    assert!(cache.whole_file(&large).is_none());
+    soon(|| cache.whole_file(&large).is_some());
 }

@@ -147,7 +147,7 @@ impl Drive {
     fn upkeep(&self, tick: u64) {
         let Some(volume) = self.opened().filter(|volume| volume.is_in_place()) else { return self.reopen() };
         volume.usage.flush(&volume.layout);
-        volume.usage.restart_cold_runs();
+        volume.usage.end_quiet_runs();
         volume.close_unlinked_files();
         volume.attempt(|| volume.tidy());
         if tick.is_multiple_of(TICKS_PER_SAVE) {

@@ -17,11 +17,12 @@ use crate::cache::policy::{Stamp, Turn};
 const COLD_READS: u64 = 8;
 
 /// A run of reads of one file that missed the page cache.
-#[derive(Default)]
 struct ColdRun {
     reads: u64,
     /// The volume's count of such reads when the run began.
     began_at: u64,
+    /// Whether it has grown since the last upkeep.
+    alive: bool,
 }
 
 #[derive(Default)]
@@ -59,30 +60,31 @@ impl Usage {
     /// reads then replace one for each small object. The file's share of all such reads tells the size of
     /// the working set; one too large for the page cache would only be read many times over.
     pub fn cold_read(&self, segment: Option<u32>, file_bytes: u64, path: impl FnOnce() -> PathBuf) {
-        let working_set = {
-            let mut state = self.state.lock();
-            state.cold_reads += 1;
-            let now = state.cold_reads;
-            let run = state.cold_runs.entry(segment).or_insert(ColdRun { reads: 0, began_at: now });
-            run.reads += 1;
-            if run.reads != COLD_READS {
-                return;
-            }
-            file_bytes.saturating_mul(now + 1 - run.began_at) / COLD_READS
-        };
-        if working_set <= self.page_cache_bytes {
-            let path = path();
-            // Copying to /dev/null is sendfile: full readahead in large folios, and no copy at all.
-            let load = move || {
-                std::io::copy(&mut File::open(path)?, &mut File::options().write(true).open("/dev/null")?)
-            };
-            let _ = std::thread::Builder::new().name("cache-load".into()).spawn(load);
+        let mut state = self.state.lock();
+        state.cold_reads += 1;
+        let now = state.cold_reads;
+        let run = state.cold_runs.entry(segment).or_insert(ColdRun { reads: 0, began_at: now, alive: true });
+        (run.reads, run.alive) = (run.reads + 1, true);
+        if run.reads != COLD_READS {
+            return;
         }
+        if file_bytes.saturating_mul(now + 1 - run.began_at) / COLD_READS > self.page_cache_bytes {
+            state.cold_runs.remove(&segment);
+            return;
+        }
+        drop(state);
+        let path = path();
+        // Copying to /dev/null is sendfile: full readahead in large folios, and no copy at all.
+        let load = move || {
+            std::io::copy(&mut File::open(path)?, &mut File::options().write(true).open("/dev/null")?)
+        };
+        let _ = std::thread::Builder::new().name("cache-load".into()).spawn(load);
     }
 
-    /// Lets files be loaded again: the kernel may have dropped them since.
-    pub fn restart_cold_runs(&self) {
-        self.state.lock().cold_runs.retain(|_, run| run.reads < COLD_READS);
+    /// A file whose cold reads have stopped may be loaded again later. One whose reads go on after
+    /// loading doesn't stay in the page cache, and is not loaded again.
+    pub fn end_quiet_runs(&self) {
+        self.state.lock().cold_runs.retain(|_, run| std::mem::take(&mut run.alive) || run.reads < COLD_READS);
     }
 
     pub fn forget_segment(&self, id: u32) {
