@@ -15,7 +15,7 @@ use super::flight::{Claim, Flight, Outcome};
 use super::source::{Order, Source};
 use super::subject::{Subject, cut, length};
 use super::{ReadError, Reader, blocking};
-use crate::cache::{Fill, Item, Permit};
+use crate::cache::{Fill, Permit};
 use crate::store::{ObjectRef, StoreError};
 
 /// Hashing more than this would hold up the runtime's other tasks.
@@ -27,11 +27,13 @@ pub struct Route {
     pub shared_tier: bool,
     /// Whatever the key holds now. Only for units that are checked.
     any_version: bool,
+    /// Whether `any_version` has been tried the other way.
+    has_switched: bool,
 }
 
 impl Route {
-    pub const USUAL: Self = Self { shared_tier: true, any_version: false };
-    pub const ORIGIN: Self = Self { shared_tier: false, any_version: false };
+    pub const USUAL: Self = Self { shared_tier: true, any_version: false, has_switched: false };
+    pub const ORIGIN: Self = Self { shared_tier: false, ..Self::USUAL };
 }
 
 impl Reader {
@@ -75,8 +77,7 @@ impl Reader {
                 return;
             }
             // Each file is checked, so a copy of the revision with other ETags will do.
-            let mut source =
-                reader.open_source(any_version(&pack), reader.item(&pack), &claims, Route::USUAL).await;
+            let mut source = reader.open_source(any_version(&pack), &claims, Route::USUAL).await;
             let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
             for claim in claims {
                 match reader.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
@@ -169,9 +170,10 @@ impl Reader {
         let mut offers = JoinSet::new();
         let mut runs = vec![(claims, route)];
         while let Some((claims, route)) = runs.pop() {
-            let (mut from_origin, mut of_any_version) = (Vec::new(), Vec::new());
+            let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
+            let may_switch = subject.checks_units() && !route.has_switched;
             let mut source = match self.version_to_fetch(&subject, route).await {
-                Ok(object) => self.open_source(object, subject.entry, &claims, route).await,
+                Ok(object) => self.open_source(object, &claims, route).await,
                 Err(error) => Err(error),
             };
             for mut claim in claims {
@@ -187,15 +189,20 @@ impl Reader {
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
                     // A copy of a revision has the same bytes under other ETags.
-                    Err(error) if error.is_gone() && subject.checks_units() && !route.any_version => {
-                        of_any_version.push(claim);
+                    Err(error) if error.is_gone() && may_switch => of_other_version.push(claim),
+                    // The version that the manifest names may still be there, beneath a newer one.
+                    Err(ReadError::Corrupt { .. }) if route.any_version && may_switch => {
+                        of_other_version.push(claim)
                     }
                     Err(error) => claim.abandon(Outcome::Failed(error)),
                 }
             }
             let again = |claims, route| adjacent(claims).into_iter().map(move |run| (run, route));
             runs.extend(again(from_origin, Route { shared_tier: false, ..route }));
-            runs.extend(again(of_any_version, Route { any_version: true, ..Route::ORIGIN }));
+            runs.extend(again(
+                of_other_version,
+                Route { any_version: !route.any_version, has_switched: true, ..route },
+            ));
         }
         while offers.join_next().await.is_some() {}
     }
@@ -221,16 +228,15 @@ impl Reader {
     async fn open_source(
         &self,
         object: ObjectRef,
-        item: Item,
         claims: &[Claim],
         route: Route,
     ) -> Result<Source, StoreError> {
         let (first, last) = (&claims[0], &claims[claims.len() - 1]);
+        let item = self.item(&object);
         let order = Order { store: self.store.clone(), object, urgency: first.flight.urgency.clone() };
         let range = first.at..last.source_range().end;
-        // Bytes of an unknown version must not be shared before they are checked.
-        let may_share = route.shared_tier && !route.any_version;
-        match self.cache.shared().filter(|tier| may_share && tier.is_up()) {
+
+        match self.cache.shared().filter(|tier| route.shared_tier && tier.is_up()) {
             Some(tier) => Ok(Source::shared(&order, range, item, &self.cache, tier)),
             None => Source::origin(&order, range).await,
         }

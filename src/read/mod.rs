@@ -258,6 +258,10 @@ impl Reader {
         Item::new(self.store.identity(), object, self.group)
     }
 
+    fn cached_bytes(&self, item: &Item) -> u64 {
+        item.size() - self.cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>()
+    }
+
     /// The view that holds only bytes which have passed every check that this mount makes.
     fn trusted(&self, entry: Item) -> Item {
         if self.verify == Verify::Off { entry } else { entry.strict() }

@@ -88,14 +88,12 @@ impl Reader {
     }
 
     fn evict_item(&self, item: &Item, unpin: bool) -> Evicted {
-        let cached_bytes =
-            || item.size() - self.cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>();
-        let bytes = cached_bytes();
+        let bytes = self.cached_bytes(item);
         if unpin {
             self.cache.set_pinned(item, false);
         }
         self.cache.evict(item);
-        match (bytes, cached_bytes()) {
+        match (bytes, self.cached_bytes(item)) {
             (0, _) => Evicted::default(),
             (_, 0) => Evicted { files: 1, bytes, files_kept: 0 },
             _ => Evicted { files_kept: 1, ..Evicted::default() },

@@ -15,8 +15,8 @@ const STREAM_BYTES: u64 = 2 * MIB;
 /// Long enough that a request's latency is a small part of its time.
 pub const MAX_REQUEST_BYTES: u64 = 8 * MIB;
 /// Misses at separate places, and misses far behind the one before, that count as "all over the file".
-const MANY_JUMPS: u32 = 4;
-const MANY_PROBES: u32 = 16;
+const MANY_JUMPS: u64 = 4;
+const MANY_PROBES: u64 = 16;
 
 #[derive(Debug, Default)]
 struct Stream {
@@ -59,8 +59,8 @@ pub struct Readahead {
     size: u64,
     streams: Vec<Stream>,
     clock: u64,
-    jumps: u32,
-    probes: u32,
+    jumps: u64,
+    probes: u64,
     last_miss: u64,
 }
 
@@ -105,20 +105,23 @@ impl Readahead {
         }
     }
 
-    /// Notes that the latest read at `offset` needed a fetch of its own, while the cache has `held_bytes`
-    /// of the file. Returns whether to fetch all the rest.
-    pub fn on_miss(&mut self, offset: u64, held_bytes: u64) -> bool {
+    /// Notes that the latest read at `offset` needed a fetch of its own. Returns whether to fetch all the
+    /// rest. `held_bytes` tells how much of the file is cached, and may be slow for a huge one.
+    pub fn on_miss(&mut self, offset: u64, held_bytes: impl FnOnce() -> u64) -> bool {
+        let previous = std::mem::replace(&mut self.last_miss, offset);
         let covering = self.streams.iter_mut().filter(|stream| (stream.start..stream.head).contains(&offset));
-        if let Some(stream) = covering.max_by_key(|stream| stream.last_use).filter(|stream| !stream.missed) {
-            stream.missed = true;
-            // Column readers work forwards through a file; lookups in a database land anywhere.
-            stream.is_probe = self.last_miss.saturating_sub(offset) > self.size / 4;
-            self.probes += u32::from(stream.is_probe);
-            self.jumps += 1;
-        }
-        self.last_miss = offset;
-        let is_all_over = (self.jumps >= MANY_JUMPS && held_bytes >= self.size / 4)
-            || (self.probes >= MANY_PROBES && held_bytes >= self.size / 64);
+        let Some(stream) = covering.max_by_key(|stream| stream.last_use).filter(|stream| !stream.missed)
+        else {
+            return false;
+        };
+        stream.missed = true;
+        // Column readers work forwards through a file; lookups in a database land anywhere.
+        stream.is_probe = previous.saturating_sub(offset) > self.size / 4;
+        self.probes += u64::from(stream.is_probe);
+        self.jumps += 1;
+        let is_time_to_ask = self.jumps >= MANY_JUMPS && self.jumps.is_multiple_of(1 + (self.size >> 33));
+        let share = if self.probes >= MANY_PROBES { 64 } else { 4 };
+        let is_all_over = is_time_to_ask && held_bytes() >= self.size / share;
         if is_all_over {
             (self.jumps, self.probes) = (0, 0);
         }
@@ -214,7 +217,8 @@ mod tests {
             for block in read.start / MIB..read.end.div_ceil(MIB) {
                 if self.blocks.insert(block) {
                     self.misses += 1;
-                    self.fetched_rest |= self.policy.on_miss(read.start, self.fetched());
+                    let held_bytes = self.fetched();
+                    self.fetched_rest |= self.policy.on_miss(read.start, || held_bytes);
                 }
             }
             self.widest = self.widest.max(advice.ahead.end.saturating_sub(read.end));

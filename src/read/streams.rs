@@ -119,9 +119,7 @@ impl Reader {
 
     /// Notes that the read at `offset`, already followed, had to start a fetch of its own.
     pub(super) fn follow_miss(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, offset: u64) {
-        let missing_bytes: u64 =
-            self.cache.missing(&subject.entry, 0..subject.size()).iter().map(length).sum();
-        if file.policy.lock().on_miss(offset, subject.size() - missing_bytes) {
+        if file.policy.lock().on_miss(offset, || self.cached_bytes(&subject.entry)) {
             self.fill_rest(file, subject);
         }
     }

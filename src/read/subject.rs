@@ -3,7 +3,7 @@
 //! A unit is what is fetched, checked and published as one. It is whole cache blocks and whole chunks.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tokio::sync::OnceCell;
 
@@ -47,6 +47,8 @@ pub struct Subject {
     /// Whether any of it came from outside this node, and whether the cache turned any of that down.
     pub was_cold: AtomicBool,
     pub was_refused: AtomicBool,
+    /// An offset that the cache was last seen to lack. While it does, the file is not whole.
+    pub known_gap: AtomicU64,
 }
 
 impl Subject {
@@ -56,8 +58,8 @@ impl Subject {
             Proof::Chunks { chunk_bytes, .. } => (entry.strict(), chunk_bytes.max(block_bytes)),
             Proof::None | Proof::Deferred(_) => (entry, block_bytes),
         };
-        let (seen_etag, was_cold, was_refused) = Default::default();
-        Self { target, entry, view, proof, unit_bytes, seen_etag, was_cold, was_refused }
+        let (seen_etag, was_cold, was_refused, known_gap) = Default::default();
+        Self { target, entry, view, proof, unit_bytes, seen_etag, was_cold, was_refused, known_gap }
     }
 
     pub fn size(&self) -> u64 {

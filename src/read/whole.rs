@@ -5,6 +5,7 @@
 //! also hashes each chunk, so what the cache doesn't keep is checked when it is fetched again.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -43,8 +44,15 @@ impl Reader {
     }
 
     pub(super) fn check_if_whole(self: &Arc<Self>, subject: &Subject) {
-        if self.cache.missing(&subject.entry, 0..subject.size()).is_empty() && !self.is_checked(subject) {
-            self.start_check(&self.large_file(&subject.target, subject.entry));
+        // This runs for each unit, and a scan of the whole block map each time would be quadratic.
+        let known_gap = subject.known_gap.load(Relaxed);
+        if !self.cache.missing(&subject.entry, known_gap..known_gap + 1).is_empty() {
+            return;
+        }
+        match self.cache.missing(&subject.entry, 0..subject.size()).last() {
+            Some(gap) => subject.known_gap.store(gap.end - 1, Relaxed),
+            None if self.is_checked(subject) => {}
+            None => _ = self.start_check(&self.large_file(&subject.target, subject.entry)),
         }
     }
 

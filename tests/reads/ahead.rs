@@ -1,0 +1,117 @@
+//! Readahead: wide for streams, narrow for sparse reads, and within its memory.
+
+use std::fs::File;
+
+use rig::{Action, KIB, Kind, Link, MIB, Reply};
+
+use crate::*;
+
+#[test]
+fn a_stream_widens_to_parallel_requests_of_several_blocks() {
+    let rig = rig::new!();
+    let source = store(&rig, "shard", 128 * MIB);
+    let mount = rig.mount("data", "ram_cache=1G");
+    rig.proxy.set_link(Link { latency_ms: 100, ..Link::default() });
+    rig.proxy.reset();
+    rig::assert_same(&mount.read("shard"), &source);
+    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+    assert!(rig.proxy.peak_in_flight() >= 8, "{} at once", rig.proxy.peak_in_flight());
+    assert!(gets(&rig) <= 80, "{} requests", gets(&rig));
+}
+
+#[test]
+fn two_columns_of_twenty_fetch_at_most_twice_their_bytes() {
+    const COLUMN: usize = 2 * MIB + 12_345;
+    let rig = rig::new!();
+    let source = store(&rig, "table.parquet", 3 * 20 * COLUMN);
+    let mount = rig.mount("data", "");
+    rig.proxy.reset();
+    let file = File::open(mount.join("table.parquet")).unwrap();
+    assert_range(&file, &source, source.len() - 64 * KIB, 64 * KIB);
+    wait_for_quiet(&rig, Duration::from_millis(100));
+    assert_eq!(gets(&rig), 1);
+    for group in 0..3 {
+        in_threads(2, |column| assert_range(&file, &source, (20 * group + 11 * column) * COLUMN, COLUMN));
+    }
+    wait_for_quiet(&rig, Duration::from_millis(300));
+    assert!(rig.proxy.bytes_down() <= 2 * 6 * COLUMN as u64, "{} bytes", rig.proxy.bytes_down());
+}
+
+#[test]
+fn eight_workers_on_one_mapping_fetch_each_byte_once() {
+    let rig = rig::new!();
+    let source = store(&rig, "weights", 64 * MIB);
+    let mount = rig.mount("data", "");
+    rig.proxy.reset();
+    // SAFETY: nothing changes the file.
+    let map = unsafe { memmap2::Mmap::map(&File::open(mount.join("weights")).unwrap()) }.unwrap();
+    in_threads(8, |worker| {
+        let region = worker * 8 * MIB..(worker + 1) * 8 * MIB;
+        rig::assert_same(&map[region.clone()], &source[region]);
+    });
+    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+}
+
+#[test]
+fn misses_all_over_a_file_fetch_the_rest() {
+    let rig = rig::new!();
+    let source = store(&rig, "weights", 64 * MIB);
+    let mount = rig.mount("data", "");
+    rig.proxy.reset();
+    let file = File::open(mount.join("weights")).unwrap();
+    (0..24).for_each(|tensor| assert_range(&file, &source, tensor * 27 % 64 * MIB + 4096, 4096));
+    rig::wait_until("the rest to be fetched", || rig.proxy.bytes_down() >= source.len() as u64);
+    assert_range(&file, &source, 0, source.len());
+    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+}
+
+#[test]
+fn with_no_room_on_disk_nothing_read_ahead_is_lost_before_its_use() {
+    let rig = rig::new!();
+    let shards = [0, 1, 2].map(|at| store(&rig, &format!("shard{at}"), 48 * MIB + at));
+    for options in ["cache_dir=none,ram_cache=64M", "cache_size=8M,ram_cache=64M"] {
+        let node = rig.node();
+        let mount = node.mount("data", options);
+        node.proxy.reset();
+        in_threads(3, |at| {
+            let file = File::open(mount.join(format!("shard{at}"))).unwrap();
+            for offset in (0..shards[at].len()).step_by(MIB) {
+                assert_range(&file, &shards[at], offset, MIB);
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        });
+        let total: usize = shards.iter().map(Vec::len).sum();
+        assert!(
+            node.proxy.bytes_down() <= total as u64 * 21 / 20,
+            "{options}: {} bytes",
+            node.proxy.bytes_down()
+        );
+        assert!(mount.status()["figures"]["read_readahead_bytes_total"].as_u64().unwrap() > total as u64 / 2);
+    }
+}
+
+#[test]
+fn memory_stays_bounded_with_1200_streams() {
+    const FILES: usize = 1200;
+    let rig = rig::new!();
+    let source = std::sync::Arc::new(rig::data(1, 32 * MIB));
+    let (object, size) = (source.clone(), source.len() as u64);
+    rig.proxy.rule(move |request| match request.kind {
+        Kind::List => Reply::listing(request, FILES, |at| (format!("data/{at:04}"), size)).into(),
+        _ if is_get(request) => Reply::object(request, &object).into(),
+        _ => Action::Pass,
+    });
+    rig.proxy.stop_logging();
+    let mount = rig.mount("data", "cache_dir=none,ram_cache=64M,block_size=256K,prefetch=off");
+    in_threads(48, |thread| {
+        let mut random = fastrand::Rng::with_seed(thread as u64);
+        for at in (thread..FILES).step_by(48) {
+            // One stream in eight starts at byte 0, and so gets a window at once.
+            let offset = if at % 8 == 0 { 0 } else { random.usize(..30 * MIB) };
+            assert_range(&File::open(mount.join(format!("{at:04}"))).unwrap(), &source, offset, 300 * KIB);
+        }
+    });
+    assert!(rig.proxy.bytes_down() > 400 * MIB as u64);
+    let peak = mount.daemon.memory("VmHWM");
+    assert!(peak < (64 + 150) * MIB as u64, "{} MiB", peak >> 20);
+}
