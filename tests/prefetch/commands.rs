@@ -193,7 +193,7 @@ fn paths_and_lists_reach_across_dir_mounts() {
     let (rig, files) = (rig::new!(), images(8));
     store(&rig, &files);
     let dirs = ["c0", "c1"].map(|class| format!("--dir={class}={}", rig.url(&format!("data/{class}"))));
-    let mount = rig.mount_at(dirs, &rig.mount_point(), "prefetch=off");
+    let mount = rig.mount_at(&rig.mount_point(), dirs, "prefetch=off");
     let names = list(&rig, "c1/0005.jpg\nc0/0000.jpg\n");
     assert_eq!(
         rig.warmfs(["prefetch", "--json", &mount.arg(""), "--from-list", &names]).ok().json()["files"],
