@@ -29,7 +29,7 @@ use crate::config::Connection;
 /// Signed for until the store names the bucket's own region.
 const FIRST_REGION: &str = "us-east-1";
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
-const RENEW_INTERVAL: Duration = Duration::from_secs(20);
+const RENEW_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Pinned, since the SDK's defaults move with it.
 pub fn behavior() -> BehaviorVersion {

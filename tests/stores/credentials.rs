@@ -1,0 +1,125 @@
+//! Where credentials and endpoints come from, and credentials that change during a mount.
+
+use rig::{Action, Reply};
+
+use crate::*;
+
+const TOKEN: &str = "x-amz-security-token";
+
+/// A rig with no keys in its environment, whose store takes any token.
+fn rig_with_tokens() -> Rig {
+    let rig = rig_with(b"bytes");
+    rig.bucket.allow_anonymous(&["s3:*"]);
+    rig.unset_env("AWS_ACCESS_KEY_ID");
+    rig.unset_env("AWS_SECRET_ACCESS_KEY");
+    rig
+}
+
+fn write_profile(rig: &Rig, token: &str) {
+    let profile =
+        format!("[job]\naws_access_key_id=dummy\naws_secret_access_key=dummy\naws_session_token={token}\n");
+    rig::write_file(rig.path("next"), profile);
+    std::fs::rename(rig.path("next"), rig.dir("home/.aws").join("credentials")).unwrap();
+}
+
+fn take_any_token(rig: &Rig) {
+    rig.proxy.on(|_| true, Action::Ignore(TOKEN));
+}
+
+fn expire(rig: &Rig, token: &'static str) -> rig::Rule {
+    rig.proxy.clear_rules();
+    let rule = rig.proxy.on(move |r| r.header(TOKEN) == Some(token), Reply::error(400, "ExpiredToken"));
+    take_any_token(rig);
+    rule
+}
+
+#[test]
+fn rotated_credentials_are_picked_up_by_reads_and_uploads() {
+    let rig = rig_with_tokens();
+    write_profile(&rig, "first-token");
+    take_any_token(&rig);
+    let (data, out) = (rig.mount("data", "profile=job,prefetch=off"), rig.mount("out", "rw,profile=job"));
+    write_profile(&rig, "second-token");
+    let expired = expire(&rig, "first-token");
+    assert_eq!(data.read("file"), b"bytes");
+    save(&rig, &out, "file", 1000);
+    assert!(expired.fired() >= 2);
+    assert!(![data.daemon.log(), out.daemon.log(), out.status().to_string()].concat().contains("-token"));
+}
+
+#[test]
+fn a_read_waits_for_a_late_rotation() {
+    let rig = rig_with_tokens();
+    write_profile(&rig, "first");
+    take_any_token(&rig);
+    let mount = rig.mount("data", "profile=job,prefetch=off");
+    let expired = expire(&rig, "first");
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(mount.read("file"), b"bytes"));
+        expired.wait_for(5);
+        write_profile(&rig, "second");
+    });
+}
+
+#[test]
+fn credentials_that_have_expired_already_stop_the_mount() {
+    let rig = rig_with_tokens();
+    write_profile(&rig, "first");
+    let expired = expire(&rig, "first");
+    rig.refused_mount(&rig.url("data"), "profile=job").fails(1, "ExpiredToken");
+    assert!(expired.fired() < 5);
+}
+
+#[test]
+fn credentials_are_renewed_before_they_expire() {
+    let rig = rig_with_tokens();
+    take_any_token(&rig);
+    let issue = |token: &str| {
+        let expiry = std::time::SystemTime::now() + std::time::Duration::from_secs(200);
+        let issued = serde_json::json!({
+            "Version": 1, "AccessKeyId": "dummy", "SecretAccessKey": "dummy", "SessionToken": token,
+            "Expiration": humantime::format_rfc3339_seconds(expiry).to_string(),
+        });
+        rig::write_file(rig.path("issued.json"), issued.to_string());
+    };
+    issue("first");
+    let config = format!("[default]\ncredential_process = cat {}\n", rig.path("issued.json").display());
+    rig::write_file(rig.path("home/.aws/config"), config);
+    let mount = rig.mount("data", "consistency=open");
+    issue("second");
+    rig::wait_until("the new token", || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        assert_eq!(mount.read("file"), b"bytes");
+        rig.proxy.log().iter().any(|r| r.header(TOKEN) == Some("second"))
+    });
+}
+
+#[test]
+fn missing_credentials_are_named_and_anonymous_needs_none() {
+    let rig = rig_with_tokens();
+    rig.refused_mount(&rig.url("data"), "").fails(1, "found no credentials");
+    rig.refused_mount(&rig.url("data"), "profile=absent").fails(1, "absent");
+    assert_eq!(rig.mount("data", "anonymous").read("file"), b"bytes");
+    assert!(rig.proxy.log().iter().all(|r| r.header("authorization").is_none()));
+}
+
+#[test]
+fn a_named_profile_beats_keys_in_the_environment_and_gives_the_region() {
+    let rig = rig_with(b"bytes");
+    let store = &rig.bucket.endpoint;
+    let keys = format!("aws_access_key_id={}\naws_secret_access_key={}", store.access_key, store.secret_key);
+    rig::write_file(rig.path("home/.aws/config"), format!("[profile job]\nregion=ap-south-2\n{keys}\n"));
+    rig.set_env("AWS_SECRET_ACCESS_KEY", "a-wrong-secret");
+    rig.unset_env("AWS_REGION");
+    assert_eq!(rig.mount("data", "profile=job").read("file"), b"bytes");
+    assert!(rig.proxy.log()[0].header("authorization").unwrap().contains("/ap-south-2/"));
+}
+
+#[test]
+fn a_closed_port_is_named() {
+    let rig = rig::new!();
+    let endpoint = format!("http://127.0.0.1:{}", rig::free_port());
+    rig.refused_mount(&rig.url("data"), &format!("endpoint={endpoint}"))
+        .fails(1, &endpoint)
+        .fails(1, "refused");
+}
