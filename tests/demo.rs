@@ -67,13 +67,13 @@ fn use_served_store(rig: &Rig, printed: &Value) {
     assert!(!publish().ok().to_string().contains("conditional"));
     rig.warmfs_with(["verify", "s3://any-name/rev"], &endpoint).ok();
 
-    let mount = rig.mount_at(["s3://any-name/out"], &rig.mount_point(), &format!("rw,{endpoint}"));
+    let mount = rig.mount_at(&rig.mount_point(), ["s3://any-name/out"], &format!("rw,{endpoint}"));
     let bytes = rig::data(1, 20 * MIB);
     mount.write("old +%", &bytes);
     mount.sync().ok();
     std::fs::rename(mount.join("old +%"), mount.join("new")).unwrap();
     mount.unmount();
-    let mount = rig.mount_at(["s3://any-name"], &rig.mount_point(), &format!("cache_dir=none,{endpoint}"));
+    let mount = rig.mount_at(&rig.mount_point(), ["s3://any-name"], &format!("cache_dir=none,{endpoint}"));
     assert_eq!((mount.list(""), mount.list("out")), (vec!["out".into(), "rev".into()], vec!["new".into()]));
     assert_eq!(mount.list("rev/d 1").len(), 550);
     rig::assert_same(&mount.read("out/new"), &bytes);

@@ -13,7 +13,7 @@ fn max_requests_holds_for_all_the_mounts_of_a_daemon() {
     rig.bucket.put_many(names.iter().map(|name| (format!("more/{name}"), name)));
     rig.proxy.set_link(Link { latency_ms: 20, ..Link::default() });
     let dirs = ["data", "more"].map(|name| format!("--dir={name}={}", rig.url(name)));
-    let mount = rig.mount_at(dirs, &rig.mount_point(), "max_requests=3,prefetch=off");
+    let mount = rig.mount_at(&rig.mount_point(), dirs, "max_requests=3,prefetch=off");
     std::thread::scope(|scope| {
         for dir in ["data", "more"] {
             let path = mount.join(dir);

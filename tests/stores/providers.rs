@@ -191,7 +191,7 @@ fn a_private_authority_is_trusted_only_through_ca_bundle() {
     rig.refused_mount(source, &untrusting).fails(1, "ca_bundle");
     rig.refused_mount(source, &trusting("ca.key")).fails(1, "no PEM certificate");
     let bytes = rig::data(1, LARGE);
-    let mount = rig.mount_at([source], &rig.mount_point(), &format!("rw,{}", trusting("ca.pem")));
+    let mount = rig.mount_at(&rig.mount_point(), [source], &format!("rw,{}", trusting("ca.pem")));
     mount.write("file", &bytes);
     let mount = mount.remount_with(&format!("cache_dir=none,{}", trusting("ca.pem")));
     rig::assert_same(&mount.read("file"), &bytes);

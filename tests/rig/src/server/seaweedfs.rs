@@ -1,4 +1,6 @@
 //! SeaweedFS with its master, volume server, filer and S3 gateway in one process.
+//!
+//! It leaves four empty socket files in `/tmp`, and has no setting to put them elsewhere.
 
 use std::path::Path;
 
