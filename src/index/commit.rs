@@ -94,10 +94,11 @@ impl Tree {
         let mut answers = self.state.read().answers.get(&dir).cloned().unwrap_or_default();
         let mut overruled = Vec::new();
         for (name, answer) in &answers {
-            let agrees = self.apply(&mut slots, name, answer.node, policy)?;
+            let prevails = policy == Policy::Keep || answer.stamp > stamp;
+            let agrees = self.apply(&mut slots, name, answer.node, prevails)?;
             if policy == Policy::Keep {
                 stamp = stamp.min(answer.stamp);
-            } else if !agrees && answer.stamp <= stamp {
+            } else if !agrees && !prevails {
                 overruled.push(name.clone());
             }
         }
@@ -172,20 +173,20 @@ impl Tree {
         Ok((slots, shadowed))
     }
 
-    /// Brings an earlier answer about `name` into `slots`. Returns whether the two agreed.
+    /// Brings an answer about `name` into `slots`, if it `prevails` or agrees. Returns whether it agreed.
     fn apply(
         &self,
         slots: &mut Vec<u32>,
         name: &str,
         answered: Option<NodeId>,
-        policy: Policy,
+        prevails: bool,
     ) -> Result<bool> {
         let position = position_of(name, slots.len(), |position| self.nodes.at(slots[position]))?;
         let agrees = match (position, answered) {
             (Ok(position), Some(id)) => self.nodes.at(slots[position])?.is_same_version(&self.nodes.get(id)?),
             (position, answered) => position.is_err() && answered.is_none(),
         };
-        if agrees || policy == Policy::Keep {
+        if agrees || prevails {
             match (position, answered) {
                 (Ok(position), Some(id)) => slots[position] = id.slot(),
                 (Ok(position), None) => _ = slots.remove(position),

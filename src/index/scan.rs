@@ -31,7 +31,7 @@ pub struct Scan {
     pub reach: Reach,
     pub began: Stamp,
     state: Mutex<State>,
-    builder: Mutex<Builder>,
+    builder: Arc<tokio::sync::Mutex<Builder>>,
 }
 
 struct State {
@@ -66,7 +66,7 @@ impl Scan {
             reach,
             began: tree.now(),
             state: Mutex::new(state),
-            builder: Mutex::new(Builder::new(tree.clone(), dir, reach, policy)),
+            builder: Arc::new(Builder::new(tree.clone(), dir, reach, policy).into()),
         }))
     }
 
@@ -161,8 +161,8 @@ impl Scan {
         };
         let reply = self.source.stop.run_until_cancelled(self.source.store.list_page(&sent)).await;
         let Some(reply) = reply else { return };
+        let mut builder = self.builder.clone().lock_owned().await;
         tokio::task::spawn_blocking(move || {
-            let mut builder = self.builder.lock();
             if let Err(error) = self.take(&mut builder, &request, is_plain, reply) {
                 let mut state = self.state.lock();
                 state.is_broken = true;

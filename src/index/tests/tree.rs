@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::builder::{Builder, Reach};
-use super::commit::Policy;
-use super::image::{self, Subject};
-use super::tree::Answer;
-use super::version::Version;
-use super::*;
+use crate::index::builder::{Builder, Reach};
+use crate::index::commit::Policy;
+use crate::index::image::{self, Subject};
+use crate::index::tree::Answer;
+use crate::index::version::Version;
+use crate::index::*;
 
 fn empty_tree() -> Arc<Tree> {
     Arc::new(Tree::new(None, None).unwrap())
@@ -121,6 +121,6 @@ fn nonsense_with_right_checksums_is_survived() {
 
 #[test]
 fn an_image_of_format_1_still_opens() {
-    let keys = image::read_everything(include_bytes!("../../tests/fixtures/index-1.index")).unwrap();
+    let keys = image::read_everything(include_bytes!("../../../tests/fixtures/index-1.index")).unwrap();
     assert_eq!(keys, ["c", "link.warmfs-symlink", "a/b"]);
 }
