@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs unmodified training frameworks and file tools on real mounts, with MinIO on loopback.
+# The first run installs them: about 2 GB, CPU builds only.
+#
+#     scripts/frameworks.sh                       everything, with the debug build
+#     scripts/frameworks.sh -k lightning          arguments go to pytest
+#     WARMFS=/usr/bin/warmfs scripts/frameworks.sh    another binary
+
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+need_debian rsync fusermount3=fuse3
+need_servers
+need_python
+if [[ -z ${WARMFS-} ]]; then
+    need_toolchain
+    cargo build --locked --bin warmfs
+    export WARMFS=${CARGO_TARGET_DIR:-$PWD/target}/debug/warmfs
+fi
+exec "$PYTHON" -m pytest -p no:cacheprovider tests/frameworks "$@"
