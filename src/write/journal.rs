@@ -1,0 +1,211 @@
+//! The journal file: frames of `length, CRC-32C, JSON array of records`, integers little-endian.
+//!
+//! - A frame is appended before its system call returns, and applies whole or not at all.
+//! - Reading stops at the first bad frame, so what survives a power loss is a prefix.
+//! - After a failed append nothing more is appended until a rewrite succeeds.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::fcntl::{FallocateFlags, fallocate};
+use parking_lot::Mutex;
+
+use super::record::{Record, Replayed};
+
+/// Allocated ahead, so that closes can still be recorded on a drive that has filled up.
+const RESERVE_BYTES: u64 = 256 << 10;
+const REWRITE_BYTES: u64 = 4 << 20;
+
+fn crc(bytes: &[u8]) -> u32 {
+    crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, bytes) as u32
+}
+
+pub fn encode(records: &[Record]) -> Vec<u8> {
+    let mut frame = vec![0; 8];
+    // Writing plain data to memory cannot fail.
+    let _ = serde_json::to_writer(&mut frame, records);
+    let (head, body) = frame.split_at_mut(8);
+    head[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
+    head[4..].copy_from_slice(&crc(body).to_le_bytes());
+    frame
+}
+
+pub fn decode(mut bytes: &[u8]) -> Replayed {
+    let mut state = Replayed::default();
+    while let Some((records, rest)) = frame(bytes) {
+        records.into_iter().for_each(|record| state.apply(record));
+        bytes = rest;
+    }
+    state.torn = !bytes.is_empty();
+    state
+}
+
+fn frame(bytes: &[u8]) -> Option<(Vec<Record>, &[u8])> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (sum, rest) = rest.split_first_chunk()?;
+    let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+    (crc(body) == u32::from_le_bytes(*sum)).then_some(())?;
+    Some((serde_json::from_slice(body).ok()?, rest))
+}
+
+pub fn read(dir: &Path) -> io::Result<Replayed> {
+    match fs::read(dir.join("journal")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Replayed::default()),
+        bytes => Ok(decode(&bytes?)),
+    }
+}
+
+struct Log {
+    file: Arc<File>,
+    len: u64,
+    allocated: u64,
+}
+
+impl Log {
+    fn append(&mut self, frame: &[u8]) -> io::Result<()> {
+        let end = self.len + frame.len() as u64;
+        if end + RESERVE_BYTES / 2 > self.allocated
+            && fallocate(&self.file, FallocateFlags::FALLOC_FL_KEEP_SIZE, end as i64, RESERVE_BYTES as i64).is_ok()
+        {
+            self.allocated = end + RESERVE_BYTES;
+        }
+        self.file.write_all_at(frame, self.len)?;
+        self.len = end;
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Logs {
+    /// Absent after a failure.
+    current: Option<Log>,
+    /// A rewrite under way; it gets every new frame too.
+    next: Option<Log>,
+    errno: Option<i32>,
+    unsynced: bool,
+    rewritten_len: u64,
+}
+
+pub struct Journal {
+    dir: PathBuf,
+    /// Held across waits for the disk, so never taken on the way of a `close`.
+    syncing: Mutex<()>,
+    logs: Mutex<Logs>,
+}
+
+impl Journal {
+    /// Unusable until the first [`Self::rewrite`].
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), syncing: Mutex::default(), logs: Mutex::default() }
+    }
+
+    pub fn append(&self, records: &[Record]) {
+        let frame = encode(records);
+        let logs = &mut *self.logs.lock();
+        logs.unsynced = true;
+        for slot in [&mut logs.current, &mut logs.next] {
+            if let Some(Err(error)) = slot.as_mut().map(|log| log.append(&frame)) {
+                tracing::error!("cannot write the journal in {}: {error}", self.dir.display());
+                (*slot, logs.errno) = (None, error.raw_os_error());
+            }
+        }
+    }
+
+    /// Fails if records are missing from the file.
+    pub fn check(&self) -> io::Result<Arc<File>> {
+        let logs = self.logs.lock();
+        let file = logs.current.as_ref().map(|log| log.file.clone());
+        file.ok_or_else(|| io::Error::from_raw_os_error(logs.errno.unwrap_or(libc::EIO)))
+    }
+
+    /// Blocking.
+    pub fn sync(&self) -> io::Result<()> {
+        let _syncing = self.syncing.lock();
+        let file = self.check()?;
+        if !std::mem::take(&mut self.logs.lock().unsynced) {
+            return Ok(());
+        }
+        // After a failed sync the kernel may call the lost pages clean; only a new file can be trusted.
+        file.sync_data().inspect_err(|error| {
+            let logs = &mut *self.logs.lock();
+            (logs.current, logs.errno) = (None, error.raw_os_error());
+        })
+    }
+
+    pub fn is_unsynced(&self) -> bool {
+        self.logs.lock().unsynced
+    }
+
+    pub fn wants_rewrite(&self) -> bool {
+        let logs = self.logs.lock();
+        logs.current.as_ref().is_none_or(|log| log.len > REWRITE_BYTES.max(4 * logs.rewritten_len))
+    }
+
+    /// Blocking. Replaces the file with a short one. `snapshot` must pass the whole state to the function
+    /// that it is given, while it holds off appends.
+    pub fn rewrite(&self, snapshot: impl FnOnce(&dyn Fn(Vec<Record>) -> io::Result<()>) -> io::Result<()>) -> io::Result<()> {
+        let _syncing = self.syncing.lock();
+        let path = self.dir.join("journal.new");
+        let file = Arc::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?);
+        let replace = || {
+            snapshot(&|records| {
+                let mut log = Log { file: file.clone(), len: 0, allocated: 0 };
+                records.chunks(1000).try_for_each(|records| log.append(&encode(records)))?;
+                self.logs.lock().next = Some(log);
+                Ok(())
+            })?;
+            file.sync_data()?;
+            // Appends go to both files until the rename is done, so a kill finds either one whole.
+            self.logs.lock().next.as_ref().ok_or(io::ErrorKind::StorageFull)?;
+            fs::rename(&path, self.dir.join("journal"))?;
+            let logs = &mut *self.logs.lock();
+            logs.current = logs.next.take();
+            logs.rewritten_len = logs.current.as_ref().map_or(0, |log| log.len);
+            Ok(())
+        };
+        replace().inspect_err(|_: &io::Error| {
+            self.logs.lock().next = None;
+            let _ = fs::remove_file(&path);
+        })?;
+        File::open(&self.dir)?.sync_all()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::write::record::Draft;
+
+    fn draft(file: u64) -> Record {
+        Record::Draft(file, Draft { path: format!("file-{file}"), flushed: None })
+    }
+
+    #[test]
+    fn a_cut_anywhere_leaves_whole_frames() {
+        let first = encode(&[draft(1)]);
+        let bytes = [first.clone(), encode(&[Record::DraftEnded(1), draft(2)])].concat();
+        for cut in 0..=bytes.len() {
+            let state = decode(&bytes[..cut]);
+            let expected: &[u64] = match cut {
+                _ if cut == bytes.len() => &[2],
+                _ if cut >= first.len() => &[1],
+                _ => &[],
+            };
+            assert_eq!(state.drafts.keys().copied().collect::<Vec<_>>(), expected, "cut at {cut}");
+            assert_eq!(state.torn, ![0, first.len(), bytes.len()].contains(&cut));
+        }
+    }
+
+    #[test]
+    fn a_flipped_bit_ends_the_journal() {
+        let good = encode(&[draft(1)]);
+        for bit in 0..good.len() * 8 {
+            let mut bytes = good.clone();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            assert!(decode(&bytes).drafts.is_empty(), "bit {bit}");
+        }
+    }
+}

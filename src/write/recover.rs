@@ -1,0 +1,96 @@
+//! Finishing the uploads of dead mounts, without a mount.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::op::path_of;
+use super::open::{LedgerError, Setting};
+use super::report::Recovered;
+use super::spool::{Found, Header, Spool, SpoolError};
+use super::{Ledger, Peers, journal};
+use crate::config::{Access, Connection, Options};
+use crate::store::{HIDDEN_DIR, Store, StoreError};
+
+/// Delivers what every abandoned spool in `spool_dir` owes.
+pub async fn recover(options: &Options) -> Result<Recovered, SpoolError> {
+    let mut recovered = Recovered::default();
+    for found in Spool::find(&options.spool_dir, |header| !header.overlay)? {
+        match found {
+            Found::InUse => recovered.in_use += 1,
+            Found::Unusable(error) => recovered.errors.push(error.to_string()),
+            Found::Abandoned(spool, header) => {
+                recovered.spools += 1;
+                let dir = spool.dir().to_owned();
+                if let Err(error) = deliver(spool, &header, options, &mut recovered).await {
+                    let names = owed_names(&dir).unwrap_or_default();
+                    let names = names[..names.len().min(super::report::MOST_NAMES)].join(", ");
+                    let (source, dir) = (header.location(), dir.display());
+                    recovered.errors.push(format!(
+                        "cannot deliver {names} to {source}: {error}\nThe data is safe in {dir}; \
+                         run `warmfs recover` again once that is fixed."
+                    ));
+                }
+            }
+        }
+    }
+    Ok(recovered)
+}
+
+async fn deliver(spool: Arc<Spool>, header: &Header, given: &Options, recovered: &mut Recovered) -> Result<(), LedgerError> {
+    let recorded = header.connection.clone();
+    // The spool says where the data belongs; the caller may bring other credentials.
+    let connection = Connection {
+        profile: given.connection.profile.clone().or(recorded.profile.clone()),
+        ca_bundle: given.connection.ca_bundle.clone().or(recorded.ca_bundle.clone()),
+        endpoint: given.connection.endpoint.clone().or(recorded.endpoint.clone()),
+        ..recorded.clone()
+    };
+    let options = Options {
+        access: Access::Rw,
+        connection,
+        storage_class: given.storage_class.clone().or(header.storage_class.clone()),
+        sse: given.sse.clone().or(header.sse.clone()),
+        sse_kms_key: given.sse_kms_key.clone().or(header.sse_kms_key.clone()),
+        upload_checksum: header.upload_checksum,
+        writers: header.writers,
+        ..given.clone()
+    };
+    let store = Store::connect(&header.bucket, &options).await?;
+    if recorded.endpoint.is_none() && store.identity() != header.store_identity {
+        let (ours, theirs) = (store.identity(), &header.store_identity);
+        return Err(StoreError::Config(format!("the spool belongs to {theirs}, not {ours}")).into());
+    }
+    let location = header.location();
+    let peers = Peers::new(store.clone(), &location);
+    let ledger = Ledger::load(spool, Setting { store, location, options, cache: None, peers }, false).await?;
+    recovered.set_aside.extend(ledger.set_aside.iter().cloned());
+    let aborted = ledger.abort_strays().await;
+    ledger.start();
+    let synced = ledger.sync("").await;
+    let closed = ledger.close().await;
+    recovered.delivered += ledger.state.lock().delivered;
+    recovered.errors.extend(synced.and(closed).err().map(|unsynced| unsynced.to_string()));
+    recovered.errors.extend(aborted.err().map(|error| format!("cannot abort an open multipart upload: {error}")));
+    Ok(())
+}
+
+/// Blocking. The files that dead mounts of `source` (`s3://bucket/prefix/`) still owe.
+pub fn abandoned(spool_dir: &Path, source: &str) -> io::Result<Vec<String>> {
+    let is_ours = |header: &Header| !header.overlay && header.location().to_string() == source;
+    let mut names = Vec::new();
+    for found in Spool::find(spool_dir, is_ours).map_err(io::Error::other)? {
+        if let Found::Abandoned(spool, _) = found {
+            names.extend(owed_names(spool.dir())?);
+        }
+    }
+    Ok(names)
+}
+
+fn owed_names(dir: &Path) -> io::Result<Vec<String>> {
+    let replayed = journal::read(dir)?;
+    let closed = replayed.ops.values().map(|op| path_of(&op.key).0).filter(|path| !path.starts_with(HIDDEN_DIR));
+    let names: BTreeSet<_> = closed.chain(replayed.drafts.values().map(|draft| draft.path.as_str())).collect();
+    Ok(names.into_iter().map(str::to_owned).collect())
+}

@@ -1,0 +1,148 @@
+//! What the write path tells people: what is owed, what is stuck, and what recovery did.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// No report names more files than this.
+pub(super) const MOST_NAMES: usize = 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owed {
+    /// Closed files, and deletes, that are not in the store yet.
+    pub files: u64,
+    pub bytes: u64,
+    /// Of `bytes`, those that running uploads have sent.
+    pub sent_bytes: u64,
+    pub oldest_seconds: f64,
+    /// Files that are still being written.
+    pub open_files: u64,
+    /// Commit markers and deletes that wait for a failed upload or a lost node.
+    pub held_back: u64,
+    pub failed_files: u64,
+    /// The first few of them.
+    pub failures: Vec<Failed>,
+    pub spool_bytes: u64,
+    /// `spool_size`, or less if the drive has less.
+    pub spool_capacity_bytes: u64,
+    /// What the crash of an earlier mount left that could not be published.
+    pub set_aside: Vec<SetAside>,
+    /// Other writers that stopped while they owed uploads.
+    pub lost_writers: Vec<LostWriter>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failed {
+    pub path: String,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LostWriter {
+    pub host: String,
+    /// The key of its note. Deleting that object clears it.
+    pub note: String,
+    /// The directories that it was writing.
+    pub dirs: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub path: String,
+    pub reason: Reason,
+    /// Where its bytes are now. Absent for a delete, and where none were left.
+    pub kept_at: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    StillOpen,
+    Damaged,
+    HeldBack,
+    DeleteHeldBack,
+    TakenOver,
+}
+
+impl fmt::Display for SetAside {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let why = match self.reason {
+            Reason::StillOpen => "was still open",
+            Reason::Damaged => "is damaged, or was never synced to disk",
+            Reason::HeldBack => "is a commit marker behind a file that was set aside",
+            Reason::DeleteHeldBack => "was not deleted, because a file before it was set aside",
+            Reason::TakenOver => "belongs to a checkpoint that another node has given up on",
+        };
+        write!(f, "{} {why}", self.path)?;
+        self.kept_at.as_ref().map_or(Ok(()), |place| write!(f, "; kept at {}", place.display()))
+    }
+}
+
+/// Closed files that are not in the store.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unsynced {
+    /// `s3://bucket/prefix/`.
+    pub source: String,
+    pub count: u64,
+    /// The first few of them.
+    pub files: Vec<String>,
+    pub cause: Option<String>,
+    pub spool_dir: PathBuf,
+}
+
+impl std::error::Error for Unsynced {}
+
+impl fmt::Display for Unsynced {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let noun = if self.count == 1 { "change is" } else { "changes are" };
+        write!(f, "{} {noun} not in {}: {}", self.count, self.source, self.files.join(", "))?;
+        if self.count > self.files.len() as u64 {
+            write!(f, ", ...")?;
+        }
+        if let Some(cause) = &self.cause {
+            write!(f, "\ncause: {cause}")?;
+        }
+        write!(
+            f,
+            "\nThe data is safe in the spool. While mounted, uploads are retried and `warmfs sync` waits for \
+             them; after that, run `warmfs recover -o spool_dir={}`.",
+            self.spool_dir.display()
+        )
+    }
+}
+
+/// The outcome of `warmfs recover`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Recovered {
+    /// Spools that dead mounts had left.
+    pub spools: u64,
+    /// Spools that were left alone because a running daemon has them.
+    pub in_use: u64,
+    /// Uploads, renames and deletes that were finished.
+    pub delivered: u64,
+    pub set_aside: Vec<SetAside>,
+    /// One for each spool that could not be finished.
+    pub errors: Vec<String>,
+}
+
+impl Recovered {
+    pub fn is_whole(&self) -> bool {
+        self.set_aside.is_empty() && self.errors.is_empty()
+    }
+}
+
+impl fmt::Display for Recovered {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.spools {
+            0 => write!(f, "nothing to recover")?,
+            spools => write!(f, "delivered {} changes from {spools} spools", self.delivered)?,
+        }
+        if self.in_use > 0 {
+            write!(f, "\n{} spools belong to running mounts and were left alone", self.in_use)?;
+        }
+        self.set_aside.iter().try_for_each(|file| write!(f, "\nset aside: {file}"))?;
+        self.errors.iter().try_for_each(|error| write!(f, "\n{error}"))
+    }
+}

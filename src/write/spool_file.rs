@@ -1,0 +1,157 @@
+//! One data file in the spool. It holds no descriptor: each use opens it.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::spool::Spool;
+
+/// What a file looked like when it was closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub len: u64,
+    pub mtime_ns: i64,
+}
+
+impl Stamp {
+    pub fn of(metadata: &fs::Metadata) -> Self {
+        let mtime_ns = metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec());
+        Self { len: metadata.len(), mtime_ns }
+    }
+}
+
+/// Dropping the last reference deletes the file, once the journal no longer names it.
+pub struct SpoolFile {
+    pub(super) id: u64,
+    spool: Arc<Spool>,
+    counted_bytes: AtomicU64,
+    /// Rises when the name passes to another inode, so that an upload of the old one is given up.
+    generation: AtomicU64,
+    /// Set while the file moves to the cache, so that reads need no name.
+    leaving: Mutex<Option<Arc<File>>>,
+}
+
+impl SpoolFile {
+    pub(super) fn at(spool: &Arc<Spool>, id: u64) -> Arc<Self> {
+        let spool = spool.clone();
+        Arc::new(Self { id, spool, counted_bytes: 0.into(), generation: 0.into(), leaving: Mutex::new(None) })
+    }
+
+    pub(super) fn create(spool: &Arc<Spool>) -> io::Result<Arc<Self>> {
+        let id = spool.next_file_id();
+        OpenOptions::new().write(true).create_new(true).mode(0o600).open(spool.data_path(id))?;
+        Ok(Self::at(spool, id))
+    }
+
+    pub(super) fn path(&self) -> PathBuf {
+        self.spool.data_path(self.id)
+    }
+
+    pub fn open_to_read(&self) -> io::Result<Arc<File>> {
+        let leaving = self.leaving.lock();
+        leaving.clone().map_or_else(|| File::open(self.path()).map(Arc::new), Ok)
+    }
+
+    pub fn open_to_write(&self) -> io::Result<File> {
+        OpenOptions::new().write(true).open(self.path())
+    }
+
+    /// Also counts the file's size against the spool: the kernel may have written behind our back.
+    pub fn look(&self) -> io::Result<(Stamp, SystemTime)> {
+        let metadata = fs::metadata(self.path())?;
+        self.count(metadata.len());
+        Ok((Stamp::of(&metadata), metadata.modified()?))
+    }
+
+    pub fn count(&self, len: u64) {
+        self.spool.recount(self.counted_bytes.swap(len, SeqCst), len);
+    }
+
+    pub fn counted_bytes(&self) -> u64 {
+        self.counted_bytes.load(SeqCst)
+    }
+
+    /// Whether any descriptor or mapping can still write the file. A read lease is refused just then.
+    pub fn has_writer(&self) -> bool {
+        self.open_to_read().is_ok_and(|file| lease(&file).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock))
+    }
+
+    /// Blocking. Copies the first `len` bytes of `from` here.
+    pub fn fill_from(&self, from: &File, len: u64) -> io::Result<()> {
+        // The descriptor may be shared, so its position is not ours to move.
+        let from = File::open(format!("/proc/self/fd/{}", from.as_raw_fd()))?;
+        let copied = io::copy(&mut from.take(len), &mut self.open_to_write()?)?;
+        self.count(copied);
+        if copied < len { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+    }
+
+    /// Blocking. Gives this file's inode, which the kernel is bound to, a new identity that is free to change.
+    /// The closed versions that know it under the old one get a copy of the first `keep` bytes.
+    pub fn hand_over(&self, keep: u64) -> io::Result<Arc<Self>> {
+        let copy = Self::create(&self.spool)?;
+        let original = File::open(self.path())?;
+        copy.fill_from(&original, keep)?;
+        let written = copy.open_to_write()?;
+        written.set_modified(original.metadata()?.modified()?)?;
+        written.sync_all()?;
+        let same_inode = Self::at(&self.spool, self.spool.next_file_id());
+        fs::hard_link(self.path(), same_inode.path())?;
+        fs::rename(copy.path(), self.path())?;
+        self.generation.fetch_add(1, SeqCst);
+        self.count(keep);
+        Ok(same_inode)
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.generation.load(SeqCst)
+    }
+
+    pub(super) fn is_home(&self) -> bool {
+        self.leaving.lock().is_none()
+    }
+
+    pub(super) fn leave(&self) -> io::Result<Arc<File>> {
+        let file = self.open_to_read()?;
+        *self.leaving.lock() = Some(file.clone());
+        Ok(file)
+    }
+}
+
+impl Drop for SpoolFile {
+    fn drop(&mut self) {
+        self.spool.discard(self.id, self.counted_bytes());
+    }
+}
+
+/// Takes a read lease and gives it back.
+pub(super) fn lease(file: &File) -> io::Result<()> {
+    // SAFETY: fcntl on a descriptor that `file` keeps open.
+    let set = |kind: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) };
+    if set(libc::F_RDLCK) < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    set(libc::F_UNLCK);
+    Ok(())
+}
+
+/// Blocking. The CRC-32C of the first `len` bytes.
+pub(super) fn checksum(path: &Path, len: u64) -> io::Result<u32> {
+    const STEP: u64 = 256 << 10;
+    let file = File::open(path)?;
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    let mut buffer = vec![0; len.min(STEP) as usize];
+    for offset in (0..len).step_by(STEP as usize) {
+        let piece = &mut buffer[..(len - offset).min(STEP) as usize];
+        file.read_exact_at(piece, offset)?;
+        digest.update(piece);
+    }
+    Ok(digest.finalize() as u32)
+}
