@@ -1,1 +1,183 @@
+//! POSIX semantics: names, handles, and this mount's writes laid over the index.
+//!
+//! - A file or directory has heap state (a node) only while it is open or once it has been changed.
+//! - Every call first awaits what it needs from the store, then makes its change without awaiting. So a call
+//!   can be abandoned at any await.
+//! - Lock order: a node's turn, the tree, nodes' states, the ledger. Only the turn is held across an await,
+//!   and several states only under the tree.
 
+mod attr;
+mod close;
+mod content;
+mod create;
+mod error;
+mod fast_path;
+mod handle;
+mod incomplete;
+mod lookup;
+mod node;
+mod readdir;
+mod refresh;
+mod remove;
+mod rename;
+mod start;
+mod times;
+mod tree;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use attr::{Attr, AttrChange, Space};
+pub use create::Creator;
+pub use error::{FsError, OpenError, Result};
+pub use handle::{HandleId, Io, OpenMode, Opened};
+
+use crate::config::{Access, Connection, Consistency, FastPath, Location, Options};
+use crate::index::{Index, IndexStats, NodeId, Revision};
+use crate::read::Reader;
+use crate::write::{Ledger, Owed, Peers, Unsynced};
+
+/// What `fs` asks of the kernel.
+pub trait Kernel: Send + Sync {
+    /// Why passthrough can't be used, if it can't.
+    fn passthrough_obstacle(&self) -> Option<String>;
+    fn register_backing(&self, file: &File) -> io::Result<Arc<dyn Backing>>;
+    /// Drops what the kernel has cached of these names and their directories. The receiver fires when done.
+    fn invalidate(&self, names: Vec<(NodeId, String)>) -> tokio::sync::oneshot::Receiver<()>;
+}
+
+/// A file that the kernel can read and write by itself, until this is dropped.
+pub trait Backing: Send + Sync {
+    fn id(&self) -> u32;
+}
+
+pub struct Fs {
+    location: Location,
+    options: Options,
+    connection: Connection,
+    index: Arc<Index>,
+    reader: Arc<Reader>,
+    peers: Arc<Peers>,
+    /// Absent on a read-only mount.
+    ledger: Option<Arc<Ledger>>,
+    /// Whether the index alone answers for every name.
+    is_index_only: bool,
+    tree: Arc<Mutex<tree::Tree>>,
+    handles: Mutex<HashMap<HandleId, Arc<handle::Handle>>>,
+    dir_handles: Mutex<HashMap<HandleId, Arc<readdir::Snapshot>>>,
+    next_handle: AtomicU64,
+    /// The nodes that have a draft.
+    drafts: Mutex<HashMap<NodeId, Arc<node::Node>>>,
+    kernel: OnceLock<Arc<dyn Kernel>>,
+    fast_path: OnceLock<fast_path::Choice>,
+    /// Until then the store is taken to be away, and expired listings are used without waiting.
+    outage_until: Mutex<Option<Instant>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MountStatus {
+    pub source: String,
+    pub connection: Connection,
+    pub access: Access,
+    pub consistency: Consistency,
+    pub fast_path: FastPath,
+    pub fast_path_reason: String,
+    pub index: IndexStats,
+    pub revision: Option<Revision>,
+    pub uploads: Owed,
+}
+
+impl Default for MountStatus {
+    fn default() -> Self {
+        Self {
+            source: String::new(),
+            connection: Connection::default(),
+            access: Access::Ro,
+            consistency: Consistency::Snapshot,
+            fast_path: FastPath::Off,
+            fast_path_reason: String::new(),
+            index: IndexStats::default(),
+            revision: None,
+            uploads: Owed::default(),
+        }
+    }
+}
+
+impl Fs {
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    pub fn index(&self) -> &Arc<Index> {
+        &self.index
+    }
+
+    pub fn reader(&self) -> &Arc<Reader> {
+        &self.reader
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.ledger.is_some()
+    }
+
+    /// Must precede the first request.
+    pub fn attach(&self, kernel: Arc<dyn Kernel>) {
+        let _ = self.kernel.set(kernel);
+    }
+
+    pub fn status(&self) -> MountStatus {
+        let choice = self.fast_path.get().cloned().unwrap_or_else(|| self.choose_fast_path());
+        MountStatus {
+            source: self.location.to_string(),
+            connection: self.connection.clone(),
+            access: self.options.access,
+            consistency: self.options.consistency,
+            fast_path: choice.path,
+            fast_path_reason: choice.reason,
+            index: self.index.stats(),
+            revision: self.index.revision().cloned(),
+            uploads: self.owed(),
+        }
+    }
+
+    pub fn owed(&self) -> Owed {
+        Owed { lost_writers: self.peers.lost(), ..self.ledger.as_ref().map(|it| it.owed()).unwrap_or_default() }
+    }
+
+    /// Returns once all that was closed under `path` is in the store, or an upload has failed.
+    pub async fn sync(&self, path: &str) -> Result<(), Unsynced> {
+        let Some(ledger) = &self.ledger else { return Ok(()) };
+        self.save_times(ledger);
+        ledger.sync(path).await
+    }
+
+    pub fn unsynced(&self, path: &str) -> Option<Unsynced> {
+        self.ledger.as_ref()?.unsynced(path)
+    }
+
+    /// For after the unmount. Waits for no upload.
+    pub async fn close(&self) -> Result<(), Unsynced> {
+        self.reader.close();
+        self.index.close().await;
+        match &self.ledger {
+            Some(ledger) => ledger.close().await,
+            None => Ok(()),
+        }
+    }
+
+    fn ledger(&self) -> Result<&Arc<Ledger>> {
+        self.ledger.as_ref().ok_or(FsError::ReadOnly)
+    }
+
+    fn new_handle_id(&self) -> HandleId {
+        HandleId(self.next_handle.fetch_add(1, Relaxed))
+    }
+}

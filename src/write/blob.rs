@@ -46,7 +46,8 @@ pub(super) struct Spooled {
 /// Where to read a blob.
 pub enum Source {
     Inline(Bytes),
-    Local(Arc<File>),
+    /// So many bytes from the start of this file.
+    Local(Arc<File>, u64),
     Stored(ObjectRef, Option<NodeId>),
 }
 
@@ -83,7 +84,7 @@ impl Blob {
         }
         let local = places.spooled.as_ref().map(|spooled| spooled.file.open_to_read());
         match (local, &places.stored) {
-            (Some(Ok(file)), _) => Ok(Source::Local(file)),
+            (Some(Ok(file)), _) => Ok(Source::Local(file, self.len)),
             (_, Some(object)) => Ok(Source::Stored(object.clone(), places.node)),
             (Some(Err(error)), None) => Err(error),
             (None, None) => Err(io::Error::other("its bytes were lost; remove the file or write it again")),

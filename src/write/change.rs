@@ -158,13 +158,14 @@ impl Change<'_> {
 
     /// Nothing will read `blob` under any name again, so the cache need not keep it.
     pub fn forget(&mut self, blob: &Blob) {
-        self.state.chores.extend(blob.object().filter(|_| self.ledger.uploads()).map(Chore::Evict));
+        let object = blob.object().filter(|object| object.size > 0 && self.ledger.uploads());
+        self.state.chores.extend(object.map(Chore::Evict));
     }
 
     fn op(&mut self, path: &str, kind: Kind, class: Class, new: Option<&Arc<Blob>>, old: Option<&Arc<Blob>>) -> Op {
         let mut op = Op::new(self.state.next_seq(), key_of(path, kind), class, new, self.now);
         (op.stored, op.overwrites) = (old.is_some(), old.is_some());
-        op.displaced.extend(old.map(Arc::downgrade));
+        op.displaced.extend(old.filter(|old| new.is_none_or(|new| !Arc::ptr_eq(old, new))).map(Arc::downgrade));
         if op.phase() != Phase::Data {
             op.follows = self.state.last_dir.clone();
         }

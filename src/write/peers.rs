@@ -148,6 +148,11 @@ impl Peers {
         seen.values().filter(|seen| seen.is_lost).flat_map(|seen| seen.note.checkpoints.iter().cloned()).collect()
     }
 
+    /// The checkpoint directories that any other writer, lost or not, has not finished.
+    pub fn unfinished_dirs(&self) -> BTreeSet<String> {
+        self.seen.lock().values().flat_map(|seen| seen.note.checkpoints.iter().cloned()).collect()
+    }
+
     /// Removes `dir` from the notes of lost writers.
     pub(super) async fn strike(&self, dir: &str) -> Result<(), StoreError> {
         self.read().await?;

@@ -11,12 +11,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::blob::{Blob, Places, Spooled};
-use super::op::{Op, Phase, Seq, is_within};
+use super::op::{Class, Op, Phase, Seq, is_within};
 use super::record::{BlobRecord, OpRecord, Replayed, SpooledRecord};
 use super::report::{Reason, SetAside};
 use super::spool::{Spool, private_dir};
 use super::spool_file::{SpoolFile, Stamp, checksum};
-use crate::store::ObjectRef;
+use crate::store::{HIDDEN_DIR, ObjectRef};
 
 pub struct Replay<'a> {
     spool: &'a Arc<Spool>,
@@ -88,8 +88,10 @@ impl Replay<'_> {
             };
             match fault {
                 Some(reason) => {
-                    hold_from(record.first);
-                    self.shelve(&record.key, reason, self.file_of(&record))?;
+                    (record.class != Class::Snapshot).then(|| hold_from(record.first));
+                    if !is_within(&record.key, HIDDEN_DIR) {
+                        self.shelve(&record.key, reason, self.file_of(&record))?;
+                    }
                 }
                 None => ops.push((op(seq, &record, blob.flatten().as_ref()), record)),
             }

@@ -1,0 +1,181 @@
+//! Opening files, and choosing how the kernel reaches their bytes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::node::{Backed, Node, NodeState};
+use super::tree::{Child, Use};
+use super::{Backing, Fs, FsError, Result};
+use crate::cache::SMALL_MAX;
+use crate::config::{FastPath, Fsync};
+use crate::index::NodeId;
+use crate::read::Target;
+use crate::write::{Source, split};
+
+/// A passthrough reader keeps the version that it opened, so on a writable mount it is used only where it pays.
+const LEAST_BYTES_TO_PASS_WHEN_WRITABLE: u64 = 16 << 20;
+/// A release that is going to follow a close does so within this.
+pub(super) const RELEASE_LAG: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HandleId(pub u64);
+
+impl HandleId {
+    /// For an open that leaves nothing to remember.
+    pub const NONE: Self = Self(0);
+}
+
+#[derive(Clone, Copy)]
+pub struct OpenMode {
+    pub read: bool,
+    pub write: bool,
+    pub append: bool,
+    pub truncate: bool,
+    pub exclusive: bool,
+    /// `O_SYNC` or `O_DSYNC`.
+    pub sync: bool,
+    /// The calling thread, or 0 if it is in another namespace.
+    pub caller: u32,
+}
+
+pub enum Io {
+    /// Through the page cache.
+    Cached { keep_pages: bool },
+    /// Each write comes straight to us.
+    Direct,
+    Passthrough(Arc<dyn Backing>),
+}
+
+pub struct Opened {
+    pub handle: HandleId,
+    pub io: Io,
+    pub wants_flush: bool,
+}
+
+pub struct Handle {
+    pub node: Use,
+    pub mode: OpenMode,
+    pub is_backed: bool,
+}
+
+impl Fs {
+    pub async fn open_file(&self, id: NodeId, mode: OpenMode) -> Result<Opened> {
+        if self.fast_path() == FastPath::NoOpen {
+            return Err(FsError::NoOpen);
+        }
+        if self.asks_every_time() && !mode.truncate {
+            self.revalidate(id).await?;
+        }
+        if !self.is_writable() {
+            let can_pass = |child| !matches!(child, Child::Listed(entry) if entry.size <= SMALL_MAX);
+            if self.fast_path() != FastPath::Passthrough || !can_pass(self.child(id)?) {
+                return Ok(Opened { handle: HandleId::NONE, io: Io::Cached { keep_pages: true }, wants_flush: false });
+            }
+        }
+        let node = Use::of(&self.tree, id)?;
+        let shared = Arc::clone(&node);
+        if mode.write || mode.truncate {
+            self.let_close_finish(&node).await;
+        }
+        if mode.truncate {
+            self.room_for_a_file().await?;
+        }
+        let _turn = shared.turn.lock().await;
+        if mode.truncate {
+            self.truncate(&node, 0).await?;
+        }
+        // Other writers get their draft at the first write, so an open that changes nothing costs nothing.
+        // But we won't see the writes of one that must join a passthrough handle.
+        let is_direct = |state: &NodeState| state.backed.is_some() || state.draft.as_ref().is_some_and(|d| d.is_direct);
+        if mode.write && is_direct(&node.state.lock()) {
+            self.make_writable(&node, if mode.append && !mode.read { u64::MAX } else { 0 }, u64::MAX).await?;
+        }
+        let opened = self.add_handle(node, mode, mode.truncate);
+        self.end_draft_if_closed(&shared);
+        Ok(opened)
+    }
+
+    /// Passthrough writers can be made to wait only here. An empty file fits even when the wait is in vain.
+    pub(super) async fn room_for_a_file(&self) -> Result<()> {
+        let _ = self.ledger()?.room_for(1).await;
+        Ok(())
+    }
+
+    /// RELEASE trails `close`. A writer that came in between would take the closed version for its own draft.
+    async fn let_close_finish(&self, node: &Node) {
+        let is_closing = |state: &NodeState| {
+            let flushed_at = state.draft.as_ref().and_then(|draft| draft.flushed_at);
+            state.flushed.len() >= state.writers as usize && flushed_at.is_some_and(|at| at.elapsed() < RELEASE_LAG)
+        };
+        loop {
+            let ended = node.draft_ended.notified();
+            if !is_closing(&node.state.lock()) {
+                return;
+            }
+            let _ = tokio::time::timeout(RELEASE_LAG / 5, ended).await;
+        }
+    }
+
+    /// The caller has the node's turn.
+    pub(super) fn add_handle(&self, node: Use, mode: OpenMode, is_fresh: bool) -> Opened {
+        let mut state = node.state.lock();
+        if state.backed.is_none() && state.plain_handles == 0 && self.fast_path() == FastPath::Passthrough {
+            state.backed = self.back(&state, mode, is_fresh);
+        }
+        let NodeState { backed, draft, plain_handles, writers, has_stale_pages, .. } = &mut *state;
+        let io = match backed {
+            Some(backed) => {
+                backed.handles += 1;
+                if let Some(draft) = draft.as_mut().filter(|_| mode.write) {
+                    (draft.is_direct, draft.is_dirty) = (true, true);
+                    draft.is_mappable |= mode.read;
+                }
+                Io::Passthrough(backed.backing.clone())
+            }
+            // The page cache only slows a handle down that can't read or map.
+            None if !mode.read && !mode.sync && *plain_handles == 0 => Io::Direct,
+            None => Io::Cached { keep_pages: !std::mem::replace(has_stale_pages, draft.is_some()) },
+        };
+        let is_backed = backed.is_some();
+        *plain_handles += u32::from(!is_backed);
+        *writers += u32::from(mode.write);
+        *has_stale_pages |= mode.write && !matches!(io, Io::Cached { .. });
+        drop(state);
+        let handle = self.new_handle_id();
+        self.handles.lock().insert(handle, Arc::new(Handle { node, mode, is_backed }));
+        Opened { handle, io, wants_flush: mode.write }
+    }
+
+    /// Registers the file that the kernel can use by itself, if there is one and that is wise.
+    fn back(&self, state: &NodeState, mode: OpenMode, is_fresh: bool) -> Option<Backed> {
+        let (opened, file) = match &state.draft {
+            Some(draft) if draft.is_direct || is_fresh && self.may_write_directly(state, mode) => {
+                (draft.file.open_to_read().ok()?, Some(draft.file.clone()))
+            }
+            None if !mode.write => {
+                let least = if self.is_writable() { LEAST_BYTES_TO_PASS_WHEN_WRITABLE } else { SMALL_MAX };
+                let blob = state.blob.as_ref().filter(|blob| blob.len() > least)?;
+                match (blob.spool_file(), blob.source().ok()?) {
+                    (Some(file), Source::Local(opened, len)) if opened.metadata().ok()?.len() == len => (opened, Some(file)),
+                    (_, Source::Stored(object, node)) => (self.reader.backing(&Target { object, node })?.into(), None),
+                    _ => return None,
+                }
+            }
+            _ => return None,
+        };
+        let registered = self.kernel.get()?.register_backing(&opened);
+        let backing = registered.inspect_err(|error| tracing::info!("no passthrough for this file: {error}")).ok()?;
+        Some(Backed { backing, file, handles: 0 })
+    }
+
+    /// Writes that we don't see can't wait for room, be uploaded while open, or be known to have ended.
+    fn may_write_directly(&self, state: &NodeState, mode: OpenMode) -> bool {
+        let is_live = state.path.as_ref().is_some_and(|path| self.options.live_files.matches(split(path).1));
+        let fits = |ledger: &Arc<crate::write::Ledger>| (!mode.read || ledger.has_leases()) && ledger.has_ample_room();
+        mode.write && !mode.sync && !is_live && self.options.fsync == Fsync::Local && self.ledger.as_ref().is_some_and(fits)
+    }
+
+    pub(super) fn handle(&self, id: HandleId) -> Result<Arc<Handle>> {
+        self.handles.lock().get(&id).cloned().ok_or(FsError::BadHandle)
+    }
+}

@@ -1,0 +1,121 @@
+//! Showing a checkpoint that a lost node left half uploaded as `.incomplete-NAME`.
+//!
+//! At first that is only how this mount shows it, so it turns back if the node returns and delivers. It becomes
+//! a real rename when a program here needs the name or changes the directory.
+
+use std::time::Instant;
+
+use super::lookup::PATIENCE;
+use super::tree::join;
+use super::{Fs, FsError, Result};
+use crate::config::Access;
+use crate::index::Kind;
+use crate::write::{is_within, split};
+
+#[derive(Clone)]
+pub struct Alias {
+    pub real: String,
+    pub shown: String,
+    checked: Instant,
+}
+
+impl Fs {
+    pub(super) async fn hide_incomplete(&self) -> Result<()> {
+        for real in self.peers.incomplete_dirs() {
+            let is_nested = self.tree.lock().aliases.iter().any(|alias| is_within(&real, &alias.real));
+            let entry = self.index.resolve(&real, None).await?;
+            let Some(entry) = entry.filter(|entry| entry.kind == Kind::Dir && !is_nested && !real.is_empty()) else { continue };
+            let (dir, name) = split(&real);
+            let mut shown = join(dir, &format!(".incomplete-{name}"));
+            for attempt in 2.. {
+                if self.index.resolve(&shown, None).await?.is_none() {
+                    break;
+                }
+                shown = join(dir, &format!(".incomplete-{name}.{attempt}"));
+            }
+            let views = self.survey(&real, None).await?;
+            let tree = &mut *self.tree.lock();
+            // What our own spool still owes there makes it ours.
+            if tree.slot(dir, name).is_some() {
+                continue;
+            }
+            let top = tree.listed(&real, entry);
+            let Some(subtree) = self.subtree(tree, &real, top, &views) else { continue };
+            tracing::warn!("{real} was left half uploaded by a node that is gone; showing it as {shown}");
+            tree.dir_node(dir);
+            Self::reslot(tree, subtree, &shown).into_iter().for_each(|(node, path)| node.state.lock().path = Some(path));
+            tree.aliases.push(Alias { real, shown, checked: Instant::now() });
+        }
+        Ok(())
+    }
+
+    /// Gives their names back to directories that no lost node's note lists any more.
+    pub(super) async fn recheck_incomplete(&self, now: bool) {
+        let since = if now || self.has_peers() { Some(Instant::now()) } else { self.horizon() };
+        {
+            let aliases = &mut self.tree.lock().aliases;
+            if !aliases.iter().any(|alias| since.is_some_and(|since| alias.checked < since)) {
+                return;
+            }
+            aliases.iter_mut().for_each(|alias| alias.checked = Instant::now());
+        }
+        let _ = tokio::time::timeout(PATIENCE, self.peers.read()).await;
+        // A node that has come back is still uploading, so the directory is incomplete while any note lists it.
+        // But the other ranks of our own job must find the directory that one of them has taken over.
+        let listed = if self.has_peers() { self.peers.incomplete_dirs() } else { self.peers.unfinished_dirs() };
+        let aliases = self.tree.lock().aliases.clone();
+        aliases.iter().filter(|alias| !listed.contains(&alias.real)).for_each(|alias| self.unhide(alias, true));
+    }
+
+    fn unhide(&self, alias: &Alias, tell_kernel: bool) {
+        {
+            let tree = &mut *self.tree.lock();
+            if tree.aliases.extract_if(.., |known| known.real == alias.real).next().is_none() {
+                return;
+            }
+            for dir in tree.dirs_with_slots(&alias.shown) {
+                for (name, slot) in tree.slots_in(&dir) {
+                    let path = super::rename::rebase(&join(&dir, name), &alias.shown, &alias.real);
+                    slot.iter().for_each(|node| node.state.lock().path = Some(path.clone()));
+                }
+            }
+            tree.node_at(&alias.shown).map(|node| node.state.lock().path = Some(alias.real.clone()));
+            tree.clear(&alias.shown);
+            tree.clear(&alias.real);
+        }
+        if tell_kernel {
+            self.invalidate(&alias.shown);
+            self.invalidate(&alias.real);
+        }
+    }
+
+    /// To be called before `path` is changed.
+    pub(super) async fn claim(&self, path: &str) -> Result<()> {
+        loop {
+            let is_touched = |alias: &&Alias| is_within(path, &alias.shown) || is_within(path, &alias.real) || is_within(&alias.real, path);
+            let Some(alias) = self.tree.lock().aliases.iter().find(is_touched).cloned() else { return Ok(()) };
+            if self.options.access == Access::Rw {
+                self.ledger()?.take_over(&alias.real).await.map_err(FsError::Fleet)?;
+            }
+            // Were every rank to move the remains away, one's deletes could hit another's new shards.
+            // So with several writers the new checkpoint is saved over them.
+            let keeps_its_name = self.has_peers() && is_within(path, &alias.real);
+            self.unhide(&alias, keeps_its_name);
+            while !keeps_its_name && !self.set_aside(&alias).await? {}
+        }
+    }
+
+    /// Returns false if it must be tried again.
+    async fn set_aside(&self, alias: &Alias) -> Result<bool> {
+        let (dir, name) = split(&alias.real);
+        let parent = self.tree.lock().dir_id(dir).ok_or(FsError::Stale)?;
+        let (probe, views) = (self.probe(parent, name, None).await?, self.survey(&alias.real, None).await?);
+        let tree = &mut *self.tree.lock();
+        let subtree = match self.resolve(tree, &probe) {
+            Some(Some(top)) if tree.node_at(&alias.shown).is_none() => self.subtree(tree, &alias.real, top, &views),
+            Some(_) => return Ok(true),
+            None => None,
+        };
+        subtree.map_or(Ok(false), |subtree| self.move_subtree(tree, subtree, &alias.shown, None).map(|()| true))
+    }
+}

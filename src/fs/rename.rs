@@ -1,0 +1,151 @@
+//! `rename`: atomic in the mount, and in the store a put for each object and then a delete.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use super::node::Node;
+use super::readdir::View;
+use super::remove::keep_dir;
+use super::tree::{Child, Tree, join};
+use super::{Fs, FsError, Result};
+use crate::index::{Kind, NodeId};
+use crate::write::{is_within, split};
+
+/// What the store has in each directory of a subtree.
+pub(super) type Views = HashMap<String, View>;
+
+/// Everything at and below one path, each directory before its contents.
+pub(super) type Subtree = Vec<(String, Child)>;
+
+impl Fs {
+    pub async fn rename(&self, from: (NodeId, &str), to: (NodeId, &str), may_replace: bool) -> Result<()> {
+        let ledger = self.ledger()?;
+        let new_path = loop {
+            let (source, target) = (self.probe_to_change(from.0, from.1).await?, self.probe_to_change(to.0, to.1).await?);
+            let (old_path, new_path) = (source.path(), target.path());
+            let Some(child) = self.resolve(&mut self.tree.lock(), &source) else { continue };
+            let is_dir = child.ok_or(FsError::NotFound)?.kind() == Kind::Dir;
+            let Some(replaced) = self.resolve(&mut self.tree.lock(), &target) else { continue };
+            let views = if is_dir { self.survey_to_change(&old_path).await? } else { Views::new() };
+            let target_view = if is_dir && replaced.is_some() { Some(self.view_to_change(&new_path).await?) } else { None };
+
+            let tree = &mut *self.tree.lock();
+            let (Some(child), Some(replaced)) = (self.resolve(tree, &source), self.resolve(tree, &target)) else { continue };
+            let Some(subtree) = self.subtree(tree, &old_path, child.ok_or(FsError::NotFound)?, &views) else { continue };
+            match &replaced {
+                Some(_) if !may_replace => return Err(FsError::Exists),
+                Some(_) if old_path == new_path => return Ok(()),
+                Some(_) if is_dir && target_view.is_none() => continue,
+                Some(replaced) => self.check_removable(tree, &new_path, replaced.kind(), target_view.as_ref())?,
+                None => {}
+            }
+            for (path, child) in &subtree {
+                self.check_name(&rebase(path, &old_path, &new_path), child.kind())?;
+            }
+            self.move_subtree(tree, subtree, &new_path, replaced)?;
+            break new_path;
+        };
+        ledger.announce(&new_path).await.map_err(FsError::Fleet)
+    }
+
+    async fn survey_to_change(&self, dir: &str) -> Result<Views> {
+        if !self.has_peers() {
+            return self.survey(dir, self.horizon()).await;
+        }
+        self.peers.wait_for(|owed| is_within(owed, dir), true).await?;
+        if let Some(lost) = self.peers.lost().iter().find(|lost| lost.dirs.iter().any(|it| is_within(it, dir))) {
+            return Err(FsError::Fleet(format!("cannot rename {dir}: {} stopped while it owed files there", lost.host)));
+        }
+        self.survey(dir, Some(Instant::now())).await
+    }
+
+    pub(super) async fn survey(&self, dir: &str, since: Option<Instant>) -> Result<Views> {
+        let (mut views, mut level) = (Views::new(), vec![dir.to_owned()]);
+        while !level.is_empty() {
+            let dirs = level.split_off(level.len().saturating_sub(64));
+            let found = futures_util::future::try_join_all(dirs.iter().map(|dir| self.view(dir, since))).await?;
+            for (dir, view) in dirs.into_iter().zip(found) {
+                let tree = &mut *self.tree.lock();
+                self.reconcile_dir(tree, &dir, &view);
+                let subdirs = Self::names(tree, &dir, &view).filter(|(_, kind)| *kind == Kind::Dir);
+                level.extend(subdirs.map(|(name, _)| join(&dir, name)));
+                views.insert(dir, view);
+            }
+        }
+        Ok(views)
+    }
+
+    /// `None` if a directory has appeared since the survey.
+    pub(super) fn subtree(&self, tree: &mut Tree, path: &str, top: Child, views: &Views) -> Option<Subtree> {
+        let mut subtree = vec![(path.to_owned(), top)];
+        for next in 0.. {
+            let Some((dir, child)) = subtree.get(next).cloned() else { break };
+            if child.kind() == Kind::Dir {
+                let view = views.get(&dir)?;
+                for name in Self::names(tree, &dir, view).map(|(name, _)| name.to_owned()).collect::<Vec<_>>() {
+                    let path = join(&dir, &name);
+                    let child = match tree.node_at(&path) {
+                        Some(node) => Child::Node(node.clone()),
+                        None => tree.listed(&path, view.value.as_ref()?.find(&name)?),
+                    };
+                    subtree.push((path, child));
+                }
+            }
+        }
+        Some(subtree)
+    }
+
+    pub(super) fn move_subtree(&self, tree: &mut Tree, subtree: Subtree, to: &str, replaced: Option<Child>) -> Result<()> {
+        let Some((from, kind)) = subtree.first().map(|(path, child)| (path.clone(), child.kind())) else { return Ok(()) };
+        let replaced = replaced.map(|child| tree.node(to, child));
+        replaced.iter().for_each(|node| tree.keep(node.id));
+        let (old_dir, new_dir) = (tree.touch(split(&from).0), tree.touch(split(to).0));
+        tree.times.rename(&from, to);
+        let moves = Self::reslot(tree, subtree, to);
+
+        let mut old_dir = (old_dir.id != new_dir.id).then(|| old_dir.state.lock());
+        let mut replaced = replaced.as_ref().map(|node| node.state.lock());
+        let mut states: Vec<_> = moves.iter().map(|(node, new_path)| (node, new_path, node.state.lock())).collect();
+        // Markers that vouch for each other must arrive in the order in which they were written.
+        states.sort_by_key(|(.., state)| state.mtime);
+        self.ledger()?.change(|change| {
+            let mut inherited = replaced.as_mut().and_then(|state| state.orphan(change));
+            let mut deletes = Vec::new();
+            for (node, new_path, state) in &mut states {
+                let Some(old_path) = state.path.replace(new_path.to_string()) else { continue };
+                let first = change.place_of(&old_path, node.kind);
+                let old = std::mem::replace(&mut state.published, inherited.take_if(|_| *new_path == to));
+                state.draft.iter().for_each(|draft| change.draft(&draft.file, new_path));
+                // Of a live file that is still open there may only be a snapshot; it stays one.
+                let is_snapshot = state.draft.is_some() && self.options.live_files.matches(split(new_path).1);
+                state.publish(change, node.kind, first, is_snapshot);
+                (state.has_marker, state.ctime) = (true, SystemTime::now());
+                deletes.extend(old.map(|old| (old_path, old)));
+            }
+            old_dir.iter_mut().filter(|_| !deletes.is_empty()).for_each(|dir| keep_dir(change, dir));
+            deletes.iter().for_each(|(path, (kind, blob))| change.delete(path, *kind, blob));
+        });
+        self.vacate(tree, &from, kind);
+        Ok(())
+    }
+
+    /// Moves the slots, and returns each node with its new path. The nodes' own paths are the caller's to set.
+    pub(super) fn reslot(tree: &mut Tree, subtree: Subtree, to: &str) -> Vec<(Arc<Node>, String)> {
+        let from = subtree.first().map(|(path, _)| path.clone()).unwrap_or_default();
+        let now = Instant::now();
+        let one = |(path, child): (String, Child)| {
+            let (node, new_path) = (tree.node(&path, child), rebase(&path, &from, to));
+            // All that is in it has a slot now.
+            node.state.lock().made_at = (node.kind == Kind::Dir).then_some(now);
+            tree.hide(&path);
+            tree.place(&new_path, node.clone());
+            (node, new_path)
+        };
+        subtree.into_iter().map(one).collect()
+    }
+}
+
+pub(super) fn rebase(path: &str, from: &str, to: &str) -> String {
+    format!("{to}{}", path.strip_prefix(from).unwrap_or_default())
+}

@@ -1,0 +1,304 @@
+//! The names that this mount has changed, and the nodes that it holds.
+//!
+//! A slot overrides the index for one name: with a node, or with nothing where the name was removed.
+//! Every directory above a slot that has a node has a slot too.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::incomplete::Alias;
+use super::node::{Node, NodeState, Owner};
+use super::times::Times;
+use super::{FsError, Result};
+use crate::config::Options;
+use crate::index::{Entry, Index, Kind, NodeId};
+use crate::write::{Blob, split};
+
+/// The index's ids are all below this.
+const FIRST_OWN_ID: u64 = 1 << 62;
+
+pub type Slot = Option<Arc<Node>>;
+
+struct Held {
+    node: Arc<Node>,
+    users: u32,
+    /// It has a slot, or it was unlinked and the kernel has not forgotten it yet.
+    is_kept: bool,
+}
+
+pub struct Tree {
+    index: Arc<Index>,
+    options: Options,
+    nodes: HashMap<NodeId, Held>,
+    /// By the directory's path.
+    slots: BTreeMap<String, BTreeMap<String, Slot>>,
+    next_id: u64,
+    pub times: Times,
+    pub aliases: Vec<Alias>,
+}
+
+/// What a name stands for.
+#[derive(Clone)]
+pub enum Child {
+    Node(Arc<Node>),
+    Listed(Entry),
+}
+
+impl Child {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Node(node) => node.kind,
+            Self::Listed(entry) => entry.kind,
+        }
+    }
+
+    pub fn id(&self) -> NodeId {
+        match self {
+            Self::Node(node) => node.id,
+            Self::Listed(entry) => entry.id,
+        }
+    }
+}
+
+pub fn join(dir: &str, name: &str) -> String {
+    if dir.is_empty() { name.to_owned() } else { format!("{dir}/{name}") }
+}
+
+/// Keeps a node in the tree, so that one id never has two.
+pub struct Use {
+    tree: Arc<Mutex<Tree>>,
+    node: Arc<Node>,
+}
+
+impl Use {
+    pub fn of(tree: &Arc<Mutex<Tree>>, id: NodeId) -> Result<Self> {
+        let locked = &mut *tree.lock();
+        let node = match locked.get(id)? {
+            Child::Node(node) => node,
+            Child::Listed(entry) => locked.load(&locked.index.path(id).ok_or(FsError::Stale)?, entry, id),
+        };
+        locked.nodes.entry(id).and_modify(|held| held.users += 1);
+        Ok(Self { tree: tree.clone(), node })
+    }
+}
+
+impl Deref for Use {
+    type Target = Arc<Node>;
+
+    fn deref(&self) -> &Arc<Node> {
+        &self.node
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        self.tree.lock().update(self.node.id, |held| held.users -= 1);
+    }
+}
+
+impl Tree {
+    pub fn new(index: Arc<Index>, options: &Options) -> Self {
+        Self {
+            index,
+            options: options.clone(),
+            nodes: HashMap::new(),
+            slots: BTreeMap::new(),
+            next_id: FIRST_OWN_ID,
+            times: Times::default(),
+            aliases: Vec::new(),
+        }
+    }
+
+    pub fn default_owner(&self, kind: Kind) -> Owner {
+        Owner::by_default(&self.options, kind)
+    }
+
+    pub fn get(&self, id: NodeId) -> Result<Child> {
+        match self.nodes.get(&id) {
+            Some(held) => Ok(Child::Node(held.node.clone())),
+            None if id.0 >= FIRST_OWN_ID => Err(FsError::Stale),
+            None => self.index.entry(id).map(Child::Listed).ok_or(FsError::Stale),
+        }
+    }
+
+    pub fn path_of(&self, id: NodeId) -> Result<String> {
+        match self.get(id)? {
+            Child::Node(node) => node.state.lock().path.clone().ok_or(FsError::NotFound),
+            Child::Listed(_) => self.index.path(id).ok_or(FsError::Stale),
+        }
+    }
+
+    /// The id by which the kernel knows a directory.
+    pub fn dir_id(&self, path: &str) -> Option<NodeId> {
+        self.node_at(path).map(|node| node.id).or_else(|| self.index.dir_at(path).ok())
+    }
+
+    pub fn slot(&self, dir: &str, name: &str) -> Option<&Slot> {
+        self.slots.get(dir)?.get(name)
+    }
+
+    pub fn slots_in(&self, dir: &str) -> impl Iterator<Item = (&String, &Slot)> {
+        self.slots.get(dir).into_iter().flatten()
+    }
+
+    /// The directories at or below `dir` that have slots.
+    pub fn dirs_with_slots(&self, dir: &str) -> Vec<String> {
+        let from_dir = self.slots.range(dir.to_owned()..).map(|(path, _)| path);
+        from_dir.take_while(|path| path.starts_with(dir)).filter(|path| crate::write::is_within(path, dir)).cloned().collect()
+    }
+
+    pub fn node_at(&self, path: &str) -> Option<&Arc<Node>> {
+        let (dir, name) = split(path);
+        self.slot(dir, name)?.as_ref()
+    }
+
+    /// What the index's `entry` stands for at `path`, where there is no slot.
+    pub fn listed(&mut self, path: &str, entry: Entry) -> Child {
+        match self.nodes.get(&entry.id).map(|held| held.node.clone()) {
+            None => Child::Listed(entry),
+            Some(node) if node.state.lock().path.as_deref() == Some(path) => Child::Node(node),
+            // Its id has moved on with a rename, and someone has since put the same thing there again.
+            Some(_) => {
+                let id = self.new_id();
+                let node = self.load(path, entry, id);
+                self.dir_node(split(path).0);
+                self.place(path, node.clone());
+                Child::Node(node)
+            }
+        }
+    }
+
+    /// The caller gives the node a slot, or keeps it by [`Self::keep`].
+    pub fn node(&mut self, path: &str, child: Child) -> Arc<Node> {
+        match child {
+            Child::Node(node) => node,
+            Child::Listed(entry) => self.load(path, entry, entry.id),
+        }
+    }
+
+    fn load(&mut self, path: &str, entry: Entry, id: NodeId) -> Arc<Node> {
+        let blob = match self.index.object(entry.id) {
+            Some(object) if entry.kind != Kind::Dir => Blob::stored(object, Some(entry.id)),
+            _ => Blob::inline(Bytes::new()),
+        };
+        let mtime = self.times.of(path).filter(|_| entry.kind == Kind::Dir).unwrap_or(entry.mtime);
+        self.insert(id, entry.kind, NodeState::closed(path, entry.kind, blob, mtime, self.default_owner(entry.kind)))
+    }
+
+    /// The caller gives the node a slot.
+    pub fn add(&mut self, kind: Kind, state: NodeState) -> Arc<Node> {
+        let id = self.new_id();
+        self.insert(id, kind, state)
+    }
+
+    fn new_id(&mut self) -> NodeId {
+        self.next_id += 1;
+        NodeId(self.next_id)
+    }
+
+    fn insert(&mut self, id: NodeId, kind: Kind, state: NodeState) -> Arc<Node> {
+        let (turn, draft_ended) = Default::default();
+        let node = Arc::new(Node { id, kind, turn, state: Mutex::new(state), draft_ended });
+        self.nodes.insert(id, Held { node: node.clone(), users: 0, is_kept: false });
+        node
+    }
+
+    /// The node of a directory that exists. It and all above it get slots.
+    pub fn dir_node(&mut self, path: &str) -> Arc<Node> {
+        if let Some(node) = self.node_at(path).filter(|node| node.kind == Kind::Dir) {
+            return node.clone();
+        }
+        let listed = self.index.dir_at(path).ok().and_then(|id| self.index.entry(id));
+        let node = match listed.map(|entry| self.listed(path, entry)) {
+            Some(child) => self.node(path, child),
+            None => {
+                let (marker, owner) = (Blob::inline(Bytes::new()), self.default_owner(Kind::Dir));
+                self.add(Kind::Dir, NodeState::closed(path, Kind::Dir, marker, SystemTime::now(), owner))
+            }
+        };
+        if path.is_empty() {
+            self.keep(node.id);
+        } else {
+            self.dir_node(split(path).0);
+            self.place(path, node.clone());
+        }
+        node
+    }
+
+    /// Gives a slot to a node that is about to change, if it has none.
+    pub fn enlist(&mut self, node: &Arc<Node>) -> Result<()> {
+        let Some(path) = node.state.lock().path.clone() else { return Ok(()) };
+        let (dir, name) = split(&path);
+        match self.slot(dir, name) {
+            Some(Some(present)) if present.id == node.id => {}
+            Some(_) => return Err(FsError::Stale),
+            None if path.is_empty() => self.keep(node.id),
+            None => {
+                self.dir_node(dir);
+                self.place(&path, node.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes that a name in `dir` was added or removed.
+    pub fn touch(&mut self, dir: &str) -> Arc<Node> {
+        let (node, now) = (self.dir_node(dir), self.times.tick(dir));
+        let mut state = node.state.lock();
+        (state.mtime, state.ctime) = (now, now);
+        drop(state);
+        node
+    }
+
+    pub fn place(&mut self, path: &str, node: Arc<Node>) {
+        self.keep(node.id);
+        self.set(path, Some(node));
+    }
+
+    pub fn hide(&mut self, path: &str) {
+        self.set(path, None);
+    }
+
+    fn set(&mut self, path: &str, slot: Slot) {
+        let (dir, name) = split(path);
+        match self.slots.get_mut(dir) {
+            Some(slots) => drop(slots.insert(name.to_owned(), slot)),
+            None => drop(self.slots.insert(dir.to_owned(), [(name.to_owned(), slot)].into())),
+        }
+    }
+
+    /// Lets the index speak for `path`, and all below it, again.
+    pub fn clear(&mut self, path: &str) {
+        let (dir, name) = split(path);
+        let mut slots: Vec<_> = self.slots.get_mut(dir).and_then(|slots| slots.remove(name)).into_iter().collect();
+        if self.slots.get(dir).is_some_and(BTreeMap::is_empty) {
+            self.slots.remove(dir);
+        }
+        for below in self.dirs_with_slots(path) {
+            slots.extend(self.slots.remove(&below).into_iter().flat_map(BTreeMap::into_values));
+        }
+        slots.into_iter().flatten().for_each(|node| self.update(node.id, |held| held.is_kept = false));
+    }
+
+    pub fn keep(&mut self, id: NodeId) {
+        self.update(id, |held| held.is_kept = true);
+    }
+
+    /// The kernel has dropped its inode.
+    pub fn forget(&mut self, id: NodeId) {
+        self.update(id, |held| held.is_kept &= held.node.state.lock().path.is_some());
+    }
+
+    fn update(&mut self, id: NodeId, change: impl FnOnce(&mut Held)) {
+        let Some(held) = self.nodes.get_mut(&id) else { return };
+        change(held);
+        if held.users == 0 && !held.is_kept {
+            self.nodes.remove(&id);
+        }
+    }
+}

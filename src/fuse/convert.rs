@@ -1,0 +1,122 @@
+//! Between fuser's types and ours.
+
+use std::ffi::OsStr;
+use std::time::SystemTime;
+
+use fuser::{Errno, FileAttr, FileType, FopenFlags, INodeNo, TimeOrNow};
+
+use super::figures;
+use crate::fs::{Attr, FsError, Io, OpenMode, Opened};
+use crate::index::Kind;
+use crate::read::ReadError;
+
+/// Logs the cause of an error whose number doesn't tell it.
+pub fn errno(error: &FsError) -> Errno {
+    let errno = match error {
+        FsError::NotFound => return Errno::ENOENT,
+        FsError::Exists => return Errno::EEXIST,
+        FsError::NotADirectory => return Errno::ENOTDIR,
+        FsError::IsADirectory => return Errno::EISDIR,
+        FsError::NotEmpty => return Errno::ENOTEMPTY,
+        FsError::NameTooLong => return Errno::ENAMETOOLONG,
+        FsError::NotUtf8 => return Errno::EILSEQ,
+        FsError::Reserved => return Errno::EINVAL,
+        FsError::TooLarge => return Errno::EFBIG,
+        FsError::ReadOnly => return Errno::EROFS,
+        FsError::BadHandle => return Errno::EBADF,
+        FsError::Stale => return Errno::ESTALE,
+        FsError::NoOpen => return Errno::ENOSYS,
+        FsError::Read(ReadError::Replaced { .. }) => Errno::ESTALE,
+        FsError::Spool(cause) => match cause.raw_os_error() {
+            Some(code @ (libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::EOPNOTSUPP)) => Errno::from_i32(code),
+            _ => Errno::EIO,
+        },
+        FsError::Fleet(_) | FsError::Unsynced(_) | FsError::Index(_) | FsError::Read(_) | FsError::Store(_) => Errno::EIO,
+    };
+    figures::ERRORS.add(1);
+    tracing::error!("{error}");
+    errno
+}
+
+/// Keys are UTF-8, so no other name can be made.
+pub fn name(name: &OsStr) -> Result<String, FsError> {
+    match name.to_str() {
+        _ if name.len() > 255 => Err(FsError::NameTooLong),
+        name => name.map(str::to_owned).ok_or(FsError::NotUtf8),
+    }
+}
+
+pub fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::File => FileType::RegularFile,
+        Kind::Dir => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+    }
+}
+
+pub fn file_attr(attr: &Attr) -> FileAttr {
+    FileAttr {
+        ino: INodeNo(attr.id.0),
+        size: attr.size,
+        blocks: attr.size.div_ceil(512),
+        atime: attr.atime,
+        mtime: attr.mtime,
+        ctime: attr.ctime,
+        kind: file_type(attr.kind),
+        perm: attr.owner.mode,
+        // For a directory, 1 tells `find` that the number of subdirectories is unknown.
+        nlink: u32::from(attr.is_linked),
+        uid: attr.owner.uid,
+        gid: attr.owner.gid,
+        ..ABSENT
+    }
+}
+
+/// Only a reply with node id 0 makes the kernel cache a name's absence.
+pub const ABSENT: FileAttr = FileAttr {
+    ino: INodeNo(0),
+    size: 0,
+    blocks: 0,
+    atime: SystemTime::UNIX_EPOCH,
+    mtime: SystemTime::UNIX_EPOCH,
+    ctime: SystemTime::UNIX_EPOCH,
+    crtime: SystemTime::UNIX_EPOCH,
+    kind: FileType::RegularFile,
+    perm: 0,
+    nlink: 0,
+    uid: 0,
+    gid: 0,
+    rdev: 0,
+    // Programs size their buffers by it.
+    blksize: 32 << 10,
+    flags: 0,
+};
+
+pub fn time(time: TimeOrNow) -> SystemTime {
+    match time {
+        TimeOrNow::SpecificTime(time) => time,
+        TimeOrNow::Now => SystemTime::now(),
+    }
+}
+
+pub fn open_mode(flags: i32, caller: u32) -> OpenMode {
+    let has = |flag| flags & flag != 0;
+    OpenMode {
+        read: flags & libc::O_ACCMODE != libc::O_WRONLY,
+        write: flags & libc::O_ACCMODE != libc::O_RDONLY,
+        append: has(libc::O_APPEND),
+        truncate: has(libc::O_TRUNC),
+        exclusive: has(libc::O_EXCL),
+        sync: has(libc::O_DSYNC),
+        caller,
+    }
+}
+
+pub fn open_flags(opened: &Opened) -> FopenFlags {
+    let flush = if opened.wants_flush { FopenFlags::empty() } else { FopenFlags::FOPEN_NOFLUSH };
+    match opened.io {
+        Io::Cached { keep_pages: true } => flush | FopenFlags::FOPEN_KEEP_CACHE,
+        Io::Direct => flush | FopenFlags::FOPEN_DIRECT_IO,
+        Io::Cached { keep_pages: false } | Io::Passthrough(_) => flush,
+    }
+}
