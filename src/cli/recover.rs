@@ -22,8 +22,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     process::prepare();
     let bar = Bar::spinner("Uploading");
     let tick = move || bar.note(Size(crate::store::figures::WRITTEN_BYTES.get()).to_string());
-    let recovered =
-        super::block_on(every(PROGRESS_INTERVAL, tick, crate::control::pending::recover(&options)))??;
+    let recovered = super::block_on(every(PROGRESS_INTERVAL, tick, crate::write::recover(&options)))??;
     args.report.print(&recovered)?;
     Ok(if recovered.is_whole() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -7,9 +7,9 @@ use anyhow::anyhow;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::pending::MountStatus;
 use super::{Call, Host, Place, Reporter, Served, WhenBusy};
 use crate::cache::CacheStatus;
+use crate::fs::MountStatus;
 use crate::metrics::{Figure, Snapshot};
 
 /// Every module's table.
@@ -18,6 +18,8 @@ pub const FIGURES: &[&[Figure]] = &[
     crate::index::figures::FIGURES,
     crate::cache::figures::FIGURES,
     crate::read::figures::FIGURES,
+    crate::write::figures::FIGURES,
+    crate::fuse::figures::FIGURES,
 ];
 
 /// All that a daemon says about itself.

@@ -9,10 +9,10 @@ use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::pending::Fs;
 use super::wire::{Greeting, Offered, PROTOCOL, Place};
 use super::{Backlog, DetachError, Device, MountEntry, WhenBusy};
 use crate::cache::Cache;
+use crate::fs::Fs;
 
 /// One kernel mount. It is mounted, then drains, then is closed.
 pub struct Served {

@@ -12,7 +12,6 @@ mod calls;
 mod client;
 mod detach;
 mod host;
-pub mod pending;
 mod reading;
 mod server;
 mod table;

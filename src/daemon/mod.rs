@@ -28,8 +28,8 @@ use self::mount_point::MountPoints;
 pub use self::mount_point::clear_dead;
 use self::signals::Signals;
 pub use self::start::{Event, Launch};
-use crate::control::pending as fuse;
 use crate::control::{Host, Served, WhenBusy, all_or_causes};
+use crate::fuse;
 
 /// How long readers keep a mount that we have unmounted, lazily or while another namespace has a copy.
 const READER_GRACE: Duration = Duration::from_secs(3);

@@ -154,7 +154,7 @@ fn check_spool(entry: &MountEntry) -> anyhow::Result<()> {
     let spool_dir = marked_spool(&entry.mount_point).context(
         "its spool is unknown; if it had uploads left, `warmfs recover` with its options delivers them",
     )?;
-    let owed = crate::control::pending::abandoned(&spool_dir, &entry.source)
+    let owed = crate::write::abandoned(&spool_dir, &entry.source)
         .with_context(|| format!("its spool in {} can't be read", spool_dir.display()))?;
     mark(&entry.mount_point, None);
     let more = if owed.len() > 20 { ", ..." } else { "" };

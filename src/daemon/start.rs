@@ -14,9 +14,9 @@ use super::mount_point::{self, MountPoints};
 use super::{Daemon, attend};
 use crate::cache::Cache;
 use crate::config::{MountPlan, MountSpec, Prefetch};
-use crate::control::pending as fuse;
-use crate::control::pending::Fs;
 use crate::control::{Backlog, FIGURES, Host, Listener, MountTable, PROGRESS_INTERVAL, Served, every};
+use crate::fs::Fs;
+use crate::fuse;
 use crate::read::{PrefetchProgress, PrefetchRequest};
 
 /// How long `_netdev` waits for the store. systemd gives a mount unit 90 s.

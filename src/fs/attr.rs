@@ -74,7 +74,8 @@ impl Fs {
         {
             let state = &mut *node.state.lock();
             let Owner { uid, gid, mode } = state.owner;
-            let (uid, gid, mode) = (change.uid.unwrap_or(uid), change.gid.unwrap_or(gid), change.mode.unwrap_or(mode));
+            let (uid, gid, mode) =
+                (change.uid.unwrap_or(uid), change.gid.unwrap_or(gid), change.mode.unwrap_or(mode));
             state.owner = Owner { uid, gid, mode };
             state.ctime = SystemTime::now();
             state.atime = change.atime.or(state.atime);
@@ -90,7 +91,11 @@ impl Fs {
     pub fn space(&self) -> Space {
         let stats = self.index.stats();
         let (spooled_bytes, free_bytes) = self.ledger.as_ref().map_or((0, 0), |ledger| ledger.spool_fill());
-        Space { used_bytes: stats.bytes.saturating_add(spooled_bytes), free_bytes, files: stats.files + stats.dirs }
+        Space {
+            used_bytes: stats.bytes.saturating_add(spooled_bytes),
+            free_bytes,
+            files: stats.files + stats.dirs,
+        }
     }
 }
 

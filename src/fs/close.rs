@@ -96,7 +96,9 @@ impl Fs {
     /// The caller has the node's turn.
     pub(super) fn end_draft_if_closed(&self, node: &Node) -> bool {
         let state = &mut *node.state.lock();
-        let (Some(draft), Some(ledger), 0) = (&state.draft, &self.ledger, state.writers) else { return false };
+        let (Some(draft), Some(ledger), 0) = (&state.draft, &self.ledger, state.writers) else {
+            return false;
+        };
         if draft.is_mappable && draft.file.has_writer() {
             return true;
         }
@@ -116,7 +118,9 @@ impl Fs {
         ledger.change(|change| {
             let first = change.end_draft(&draft.file);
             // An unchanged snapshot that is still owed must now be waited for like any closed file.
-            if draft.is_dirty || state.path.as_ref().is_some_and(|path| change.place_of(path, Kind::File).is_some()) {
+            if draft.is_dirty
+                || state.path.as_ref().is_some_and(|path| change.place_of(path, Kind::File).is_some())
+            {
                 state.publish(change, Kind::File, first, false);
             }
             state.blob.iter().filter(|_| draft.was_fsynced).for_each(|blob| change.sync_soon(blob));
@@ -130,7 +134,9 @@ impl Fs {
     async fn snapshot_draft(&self, node: &Node, as_closed: bool) -> Result<()> {
         let ledger = self.ledger()?;
         let draft = node.state.lock().draft.as_ref().map(|it| (it.file.clone(), it.is_direct, it.is_dirty));
-        let Some((own, is_direct, is_dirty)) = draft.filter(|&(.., is_dirty)| is_dirty || as_closed) else { return Ok(()) };
+        let Some((own, is_direct, is_dirty)) = draft.filter(|&(.., is_dirty)| is_dirty || as_closed) else {
+            return Ok(());
+        };
         let (stamp, mtime) = own.look()?;
         let blob = if is_direct {
             // We can't keep the kernel from changing those bytes.
@@ -214,7 +220,9 @@ impl Fs {
         let (open, closed): (Vec<_>, Vec<_>) = overdue.into_iter().partition(is_open);
         self.unflush(&mut node.state.lock(), |flushed| open.contains(flushed));
         let interval = self.options.live_interval.max(Duration::from_secs(len / LIVE_BYTES_PER_SECOND));
-        if self.options.live_files.matches(split(&path).1) && (!closed.is_empty() || snapshot_at.elapsed() >= interval) {
+        if self.options.live_files.matches(split(&path).1)
+            && (!closed.is_empty() || snapshot_at.elapsed() >= interval)
+        {
             // A log that a child has inherited may never be released, so what it has so far ends its hold.
             self.snapshot_draft(node, !closed.is_empty()).await?;
         }
@@ -228,7 +236,8 @@ fn has_open(caller: u32, id: NodeId) -> bool {
         let field = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let flags = i32::from_str_radix(field("flags:")?, 8).ok()?;
         (field("ino:")?.parse() == Ok(id.0) && flags & libc::O_ACCMODE != libc::O_RDONLY).then_some(())?;
-        let (mounts, mount) = (std::fs::read_to_string(format!("/proc/{caller}/mountinfo")).ok()?, field("mnt_id:")?);
+        let (mounts, mount) =
+            (std::fs::read_to_string(format!("/proc/{caller}/mountinfo")).ok()?, field("mnt_id:")?);
         // A mount that was detached is no longer listed.
         let line = mounts.lines().find(|line| line.split(' ').next() == Some(mount));
         line.is_none_or(|line| line.contains(" - fuse")).then_some(())

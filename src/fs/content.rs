@@ -37,7 +37,9 @@ enum Step {
 impl Fs {
     fn source(&self, id: NodeId) -> Result<Source> {
         match self.child(id)? {
-            Child::Listed(_) => Ok(Source::Stored(self.index.object(id).ok_or(FsError::IsADirectory)?, Some(id))),
+            Child::Listed(_) => {
+                Ok(Source::Stored(self.index.object(id).ok_or(FsError::IsADirectory)?, Some(id)))
+            }
             Child::Node(node) => {
                 let state = node.state.lock();
                 Ok(match (&state.draft, &state.blob) {
@@ -52,7 +54,9 @@ impl Fs {
     /// Passes the bytes to `reply` if they are on this node. Otherwise call [`Self::read`].
     pub fn try_read(&self, id: NodeId, offset: u64, len: usize, reply: impl FnOnce(&[u8])) -> Option<()> {
         match self.source(id).ok()? {
-            Source::Stored(object, node) => self.reader.try_read(&Target { object, node }, offset, len, reply),
+            Source::Stored(object, node) => {
+                self.reader.try_read(&Target { object, node }, offset, len, reply)
+            }
             Source::Local(file, end) => read_local(&file, end, offset, len).ok().map(|bytes| reply(&bytes)),
             Source::Inline(_) => None,
         }
@@ -93,7 +97,8 @@ impl Fs {
     pub fn try_write(&self, id: HandleId, offset: u64, data: &[u8], by_mapping: bool) -> Option<()> {
         let (handle, ledger) = (self.handle(id).ok()?, self.ledger.as_ref()?);
         let _turn = handle.node.turn.try_lock().ok()?;
-        let file = handle.node.state.lock().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
+        let file =
+            handle.node.state.lock().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
         let growth = end_of(offset, data.len() as u64).ok()?.saturating_sub(file.counted_bytes());
         (growth == 0 || ledger.spool_fill().1 >= growth).then_some(())?;
         self.write_draft(&handle.node, &file, offset, data, (!by_mapping).then_some(id)).ok()
@@ -109,14 +114,23 @@ impl Fs {
         // Filling a hole takes room without growing the file, and others share the drive.
         for _ in 0..100 {
             match write() {
-                Err(error) if error.kind() == io::ErrorKind::StorageFull => ledger.room_for(data.len() as u64).await?,
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                    ledger.room_for(data.len() as u64).await?
+                }
                 result => return Ok(result?),
             }
         }
         Ok(write()?)
     }
 
-    fn write_draft(&self, node: &Node, file: &SpoolFile, offset: u64, data: &[u8], by: Option<HandleId>) -> io::Result<()> {
+    fn write_draft(
+        &self,
+        node: &Node,
+        file: &SpoolFile,
+        offset: u64,
+        data: &[u8],
+        by: Option<HandleId>,
+    ) -> io::Result<()> {
         file.open_to_write()?.write_all_at(data, offset)?;
         file.count(file.counted_bytes().max(offset + data.len() as u64));
         let state = &mut *node.state.lock();
@@ -149,7 +163,8 @@ impl Fs {
         let (handle, flags) = (self.handle(id)?, FallocateFlags::from_bits_retain(flags));
         let end = end_of(offset, len)?;
         let _turn = handle.node.turn.lock().await;
-        let zeroes = flags.intersects(FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_ZERO_RANGE);
+        let zeroes =
+            flags.intersects(FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_ZERO_RANGE);
         let file = self.make_writable(&handle.node, if zeroes { offset } else { u64::MAX }, u64::MAX).await?;
         if !flags.contains(FallocateFlags::FALLOC_FL_PUNCH_HOLE) {
             self.ledger()?.room_for(end.saturating_sub(file.look()?.0.len).min(len)).await?;
@@ -161,7 +176,12 @@ impl Fs {
 
     /// Returns a draft in which all from `from` on may change, and which has the first `keep` bytes.
     /// The caller has the node's turn.
-    pub(super) async fn make_writable(&self, node: &Arc<Node>, from: u64, keep: u64) -> Result<Arc<SpoolFile>> {
+    pub(super) async fn make_writable(
+        &self,
+        node: &Arc<Node>,
+        from: u64,
+        keep: u64,
+    ) -> Result<Arc<SpoolFile>> {
         let ledger = self.ledger()?;
         let path = node.state.lock().path.clone();
         if let Some(path) = &path {
@@ -170,7 +190,9 @@ impl Fs {
         loop {
             let step = next_step(&node.state.lock(), from, keep)?;
             match step {
-                Step::Done => return node.state.lock().draft.as_ref().map(|it| it.file.clone()).ok_or(FsError::Stale),
+                Step::Done => {
+                    return node.state.lock().draft.as_ref().map(|it| it.file.clone()).ok_or(FsError::Stale);
+                }
                 Step::Supersede => return Err(self.supersede(node)),
                 Step::Share(file) => self.install(node, file.clone(), file.look()?.0.len)?,
                 Step::HandOver(file, floor) => {
@@ -201,7 +223,8 @@ impl Fs {
 
     async fn download(&self, id: NodeId, to: &Arc<SpoolFile>, len: u64) -> Result<()> {
         for offset in (0..len).step_by(DOWNLOAD_STEP) {
-            let (bytes, to) = (self.read(id, offset, DOWNLOAD_STEP.min((len - offset) as usize)).await?, to.clone());
+            let (bytes, to) =
+                (self.read(id, offset, DOWNLOAD_STEP.min((len - offset) as usize)).await?, to.clone());
             self.ledger()?.blocking(move |_| to.open_to_write()?.write_all_at(&bytes, offset)).await?;
         }
         to.count(len);
@@ -218,7 +241,9 @@ impl Fs {
             (None, Some(path)) => {
                 change.draft(&file, path);
                 // A mapping is writing a file that was closed.
-                state.flushed.first().map(|_| change.hold(&file));
+                if !state.flushed.is_empty() {
+                    change.hold(&file);
+                }
             }
             (None, None) => {}
         });
@@ -238,7 +263,10 @@ impl Fs {
             let state = &mut *old.state.lock();
             if let Some(path) = state.path.take() {
                 let (blob, published) = (state.blob.clone(), state.published.take());
-                let node = tree.add(old.kind, NodeState { blob, published, ..NodeState::new(&path, state.mtime, state.owner) });
+                let node = tree.add(
+                    old.kind,
+                    NodeState { blob, published, ..NodeState::new(&path, state.mtime, state.owner) },
+                );
                 tree.place(&path, node);
             }
         }
@@ -250,7 +278,9 @@ fn next_step(state: &NodeState, from: u64, keep: u64) -> io::Result<Step> {
     let len = state.closed_len();
     Ok(match (&state.draft, &state.backed) {
         (Some(draft), _) if from >= draft.floor => Step::Done,
-        (Some(draft), backed) if draft.is_direct || backed.is_some() => Step::HandOver(draft.file.clone(), draft.floor),
+        (Some(draft), backed) if draft.is_direct || backed.is_some() => {
+            Step::HandOver(draft.file.clone(), draft.floor)
+        }
         (Some(draft), _) => {
             let len = draft.file.look()?.0.len.min(keep);
             Step::Copy(Some(Source::Local(draft.file.open_to_read()?, len)), len)
@@ -259,10 +289,15 @@ fn next_step(state: &NodeState, from: u64, keep: u64) -> io::Result<Step> {
             Some(file) if from >= len || len <= MOST_BYTES_TO_HAND_OVER => Step::Share(file.clone()),
             _ => Step::Supersede,
         },
-        (None, None) => match state.blob.as_deref().and_then(Blob::spool_file).filter(|_| from >= len && len > 0) {
-            Some(file) if file.look()?.0.len == len => Step::Share(file),
-            _ => Step::Copy(state.blob.as_deref().filter(|_| keep > 0).map(Blob::source).transpose()?, len.min(keep)),
-        },
+        (None, None) => {
+            match state.blob.as_deref().and_then(Blob::spool_file).filter(|_| from >= len && len > 0) {
+                Some(file) if file.look()?.0.len == len => Step::Share(file),
+                _ => Step::Copy(
+                    state.blob.as_deref().filter(|_| keep > 0).map(Blob::source).transpose()?,
+                    len.min(keep),
+                ),
+            }
+        }
     })
 }
 

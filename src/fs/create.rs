@@ -31,7 +31,13 @@ enum Made {
 }
 
 impl Fs {
-    pub async fn create(&self, parent: NodeId, name: &str, by: Creator, mode: OpenMode) -> Result<(Attr, Opened)> {
+    pub async fn create(
+        &self,
+        parent: NodeId,
+        name: &str,
+        by: Creator,
+        mode: OpenMode,
+    ) -> Result<(Attr, Opened)> {
         self.room_for_a_file().await?;
         let file = self.ledger()?.create_file()?;
         match self.make(parent, name, Kind::File, by, None).await? {
@@ -62,22 +68,39 @@ impl Fs {
     }
 
     pub async fn symlink(&self, parent: NodeId, name: &str, by: Creator, target: Bytes) -> Result<Attr> {
-        let attr = self.make_closed(parent, name, Kind::Symlink, Creator { mode: 0o777, ..by }, target).await?;
+        let attr =
+            self.make_closed(parent, name, Kind::Symlink, Creator { mode: 0o777, ..by }, target).await?;
         let path = self.tree.lock().path_of(attr.id)?;
         self.ledger()?.announce(&path).await.map_err(FsError::Fleet)?;
         Ok(attr)
     }
 
-    async fn make_closed(&self, parent: NodeId, name: &str, kind: Kind, by: Creator, body: Bytes) -> Result<Attr> {
+    async fn make_closed(
+        &self,
+        parent: NodeId,
+        name: &str,
+        kind: Kind,
+        by: Creator,
+        body: Bytes,
+    ) -> Result<Attr> {
         match self.make(parent, name, kind, by, Some(Blob::inline(body))).await? {
             Made::New(node) => node_attr(&node),
             // The name was absent when the kernel looked: ranks are racing to make one directory.
-            Made::Present(child) if self.has_peers() && (kind, child.kind()) == (Kind::Dir, Kind::Dir) => self.attr(&child),
+            Made::Present(child) if self.has_peers() && (kind, child.kind()) == (Kind::Dir, Kind::Dir) => {
+                self.attr(&child)
+            }
             Made::Present(_) => Err(FsError::Exists),
         }
     }
 
-    async fn make(&self, parent: NodeId, name: &str, kind: Kind, by: Creator, blob: Option<Arc<Blob>>) -> Result<Made> {
+    async fn make(
+        &self,
+        parent: NodeId,
+        name: &str,
+        kind: Kind,
+        by: Creator,
+        blob: Option<Arc<Blob>>,
+    ) -> Result<Made> {
         let ledger = self.ledger()?;
         loop {
             let probe = self.probe_to_change(parent, name).await?;
@@ -91,7 +114,8 @@ impl Fs {
             }
             let within = tree.touch(&probe.dir).state.lock().owner;
             let now = if kind == Kind::Dir { tree.times.tick(&path) } else { SystemTime::now() };
-            let mut state = NodeState { blob, ..NodeState::new(&path, now, self.owner_for(by, kind, within)) };
+            let mut state =
+                NodeState { blob, ..NodeState::new(&path, now, self.owner_for(by, kind, within)) };
             (state.made_at, state.has_marker) = ((kind == Kind::Dir).then(Instant::now), true);
             ledger.change(|change| state.publish(change, kind, None, false));
             let node = tree.add(kind, state);
@@ -103,9 +127,15 @@ impl Fs {
     fn owner_for(&self, by: Creator, kind: Kind, within: Owner) -> Owner {
         const SET_GID: u16 = libc::S_ISGID as u16;
         match within.mode & SET_GID {
-            _ if !self.options.allow_other => Owner { mode: by.mode, ..Owner::by_default(&self.options, kind) },
+            _ if !self.options.allow_other => {
+                Owner { mode: by.mode, ..Owner::by_default(&self.options, kind) }
+            }
             0 => Owner { uid: by.uid, gid: by.gid, mode: by.mode },
-            _ => Owner { uid: by.uid, gid: within.gid, mode: by.mode | if kind == Kind::Dir { SET_GID } else { 0 } },
+            _ => Owner {
+                uid: by.uid,
+                gid: within.gid,
+                mode: by.mode | if kind == Kind::Dir { SET_GID } else { 0 },
+            },
         }
     }
 
@@ -119,7 +149,9 @@ impl Fs {
     /// Refuses now what the store would refuse, or the index hide, later.
     pub(super) fn check_name(&self, path: &str, kind: Kind) -> Result<()> {
         let name = split(path).1;
-        if name.len() > MOST_NAME_BYTES || self.location.prefix.len() + key_of(path, kind).len() > MOST_KEY_BYTES {
+        if name.len() > MOST_NAME_BYTES
+            || self.location.prefix.len() + key_of(path, kind).len() > MOST_KEY_BYTES
+        {
             return Err(FsError::NameTooLong);
         }
         if name == HIDDEN_DIR || name.ends_with(SYMLINK_SUFFIX) { Err(FsError::Reserved) } else { Ok(()) }

@@ -61,6 +61,8 @@ pub enum OpenError {
     Empty(Location),
     #[error("{0} is a sealed revision and cannot be mounted rw; use ro or overlay")]
     Sealed(Location),
+    #[error("verify=require needs a complete manifest, and {0} has none; `warmfs seal` writes one")]
+    Unverifiable(Location),
     #[error("cannot write to {0}: {1}")]
     Unwritable(Location, StoreError),
     #[error(transparent)]
@@ -82,9 +84,9 @@ impl OpenError {
     /// Whether the same mount could work later.
     pub fn is_unreachable(&self) -> bool {
         match self {
-            Self::Store(error) | Self::Index(IndexError::Store(error)) | Self::Ledger(LedgerError::Store(error)) => {
-                error.is_unreachable()
-            }
+            Self::Store(error)
+            | Self::Index(IndexError::Store(error))
+            | Self::Ledger(LedgerError::Store(error)) => error.is_unreachable(),
             _ => false,
         }
     }

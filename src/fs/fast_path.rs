@@ -28,7 +28,8 @@ impl Fs {
         };
         let passthrough_obstacle = self.kernel.get().and_then(|kernel| kernel.passthrough_obstacle());
         let passthrough_obstacle = passthrough_obstacle
-            .or((self.options.cache_dirs.is_empty() && !self.is_writable()).then(|| "there is no disk cache".into()));
+            .or((self.options.cache_dirs.is_empty() && !self.is_writable())
+                .then(|| "there is no disk cache".into()));
         choose(self.options.fast_path, no_open_obstacle, passthrough_obstacle, &self.index.stats())
     }
 }

@@ -40,7 +40,9 @@ pub struct OpenMode {
 
 pub enum Io {
     /// Through the page cache.
-    Cached { keep_pages: bool },
+    Cached {
+        keep_pages: bool,
+    },
     /// Each write comes straight to us.
     Direct,
     Passthrough(Arc<dyn Backing>),
@@ -69,7 +71,11 @@ impl Fs {
         if !self.is_writable() {
             let can_pass = |child| !matches!(child, Child::Listed(entry) if entry.size <= SMALL_MAX);
             if self.fast_path() != FastPath::Passthrough || !can_pass(self.child(id)?) {
-                return Ok(Opened { handle: HandleId::NONE, io: Io::Cached { keep_pages: true }, wants_flush: false });
+                return Ok(Opened {
+                    handle: HandleId::NONE,
+                    io: Io::Cached { keep_pages: true },
+                    wants_flush: false,
+                });
             }
         }
         let node = Use::of(&self.tree, id)?;
@@ -86,7 +92,8 @@ impl Fs {
         }
         // Other writers get their draft at the first write, so an open that changes nothing costs nothing.
         // But we won't see the writes of one that must join a passthrough handle.
-        let is_direct = |state: &NodeState| state.backed.is_some() || state.draft.as_ref().is_some_and(|d| d.is_direct);
+        let is_direct =
+            |state: &NodeState| state.backed.is_some() || state.draft.as_ref().is_some_and(|d| d.is_direct);
         if mode.write && is_direct(&node.state.lock()) {
             self.make_writable(&node, if mode.append && !mode.read { u64::MAX } else { 0 }, u64::MAX).await?;
         }
@@ -105,7 +112,8 @@ impl Fs {
     async fn let_close_finish(&self, node: &Node) {
         let is_closing = |state: &NodeState| {
             let flushed_at = state.draft.as_ref().and_then(|draft| draft.flushed_at);
-            state.flushed.len() >= state.writers as usize && flushed_at.is_some_and(|at| at.elapsed() < RELEASE_LAG)
+            state.flushed.len() >= state.writers as usize
+                && flushed_at.is_some_and(|at| at.elapsed() < RELEASE_LAG)
         };
         loop {
             let ended = node.draft_ended.notified();
@@ -156,23 +164,34 @@ impl Fs {
                 let least = if self.is_writable() { LEAST_BYTES_TO_PASS_WHEN_WRITABLE } else { SMALL_MAX };
                 let blob = state.blob.as_ref().filter(|blob| blob.len() > least)?;
                 match (blob.spool_file(), blob.source().ok()?) {
-                    (Some(file), Source::Local(opened, len)) if opened.metadata().ok()?.len() == len => (opened, Some(file)),
-                    (_, Source::Stored(object, node)) => (self.reader.backing(&Target { object, node })?.into(), None),
+                    (Some(file), Source::Local(opened, len)) if opened.metadata().ok()?.len() == len => {
+                        (opened, Some(file))
+                    }
+                    (_, Source::Stored(object, node)) => {
+                        (self.reader.backing(&Target { object, node })?.into(), None)
+                    }
                     _ => return None,
                 }
             }
             _ => return None,
         };
         let registered = self.kernel.get()?.register_backing(&opened);
-        let backing = registered.inspect_err(|error| tracing::info!("no passthrough for this file: {error}")).ok()?;
+        let backing =
+            registered.inspect_err(|error| tracing::info!("no passthrough for this file: {error}")).ok()?;
         Some(Backed { backing, file, handles: 0 })
     }
 
     /// Writes that we don't see can't wait for room, be uploaded while open, or be known to have ended.
     fn may_write_directly(&self, state: &NodeState, mode: OpenMode) -> bool {
         let is_live = state.path.as_ref().is_some_and(|path| self.options.live_files.matches(split(path).1));
-        let fits = |ledger: &Arc<crate::write::Ledger>| (!mode.read || ledger.has_leases()) && ledger.has_ample_room();
-        mode.write && !mode.sync && !is_live && self.options.fsync == Fsync::Local && self.ledger.as_ref().is_some_and(fits)
+        let fits = |ledger: &Arc<crate::write::Ledger>| {
+            (!mode.read || ledger.has_leases()) && ledger.has_ample_room()
+        };
+        mode.write
+            && !mode.sync
+            && !is_live
+            && self.options.fsync == Fsync::Local
+            && self.ledger.as_ref().is_some_and(fits)
     }
 
     pub(super) fn handle(&self, id: HandleId) -> Result<Arc<Handle>> {

@@ -24,7 +24,10 @@ impl Fs {
         for real in self.peers.incomplete_dirs() {
             let is_nested = self.tree.lock().aliases.iter().any(|alias| is_within(&real, &alias.real));
             let entry = self.index.resolve(&real, None).await?;
-            let Some(entry) = entry.filter(|entry| entry.kind == Kind::Dir && !is_nested && !real.is_empty()) else { continue };
+            let Some(entry) = entry.filter(|entry| entry.kind == Kind::Dir && !is_nested && !real.is_empty())
+            else {
+                continue;
+            };
             let (dir, name) = split(&real);
             let mut shown = join(dir, &format!(".incomplete-{name}"));
             for attempt in 2.. {
@@ -43,7 +46,9 @@ impl Fs {
             let Some(subtree) = self.subtree(tree, &real, top, &views) else { continue };
             tracing::warn!("{real} was left half uploaded by a node that is gone; showing it as {shown}");
             tree.dir_node(dir);
-            Self::reslot(tree, subtree, &shown).into_iter().for_each(|(node, path)| node.state.lock().path = Some(path));
+            Self::reslot(tree, subtree, &shown)
+                .into_iter()
+                .for_each(|(node, path)| node.state.lock().path = Some(path));
             tree.aliases.push(Alias { real, shown, checked: Instant::now() });
         }
         Ok(())
@@ -62,9 +67,13 @@ impl Fs {
         let _ = tokio::time::timeout(PATIENCE, self.peers.read()).await;
         // A node that has come back is still uploading, so the directory is incomplete while any note lists it.
         // But the other ranks of our own job must find the directory that one of them has taken over.
-        let listed = if self.has_peers() { self.peers.incomplete_dirs() } else { self.peers.unfinished_dirs() };
+        let listed =
+            if self.has_peers() { self.peers.incomplete_dirs() } else { self.peers.unfinished_dirs() };
         let aliases = self.tree.lock().aliases.clone();
-        aliases.iter().filter(|alias| !listed.contains(&alias.real)).for_each(|alias| self.unhide(alias, true));
+        aliases
+            .iter()
+            .filter(|alias| !listed.contains(&alias.real))
+            .for_each(|alias| self.unhide(alias, true));
     }
 
     fn unhide(&self, alias: &Alias, tell_kernel: bool) {
@@ -79,7 +88,9 @@ impl Fs {
                     slot.iter().for_each(|node| node.state.lock().path = Some(path.clone()));
                 }
             }
-            tree.node_at(&alias.shown).map(|node| node.state.lock().path = Some(alias.real.clone()));
+            if let Some(node) = tree.node_at(&alias.shown) {
+                node.state.lock().path = Some(alias.real.clone());
+            }
             tree.clear(&alias.shown);
             tree.clear(&alias.real);
         }
@@ -92,8 +103,12 @@ impl Fs {
     /// To be called before `path` is changed.
     pub(super) async fn claim(&self, path: &str) -> Result<()> {
         loop {
-            let is_touched = |alias: &&Alias| is_within(path, &alias.shown) || is_within(path, &alias.real) || is_within(&alias.real, path);
-            let Some(alias) = self.tree.lock().aliases.iter().find(is_touched).cloned() else { return Ok(()) };
+            let is_touched = |alias: &&Alias| {
+                is_within(path, &alias.shown) || is_within(path, &alias.real) || is_within(&alias.real, path)
+            };
+            let Some(alias) = self.tree.lock().aliases.iter().find(is_touched).cloned() else {
+                return Ok(());
+            };
             if self.options.access == Access::Rw {
                 self.ledger()?.take_over(&alias.real).await.map_err(FsError::Fleet)?;
             }
@@ -112,10 +127,13 @@ impl Fs {
         let (probe, views) = (self.probe(parent, name, None).await?, self.survey(&alias.real, None).await?);
         let tree = &mut *self.tree.lock();
         let subtree = match self.resolve(tree, &probe) {
-            Some(Some(top)) if tree.node_at(&alias.shown).is_none() => self.subtree(tree, &alias.real, top, &views),
+            Some(Some(top)) if tree.node_at(&alias.shown).is_none() => {
+                self.subtree(tree, &alias.real, top, &views)
+            }
             Some(_) => return Ok(true),
             None => None,
         };
-        subtree.map_or(Ok(false), |subtree| self.move_subtree(tree, subtree, &alias.shown, None).map(|()| true))
+        subtree
+            .map_or(Ok(false), |subtree| self.move_subtree(tree, subtree, &alias.shown, None).map(|()| true))
     }
 }

@@ -39,7 +39,11 @@ impl Fs {
     /// How long the kernel may keep a name and its attributes.
     pub fn lifetime(&self) -> Duration {
         // The index's answer may be as old again, and together they must stay within `metadata_ttl`.
-        if self.options.consistency == Consistency::Snapshot { FOREVER } else { self.options.metadata_ttl / 2 }
+        if self.options.consistency == Consistency::Snapshot {
+            FOREVER
+        } else {
+            self.options.metadata_ttl / 2
+        }
     }
 
     pub fn absence_lifetime(&self) -> Duration {
@@ -56,7 +60,9 @@ impl Fs {
 
     /// Answers from before this have expired.
     pub(super) fn horizon(&self) -> Option<Instant> {
-        Instant::now().checked_sub(self.lifetime()).filter(|_| self.options.consistency != Consistency::Snapshot)
+        Instant::now()
+            .checked_sub(self.lifetime())
+            .filter(|_| self.options.consistency != Consistency::Snapshot)
     }
 
     /// The answer, if it takes no request and no allocation.
@@ -88,7 +94,12 @@ impl Fs {
         Ok(())
     }
 
-    pub(super) async fn find(&self, parent: NodeId, name: &str, since: Option<Instant>) -> Result<Option<Child>> {
+    pub(super) async fn find(
+        &self,
+        parent: NodeId,
+        name: &str,
+        since: Option<Instant>,
+    ) -> Result<Option<Child>> {
         loop {
             let probe = self.probe(parent, name, since).await?;
             if let Some(child) = self.resolve(&mut self.tree.lock(), &probe) {
@@ -98,7 +109,12 @@ impl Fs {
     }
 
     /// Asks the store whatever [`Self::resolve`] will need.
-    pub(super) async fn probe<'a>(&self, parent: NodeId, name: &'a str, since: Option<Instant>) -> Result<Probe<'a>> {
+    pub(super) async fn probe<'a>(
+        &self,
+        parent: NodeId,
+        name: &'a str,
+        since: Option<Instant>,
+    ) -> Result<Probe<'a>> {
         let (dir, made_at, must_ask) = {
             let tree = self.tree.lock();
             let dir = tree.path_of(parent)?;
@@ -108,7 +124,9 @@ impl Fs {
         };
         let answer = match made_at {
             _ if !must_ask => None,
-            Some(made_at) if since.is_none_or(|since| made_at >= since) => Some(Answer { value: None, since: None }),
+            Some(made_at) if since.is_none_or(|since| made_at >= since) => {
+                Some(Answer { value: None, since: None })
+            }
             _ => {
                 let listed = self.index.dir_at(&dir)?;
                 let old = || self.index.try_lookup(listed, name, made_at).or(made_at.map(|_| None));
@@ -141,7 +159,13 @@ impl Fs {
 
     /// Drops the slot at `path` if the store has had our change and now says something else, or if the slot
     /// only hides what is gone. Returns whether the name's meaning changed.
-    pub(super) fn reconcile(&self, tree: &mut Tree, path: &str, entry: Option<Entry>, since: Option<Instant>) -> bool {
+    pub(super) fn reconcile(
+        &self,
+        tree: &mut Tree,
+        path: &str,
+        entry: Option<Entry>,
+        since: Option<Instant>,
+    ) -> bool {
         let (dir, name) = crate::write::split(path);
         let Some(slot) = tree.slot(dir, name).filter(|_| since.is_some()) else { return false };
         let (agrees, is_hiding) = (self.agrees(path, slot, entry), slot.is_none());
@@ -173,7 +197,9 @@ impl Fs {
         let old = if self.is_writable() && !self.has_peers() && since.is_some() { old() } else { None };
         let Some(old) = old else { return Ok(Answer { value: ask.await?, since }) };
         let is_in_outage = self.is_in_outage();
-        if let Ok(Ok(value)) = tokio::time::timeout(if is_in_outage { Duration::ZERO } else { patience }, ask).await {
+        if let Ok(Ok(value)) =
+            tokio::time::timeout(if is_in_outage { Duration::ZERO } else { patience }, ask).await
+        {
             return Ok(Answer { value, since });
         }
         if !is_in_outage {

@@ -149,7 +149,10 @@ impl Fs {
     }
 
     pub fn owed(&self) -> Owed {
-        Owed { lost_writers: self.peers.lost(), ..self.ledger.as_ref().map(|it| it.owed()).unwrap_or_default() }
+        Owed {
+            lost_writers: self.peers.lost(),
+            ..self.ledger.as_ref().map(|it| it.owed()).unwrap_or_default()
+        }
     }
 
     /// Returns once all that was closed under `path` is in the store, or an upload has failed.

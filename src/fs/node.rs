@@ -89,7 +89,16 @@ impl Draft {
     pub fn new(file: Arc<SpoolFile>, floor: u64) -> Self {
         let snapshot_at = Instant::now();
         let (is_direct, is_mappable, was_fsynced) = (false, false, false);
-        Self { file, floor, is_dirty: true, is_direct, is_mappable, was_fsynced, snapshot_at, flushed_at: None }
+        Self {
+            file,
+            floor,
+            is_dirty: true,
+            is_direct,
+            is_mappable,
+            was_fsynced,
+            snapshot_at,
+            flushed_at: None,
+        }
     }
 }
 

@@ -65,8 +65,12 @@ impl Fs {
         let mut skipped: HashSet<_> = tree.slots_in(dir).map(|(name, _)| name.clone()).collect();
         let is_marker = |name: &str| self.options.commit_markers.matches(name);
         // Programs prune a checkpoint in this order. Stopped halfway, they then leave no marker behind.
-        if let Some(listing) = view.value.as_ref().filter(|it| self.is_writable() && it.len() <= MOST_ENTRIES_TO_ORDER) {
-            skipped.extend(entries(listing).map(|(name, _)| name).filter(|name| is_marker(name)).map(str::to_owned));
+        if let Some(listing) =
+            view.value.as_ref().filter(|it| self.is_writable() && it.len() <= MOST_ENTRIES_TO_ORDER)
+        {
+            skipped.extend(
+                entries(listing).map(|(name, _)| name).filter(|name| is_marker(name)).map(str::to_owned),
+            );
         }
         let mut first: Vec<_> = skipped.iter().cloned().collect();
         first.sort_by_cached_key(|name| (!is_marker(name), name.clone()));
@@ -117,7 +121,9 @@ impl Fs {
         Ok(match tree.slot(&dir, name) {
             Some(slot) => slot.clone().map(Child::Node),
             None => listed
-                .and_then(|old| self.index.try_lookup(self.index.dir_at(&dir).ok()?, name, None).unwrap_or(Some(old)))
+                .and_then(|old| {
+                    self.index.try_lookup(self.index.dir_at(&dir).ok()?, name, None).unwrap_or(Some(old))
+                })
                 .map(|entry| tree.listed(&join(&dir, name), entry)),
         })
     }
@@ -138,7 +144,8 @@ impl Fs {
         let listed = self.index.dir_at(dir)?;
         let old = self.index.try_list(listed, made_at).map(Some).or(made_at.map(|_| None));
         // A long listing takes long on a healthy store too.
-        let patience = PATIENCE + Duration::from_millis(old.iter().flatten().map(Listing::len).sum::<usize>() as u64);
+        let patience =
+            PATIENCE + Duration::from_millis(old.iter().flatten().map(Listing::len).sum::<usize>() as u64);
         let ask = async { self.index.list(listed, since).await.map(Some) };
         self.patiently(ask, since, || old, patience).await
     }
@@ -154,9 +161,14 @@ impl Fs {
     }
 
     /// The names in `dir` and their kinds.
-    pub(super) fn names<'a>(tree: &'a Tree, dir: &'a str, view: &'a View) -> impl Iterator<Item = (&'a str, Kind)> {
+    pub(super) fn names<'a>(
+        tree: &'a Tree,
+        dir: &'a str,
+        view: &'a View,
+    ) -> impl Iterator<Item = (&'a str, Kind)> {
         let ours = tree.slots_in(dir).filter_map(|(name, slot)| Some((name.as_str(), slot.as_ref()?.kind)));
-        let listed = view.value.iter().flat_map(entries).filter(move |(name, _)| tree.slot(dir, name).is_none());
+        let listed =
+            view.value.iter().flat_map(entries).filter(move |(name, _)| tree.slot(dir, name).is_none());
         ours.chain(listed.map(|(name, entry)| (name, entry.kind)))
     }
 }

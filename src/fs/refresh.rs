@@ -16,17 +16,20 @@ impl Fs {
         let mut dir = path;
         // A directory that has come or gone is a change in its parent.
         while !dir.is_empty() {
-            let is_dir = |entry: Option<crate::index::Entry>| entry.is_some_and(|entry| entry.kind == Kind::Dir);
+            let is_dir =
+                |entry: Option<crate::index::Entry>| entry.is_some_and(|entry| entry.kind == Kind::Dir);
             if is_dir(self.index.resolve(dir, None).await?) && is_dir(self.index.resolve(dir, began).await?) {
                 break;
             }
             dir = split(dir).0;
         }
         let changed = self.index.refresh(self.index.dir_at(dir)?).await?;
-        let mut changed: Vec<_> = changed.into_iter().filter_map(|(id, name)| Some((self.index.path(id)?, name))).collect();
+        let mut changed: Vec<_> =
+            changed.into_iter().filter_map(|(id, name)| Some((self.index.path(id)?, name))).collect();
         let with_slots = self.tree.lock().dirs_with_slots(dir);
         for dir in with_slots {
-            let view = Answer { value: Some(self.index.list(self.index.dir_at(&dir)?, began).await?), since: began };
+            let view =
+                Answer { value: Some(self.index.list(self.index.dir_at(&dir)?, began).await?), since: began };
             let tree = &mut *self.tree.lock();
             changed.extend(self.reconcile_dir(tree, &dir, &view).into_iter().map(|name| (dir.clone(), name)));
             for (name, _) in tree.slots_in(&dir) {

@@ -43,7 +43,13 @@ impl Fs {
     }
 
     /// `view` is given where a directory is expected.
-    pub(super) fn check_removable(&self, tree: &mut Tree, path: &str, kind: Kind, view: Option<&View>) -> Result<()> {
+    pub(super) fn check_removable(
+        &self,
+        tree: &mut Tree,
+        path: &str,
+        kind: Kind,
+        view: Option<&View>,
+    ) -> Result<()> {
         match (kind, view) {
             (Kind::Dir, None) => Err(FsError::IsADirectory),
             (Kind::Dir, Some(view)) => {
@@ -68,7 +74,11 @@ impl Fs {
     pub(super) fn vacate(&self, tree: &mut Tree, path: &str, kind: Kind) {
         let (dir, name) = split(path);
         let since = self.horizon();
-        let is_unlisted = || self.index.dir_at(dir).is_ok_and(|dir| matches!(self.index.try_lookup(dir, name, since), Some(None)));
+        let is_unlisted = || {
+            self.index
+                .dir_at(dir)
+                .is_ok_and(|dir| matches!(self.index.try_lookup(dir, name, since), Some(None)))
+        };
         let is_unowed = || self.is_settled(tree, path, since);
         let leaves_no_trace = kind != Kind::Dir && is_unowed() && is_unlisted();
         tree.hide(path);

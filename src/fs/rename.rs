@@ -22,22 +22,31 @@ impl Fs {
     pub async fn rename(&self, from: (NodeId, &str), to: (NodeId, &str), may_replace: bool) -> Result<()> {
         let ledger = self.ledger()?;
         let new_path = loop {
-            let (source, target) = (self.probe_to_change(from.0, from.1).await?, self.probe_to_change(to.0, to.1).await?);
+            let (source, target) =
+                (self.probe_to_change(from.0, from.1).await?, self.probe_to_change(to.0, to.1).await?);
             let (old_path, new_path) = (source.path(), target.path());
             let Some(child) = self.resolve(&mut self.tree.lock(), &source) else { continue };
             let is_dir = child.ok_or(FsError::NotFound)?.kind() == Kind::Dir;
             let Some(replaced) = self.resolve(&mut self.tree.lock(), &target) else { continue };
             let views = if is_dir { self.survey_to_change(&old_path).await? } else { Views::new() };
-            let target_view = if is_dir && replaced.is_some() { Some(self.view_to_change(&new_path).await?) } else { None };
+            let target_view =
+                if is_dir && replaced.is_some() { Some(self.view_to_change(&new_path).await?) } else { None };
 
             let tree = &mut *self.tree.lock();
-            let (Some(child), Some(replaced)) = (self.resolve(tree, &source), self.resolve(tree, &target)) else { continue };
-            let Some(subtree) = self.subtree(tree, &old_path, child.ok_or(FsError::NotFound)?, &views) else { continue };
+            let (Some(child), Some(replaced)) = (self.resolve(tree, &source), self.resolve(tree, &target))
+            else {
+                continue;
+            };
+            let Some(subtree) = self.subtree(tree, &old_path, child.ok_or(FsError::NotFound)?, &views) else {
+                continue;
+            };
             match &replaced {
                 Some(_) if !may_replace => return Err(FsError::Exists),
                 Some(_) if old_path == new_path => return Ok(()),
                 Some(_) if is_dir && target_view.is_none() => continue,
-                Some(replaced) => self.check_removable(tree, &new_path, replaced.kind(), target_view.as_ref())?,
+                Some(replaced) => {
+                    self.check_removable(tree, &new_path, replaced.kind(), target_view.as_ref())?
+                }
                 None => {}
             }
             for (path, child) in &subtree {
@@ -54,8 +63,13 @@ impl Fs {
             return self.survey(dir, self.horizon()).await;
         }
         self.peers.wait_for(|owed| is_within(owed, dir), true).await?;
-        if let Some(lost) = self.peers.lost().iter().find(|lost| lost.dirs.iter().any(|it| is_within(it, dir))) {
-            return Err(FsError::Fleet(format!("cannot rename {dir}: {} stopped while it owed files there", lost.host)));
+        if let Some(lost) =
+            self.peers.lost().iter().find(|lost| lost.dirs.iter().any(|it| is_within(it, dir)))
+        {
+            return Err(FsError::Fleet(format!(
+                "cannot rename {dir}: {} stopped while it owed files there",
+                lost.host
+            )));
         }
         self.survey(dir, Some(Instant::now())).await
     }
@@ -64,7 +78,8 @@ impl Fs {
         let (mut views, mut level) = (Views::new(), vec![dir.to_owned()]);
         while !level.is_empty() {
             let dirs = level.split_off(level.len().saturating_sub(64));
-            let found = futures_util::future::try_join_all(dirs.iter().map(|dir| self.view(dir, since))).await?;
+            let found =
+                futures_util::future::try_join_all(dirs.iter().map(|dir| self.view(dir, since))).await?;
             for (dir, view) in dirs.into_iter().zip(found) {
                 let tree = &mut *self.tree.lock();
                 self.reconcile_dir(tree, &dir, &view);
@@ -83,7 +98,8 @@ impl Fs {
             let Some((dir, child)) = subtree.get(next).cloned() else { break };
             if child.kind() == Kind::Dir {
                 let view = views.get(&dir)?;
-                for name in Self::names(tree, &dir, view).map(|(name, _)| name.to_owned()).collect::<Vec<_>>() {
+                for name in Self::names(tree, &dir, view).map(|(name, _)| name.to_owned()).collect::<Vec<_>>()
+                {
                     let path = join(&dir, &name);
                     let child = match tree.node_at(&path) {
                         Some(node) => Child::Node(node.clone()),
@@ -96,8 +112,16 @@ impl Fs {
         Some(subtree)
     }
 
-    pub(super) fn move_subtree(&self, tree: &mut Tree, subtree: Subtree, to: &str, replaced: Option<Child>) -> Result<()> {
-        let Some((from, kind)) = subtree.first().map(|(path, child)| (path.clone(), child.kind())) else { return Ok(()) };
+    pub(super) fn move_subtree(
+        &self,
+        tree: &mut Tree,
+        subtree: Subtree,
+        to: &str,
+        replaced: Option<Child>,
+    ) -> Result<()> {
+        let Some((from, kind)) = subtree.first().map(|(path, child)| (path.clone(), child.kind())) else {
+            return Ok(());
+        };
         let replaced = replaced.map(|child| tree.node(to, child));
         replaced.iter().for_each(|node| tree.keep(node.id));
         let (old_dir, new_dir) = (tree.touch(split(&from).0), tree.touch(split(to).0));
@@ -106,7 +130,8 @@ impl Fs {
 
         let mut old_dir = (old_dir.id != new_dir.id).then(|| old_dir.state.lock());
         let mut replaced = replaced.as_ref().map(|node| node.state.lock());
-        let mut states: Vec<_> = moves.iter().map(|(node, new_path)| (node, new_path, node.state.lock())).collect();
+        let mut states: Vec<_> =
+            moves.iter().map(|(node, new_path)| (node, new_path, node.state.lock())).collect();
         // Markers that vouch for each other must arrive in the order in which they were written.
         states.sort_by_key(|(.., state)| state.mtime);
         self.ledger()?.change(|change| {

@@ -10,7 +10,7 @@ use super::node::NodeState;
 use super::tree::Tree;
 use super::{Fs, OpenError};
 use crate::cache::Cache;
-use crate::config::{Access, Location, Options};
+use crate::config::{Access, Location, Options, Verify};
 use crate::index::{Index, Kind};
 use crate::read::Reader;
 use crate::store::{HIDDEN_DIR, PutOptions, Store, StoreError};
@@ -21,7 +21,11 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 impl Fs {
     /// Connects, starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
-    pub async fn open(location: &Location, options: &Options, cache: Arc<Cache>) -> Result<Arc<Self>, OpenError> {
+    pub async fn open(
+        location: &Location,
+        options: &Options,
+        cache: Arc<Cache>,
+    ) -> Result<Arc<Self>, OpenError> {
         let store = Store::connect(&location.bucket, options).await?;
         let index = Index::open(store.clone(), location, options, cache.shared()).await?;
         let opened = Self::over(index.clone(), store, location, options, cache).await;
@@ -46,6 +50,9 @@ impl Fs {
             _ if index.is_empty_prefix() => return Err(OpenError::Empty(location.clone())),
             _ => {}
         }
+        if options.verify == Verify::Require && !is_sealed {
+            return Err(OpenError::Unverifiable(location.clone()));
+        }
         let hidden = match is_sealed {
             true => Vec::new(),
             false => quick.list_all(&format!("{}{HIDDEN_DIR}/", location.prefix)).await?,
@@ -53,7 +60,9 @@ impl Fs {
         let peers = Peers::new(store.clone(), location);
         let (ledger, inherited) = match options.access {
             Access::Ro => (None, Vec::new()),
-            _ => Ledger::open(&store, location, options, &cache, &peers).await.map(|(it, left)| (Some(it), left))?,
+            _ => Ledger::open(&store, location, options, &cache, &peers)
+                .await
+                .map(|(it, left)| (Some(it), left))?,
         };
         peers.take_stock(hidden.clone()).await?;
         let fs = Arc::new(Self {

@@ -69,7 +69,8 @@ impl Times {
     }
 
     pub fn rename(&mut self, from: &str, to: &str) {
-        let near = self.dirs.range(from.to_owned()..).map(|(dir, _)| dir).take_while(|dir| dir.starts_with(from));
+        let near =
+            self.dirs.range(from.to_owned()..).map(|(dir, _)| dir).take_while(|dir| dir.starts_with(from));
         for dir in near.filter(|dir| is_within(dir, from)).cloned().collect::<Vec<_>>() {
             self.dirs.remove(&dir).map(|nanos| self.dirs.insert(rebase(&dir, from, to), nanos));
             self.is_dirty = true;
@@ -93,13 +94,19 @@ impl Fs {
     pub(super) async fn load_times(&self, hidden: &[Listed], inherited: &[Inherited]) {
         let (path, key) = (file_path(), format!("{}{}", self.location.prefix, file_path()));
         let owed = inherited.iter().find(|change| change.path == path).and_then(|change| change.blob.clone());
-        let stored = || hidden.iter().find(|listed| listed.key == key).map(|it| Blob::stored(it.object(), None));
+        let stored =
+            || hidden.iter().find(|listed| listed.key == key).map(|it| Blob::stored(it.object(), None));
         let Some(blob) = owed.or_else(stored).filter(|blob| blob.len() <= MOST_BYTES) else { return };
         let mut bytes = vec![0; blob.len() as usize];
         match blob.source() {
             Ok(Source::Local(file, _)) => drop(file.read_exact_at(&mut bytes, 0)),
             Ok(Source::Stored(object, node)) => {
-                bytes = self.reader.read(&Target { object, node }, 0, bytes.len()).await.unwrap_or_default().into();
+                bytes = self
+                    .reader
+                    .read(&Target { object, node }, 0, bytes.len())
+                    .await
+                    .unwrap_or_default()
+                    .into();
             }
             _ => {}
         }
@@ -136,7 +143,15 @@ impl Fs {
         let old = times.saved.replace(blob.clone());
         ledger.change(|change| {
             let (path, replaces) = (&file_path(), old.as_ref());
-            change.put(Publication { path, kind: Kind::File, blob: &blob, mtime, replaces, first: None, is_snapshot: true });
+            change.put(Publication {
+                path,
+                kind: Kind::File,
+                blob: &blob,
+                mtime,
+                replaces,
+                first: None,
+                is_snapshot: true,
+            });
             old.iter().for_each(|old| change.forget(old));
         });
     }

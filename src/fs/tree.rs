@@ -149,7 +149,11 @@ impl Tree {
     /// The directories at or below `dir` that have slots.
     pub fn dirs_with_slots(&self, dir: &str) -> Vec<String> {
         let from_dir = self.slots.range(dir.to_owned()..).map(|(path, _)| path);
-        from_dir.take_while(|path| path.starts_with(dir)).filter(|path| crate::write::is_within(path, dir)).cloned().collect()
+        from_dir
+            .take_while(|path| path.starts_with(dir))
+            .filter(|path| crate::write::is_within(path, dir))
+            .cloned()
+            .collect()
     }
 
     pub fn node_at(&self, path: &str) -> Option<&Arc<Node>> {
@@ -187,7 +191,11 @@ impl Tree {
             _ => Blob::inline(Bytes::new()),
         };
         let mtime = self.times.of(path).filter(|_| entry.kind == Kind::Dir).unwrap_or(entry.mtime);
-        self.insert(id, entry.kind, NodeState::closed(path, entry.kind, blob, mtime, self.default_owner(entry.kind)))
+        self.insert(
+            id,
+            entry.kind,
+            NodeState::closed(path, entry.kind, blob, mtime, self.default_owner(entry.kind)),
+        )
     }
 
     /// The caller gives the node a slot.
@@ -275,7 +283,8 @@ impl Tree {
     /// Lets the index speak for `path`, and all below it, again.
     pub fn clear(&mut self, path: &str) {
         let (dir, name) = split(path);
-        let mut slots: Vec<_> = self.slots.get_mut(dir).and_then(|slots| slots.remove(name)).into_iter().collect();
+        let mut slots: Vec<_> =
+            self.slots.get_mut(dir).and_then(|slots| slots.remove(name)).into_iter().collect();
         if self.slots.get(dir).is_some_and(BTreeMap::is_empty) {
             self.slots.remove(dir);
         }

@@ -14,9 +14,9 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
-    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
-    RequestId, TimeOrNow, WriteFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
+    ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::convert::{self, ABSENT, errno, file_attr, file_type, open_flags, open_mode};
@@ -44,7 +44,12 @@ macro_rules! call {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Fs>, runtime: tokio::runtime::Handle, stack_depth: u32, has_passthrough: Arc<AtomicBool>) -> Self {
+    pub fn new(
+        fs: Arc<Fs>,
+        runtime: tokio::runtime::Handle,
+        stack_depth: u32,
+        has_passthrough: Arc<AtomicBool>,
+    ) -> Self {
         Self { fs, calls: Dispatcher::new(runtime), stack_depth, has_passthrough }
     }
 
@@ -61,12 +66,20 @@ impl Adapter {
         end: fn(R),
     ) {
         let (id, lister) = (NodeId(ino.0), self.fs.clone());
-        call!(self, request, reply, |fs| fs.readdir(id, HandleId(fh.0), offset).await, move |mut reply, snapshot| {
-            match lister.entries(id, &snapshot, offset, |next, name, attr| add(&mut reply, next, name, attr)) {
-                Ok(()) => end(reply),
-                Err(error) => reply.fail(errno(&error)),
+        call!(
+            self,
+            request,
+            reply,
+            |fs| fs.readdir(id, HandleId(fh.0), offset).await,
+            move |mut reply, snapshot| {
+                match lister
+                    .entries(id, &snapshot, offset, |next, name, attr| add(&mut reply, next, name, attr))
+                {
+                    Ok(()) => end(reply),
+                    Err(error) => reply.fail(errno(&error)),
+                }
             }
-        })
+        )
     }
 }
 
@@ -114,7 +127,9 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let parent = NodeId(parent.0);
-        if let Some(Ok(attr)) = name.to_str().filter(|it| it.len() <= 255).and_then(|it| self.fs.try_lookup(parent, it)) {
+        if let Some(Ok(attr)) =
+            name.to_str().filter(|it| it.len() <= 255).and_then(|it| self.fs.try_lookup(parent, it))
+        {
             figures::REQUESTS.add(1);
             return found(&self.fs, reply, attr);
         }
@@ -158,7 +173,14 @@ impl Filesystem for Adapter {
         reply: ReplyAttr,
     ) {
         let (mode, lifetime) = (mode.map(|mode| (mode & 0o7777) as u16), self.fs.lifetime());
-        let change = AttrChange { mode, uid, gid, size, atime: atime.map(convert::time), mtime: mtime.map(convert::time) };
+        let change = AttrChange {
+            mode,
+            uid,
+            gid,
+            size,
+            atime: atime.map(convert::time),
+            mtime: mtime.map(convert::time),
+        };
         call!(self, request, reply, |fs| fs.setattr(NodeId(ino.0), change).await, move |reply, attr| {
             reply.attr(&lifetime, &file_attr(&attr));
         })
@@ -168,7 +190,17 @@ impl Filesystem for Adapter {
         call!(self, request, reply, |fs| fs.readlink(NodeId(ino.0)).await, data)
     }
 
-    fn mknod(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
         if mode & libc::S_IFMT != libc::S_IFREG {
             return reply.error(Errno::EPERM);
         }
@@ -176,12 +208,29 @@ impl Filesystem for Adapter {
         call!(self, request, reply, |fs| fs.make_empty_file(NodeId(parent.0), &name?, by).await, self.entry())
     }
 
-    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
         let (name, by) = (convert::name(name), creator(owner, mode));
         call!(self, request, reply, |fs| fs.mkdir(NodeId(parent.0), &name?, by).await, self.entry())
     }
 
-    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
         let (name, target) = (convert::name(name), Bytes::copy_from_slice(target.as_os_str().as_bytes()));
         let by = creator(owner, 0o777);
         call!(self, request, reply, |fs| fs.symlink(NodeId(parent.0), &name?, by, target).await, self.entry())
@@ -213,7 +262,13 @@ impl Filesystem for Adapter {
         }
         let (from, to) = (NodeId(parent.0), NodeId(new_parent.0));
         let (name, new_name) = (convert::name(name), convert::name(new_name));
-        call!(self, request, reply, |fs| fs.rename((from, &name?), (to, &new_name?), flags.is_empty()).await, done)
+        call!(
+            self,
+            request,
+            reply,
+            |fs| fs.rename((from, &name?), (to, &new_name?), flags.is_empty()).await,
+            done
+        )
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -242,9 +297,15 @@ impl Filesystem for Adapter {
     ) {
         let (name, by, mode) = (convert::name(name), creator(owner, mode), open_mode(flags, request.pid()));
         let lifetime = self.fs.lifetime();
-        call!(self, request, reply, |fs| fs.create(NodeId(parent.0), &name?, by, mode).await, move |reply, (attr, opened)| {
+        call!(self, request, reply, |fs| fs.create(NodeId(parent.0), &name?, by, mode).await, move |reply,
+                                                                                                    (
+            attr,
+            opened,
+        )| {
             let (attr, fh, flags) = (file_attr(&attr), FileHandle(opened.handle.0), open_flags(&opened));
-            let Io::Passthrough(backing) = &opened.io else { return reply.created(&lifetime, &attr, GENERATION, fh, flags) };
+            let Io::Passthrough(backing) = &opened.io else {
+                return reply.created(&lifetime, &attr, GENERATION, fh, flags);
+            };
             // SAFETY: as in `open`.
             let id = unsafe { reply.wrap_backing(backing.id()) };
             reply.created_passthrough(&lifetime, &attr, GENERATION, fh, flags, &id);
@@ -252,9 +313,21 @@ impl Filesystem for Adapter {
         })
     }
 
-    fn read(&self, request: &Request, ino: INodeNo, _: FileHandle, offset: u64, size: u32, _: OpenFlags, _: Option<LockOwner>, reply: ReplyData) {
+    fn read(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
         let (id, len, mut unanswered) = (NodeId(ino.0), size as usize, Some(reply));
-        self.fs.try_read(id, offset, len, |bytes| unanswered.take().into_iter().for_each(|reply| reply.data(bytes)));
+        self.fs.try_read(id, offset, len, |bytes| {
+            unanswered.take().into_iter().for_each(|reply| reply.data(bytes))
+        });
         match unanswered {
             Some(reply) => call!(self, request, reply, |fs| fs.read(id, offset, len).await, data),
             None => figures::REQUESTS.add(1),
@@ -273,16 +346,32 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (handle, len, by_mapping) = (HandleId(fh.0), data.len() as u32, flags.contains(WriteFlags::FUSE_WRITE_CACHE));
+        let (handle, len, by_mapping) =
+            (HandleId(fh.0), data.len() as u32, flags.contains(WriteFlags::FUSE_WRITE_CACHE));
         if self.fs.try_write(handle, offset, data, by_mapping).is_some() {
             figures::REQUESTS.add(1);
             return reply.written(len);
         }
         let data = data.to_vec();
-        call!(self, request, reply, |fs| fs.write(handle, offset, data, by_mapping).await, move |reply, ()| reply.written(len))
+        call!(
+            self,
+            request,
+            reply,
+            |fs| fs.write(handle, offset, data, by_mapping).await,
+            move |reply, ()| reply.written(len)
+        )
     }
 
-    fn fallocate(&self, request: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
+    fn fallocate(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
         call!(self, request, reply, |fs| fs.fallocate(HandleId(fh.0), offset, len, mode).await, done)
     }
 
@@ -294,7 +383,16 @@ impl Filesystem for Adapter {
         call!(self, request, reply, |fs| fs.flush(HandleId(fh.0)).await, done)
     }
 
-    fn release(&self, request: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool, reply: ReplyEmpty) {
+    fn release(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
         let release = async move |fs: Arc<Fs>| {
             fs.release(HandleId(fh.0)).await;
             Ok(())
@@ -323,7 +421,14 @@ impl Filesystem for Adapter {
         self.list((request, ino, fh, offset), reply, add, ReplyDirectory::ok);
     }
 
-    fn readdirplus(&self, request: &Request, ino: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectoryPlus) {
+    fn readdirplus(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        reply: ReplyDirectoryPlus,
+    ) {
         let lifetime = self.fs.lifetime();
         let add = move |reply: &mut ReplyDirectoryPlus, next, name: &str, attr: &Attr| {
             reply.add(INodeNo(attr.id.0), next, name, &lifetime, &file_attr(attr), GENERATION)
@@ -343,7 +448,17 @@ impl Filesystem for Adapter {
         reply.statfs(used + free, free, free, space.files + free, free, BLOCK as u32, 255, BLOCK as u32);
     }
 
-    fn ioctl(&self, _: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _: u32, _: &[u8], _: u32, reply: ReplyIoctl) {
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
         reply.error(Errno::ENOTTY);
     }
 }

@@ -28,10 +28,16 @@ pub fn errno(error: &FsError) -> Errno {
         FsError::NoOpen => return Errno::ENOSYS,
         FsError::Read(ReadError::Replaced { .. }) => Errno::ESTALE,
         FsError::Spool(cause) => match cause.raw_os_error() {
-            Some(code @ (libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::EOPNOTSUPP)) => Errno::from_i32(code),
+            Some(code @ (libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::EOPNOTSUPP)) => {
+                Errno::from_i32(code)
+            }
             _ => Errno::EIO,
         },
-        FsError::Fleet(_) | FsError::Unsynced(_) | FsError::Index(_) | FsError::Read(_) | FsError::Store(_) => Errno::EIO,
+        FsError::Fleet(_)
+        | FsError::Unsynced(_)
+        | FsError::Index(_)
+        | FsError::Read(_)
+        | FsError::Store(_) => Errno::EIO,
     };
     figures::ERRORS.add(1);
     tracing::error!("{error}");

@@ -86,8 +86,10 @@ async fn abandoned(interrupt: &Notify, caller: u32) {
 /// True also for a caller that we can't see: it must stay killable.
 fn is_asked_to_end(caller: u32) -> bool {
     let Ok(status) = std::fs::read_to_string(format!("/proc/{caller}/status")) else { return true };
-    let masks = status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
-    let pending = masks.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok()).fold(0, |all, mask| all | mask);
+    let masks =
+        status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
+    let pending =
+        masks.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok()).fold(0, |all, mask| all | mask);
     // The kernel turns every signal that will kill the process into a pending SIGKILL.
     [libc::SIGKILL, libc::SIGINT, libc::SIGQUIT].iter().any(|signal| pending >> (signal - 1) & 1 == 1)
 }

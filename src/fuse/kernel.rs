@@ -34,7 +34,9 @@ impl Connection {
         std::thread::Builder::new().name("invalidate".into()).spawn(move || {
             for (names, done) in queue {
                 // Errors mean that the kernel had nothing cached.
-                names.iter().for_each(|(dir, name)| drop(notifier.inval_entry(INodeNo(dir.0), name.as_ref())));
+                names
+                    .iter()
+                    .for_each(|(dir, name)| drop(notifier.inval_entry(INodeNo(dir.0), name.as_ref())));
                 let dirs: std::collections::BTreeSet<_> = names.iter().map(|(dir, _)| dir.0).collect();
                 dirs.into_iter().for_each(|dir| drop(notifier.inval_inode(INodeNo(dir), 0, 0)));
                 let _ = done.send(());
@@ -44,8 +46,12 @@ impl Connection {
         // Negotiation succeeds without the privilege; only a registration shows whether we have it.
         let probe = File::open("/proc/self/exe").and_then(|file| connection.register_backing(&file));
         connection.obstacle = match probe {
-            _ if !has_passthrough.load(SeqCst) => Some("this kernel lacks it (it came with Linux 6.9)".into()),
-            Err(error) if error.raw_os_error() == Some(libc::EPERM) => Some("it needs root (CAP_SYS_ADMIN)".into()),
+            _ if !has_passthrough.load(SeqCst) => {
+                Some("this kernel lacks it (it came with Linux 6.9)".into())
+            }
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+                Some("it needs root (CAP_SYS_ADMIN)".into())
+            }
             _ => None,
         };
         Ok(Arc::new(connection))
@@ -58,7 +64,10 @@ impl Kernel for Connection {
     }
 
     fn register_backing(&self, file: &File) -> io::Result<Arc<dyn Backing>> {
-        Ok(Arc::new(Registered { id: BackingId::create_raw(&self.device, file)?, device: self.device.clone() }))
+        Ok(Arc::new(Registered {
+            id: BackingId::create_raw(&self.device, file)?,
+            device: self.device.clone(),
+        }))
     }
 
     fn invalidate(&self, names: Vec<(NodeId, String)>) -> oneshot::Receiver<()> {

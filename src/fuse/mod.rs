@@ -39,7 +39,8 @@ impl Mount {
     pub fn start(fs: Arc<Fs>, target: Target, options: &Options) -> io::Result<Self> {
         let runtime = tokio::runtime::Handle::current();
         let has_passthrough = Arc::new(AtomicBool::new(false));
-        let adapter = Adapter::new(fs.clone(), runtime.clone(), stack_depth(options), has_passthrough.clone());
+        let adapter =
+            Adapter::new(fs.clone(), runtime.clone(), stack_depth(options), has_passthrough.clone());
         let mut config = config(&fs, options);
         let (session, path) = match target {
             Target::Path(path) => (Session::new(adapter, &path, &config)?, Some(path)),
@@ -103,7 +104,8 @@ fn config(fs: &Fs, options: &Options) -> Config {
 /// Backing files on overlayfs need 2, which in turn keeps this mount from being an overlay layer.
 fn stack_depth(options: &Options) -> u32 {
     use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
-    let is_stacked = |dir: &PathBuf| statfs(dir).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
+    let is_stacked =
+        |dir: &PathBuf| statfs(dir).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
     1 + u32::from(options.cache_dirs.iter().chain([&options.spool_dir]).any(is_stacked))
 }
 

@@ -74,7 +74,8 @@ impl Change<'_> {
 
     /// `file` seems closed: later markers and deletes wait for it.
     pub fn hold(&mut self, file: &SpoolFile) {
-        if let Some(draft) = self.state.drafts.get(&file.id).filter(|draft| draft.flushed.is_none()).cloned() {
+        if let Some(draft) = self.state.drafts.get(&file.id).filter(|draft| draft.flushed.is_none()).cloned()
+        {
             let flushed = Some(self.state.next_seq());
             self.set_draft(file, Draft { flushed, ..draft });
         }
@@ -162,10 +163,18 @@ impl Change<'_> {
         self.state.chores.extend(object.map(Chore::Evict));
     }
 
-    fn op(&mut self, path: &str, kind: Kind, class: Class, new: Option<&Arc<Blob>>, old: Option<&Arc<Blob>>) -> Op {
+    fn op(
+        &mut self,
+        path: &str,
+        kind: Kind,
+        class: Class,
+        new: Option<&Arc<Blob>>,
+        old: Option<&Arc<Blob>>,
+    ) -> Op {
         let mut op = Op::new(self.state.next_seq(), key_of(path, kind), class, new, self.now);
         (op.stored, op.overwrites) = (old.is_some(), old.is_some());
-        op.displaced.extend(old.filter(|old| new.is_none_or(|new| !Arc::ptr_eq(old, new))).map(Arc::downgrade));
+        op.displaced
+            .extend(old.filter(|old| new.is_none_or(|new| !Arc::ptr_eq(old, new))).map(Arc::downgrade));
         if op.phase() != Phase::Data {
             op.follows = self.state.last_dir.clone();
         }

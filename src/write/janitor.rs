@@ -57,7 +57,10 @@ impl Ledger {
             }
             if round % 10 == 0 {
                 let kept_for = self.options.metadata_ttl.max(self.options.live_interval).max(REWRITE_PAUSE);
-                self.state.lock().recent.retain(|_, at| at.elapsed() < kept_for.saturating_add(self.options.timeout));
+                self.state
+                    .lock()
+                    .recent
+                    .retain(|_, at| at.elapsed() < kept_for.saturating_add(self.options.timeout));
                 self.warn_when_full(&mut was_full);
             }
         }
@@ -137,7 +140,8 @@ impl Ledger {
             let mut records = vec![start, Record::Noted(state.note.covered_dirs())];
             records.extend(state.last_cancel.map(Record::Cancelled));
             records.extend(state.drafts.iter().map(|(&file, draft)| Record::Draft(file, draft.clone())));
-            records.extend(state.multiparts.iter().map(|(&id, upload)| Record::Multipart(id, upload.clone())));
+            records
+                .extend(state.multiparts.iter().map(|(&id, upload)| Record::Multipart(id, upload.clone())));
             records.extend(state.queue.ops().flat_map(Record::op));
             write(records)
         })
@@ -162,7 +166,8 @@ impl Ledger {
 
     /// Blocking. Makes every closed file, and the journal, survive a power loss.
     pub fn sync_all(&self) -> io::Result<()> {
-        let blobs: Vec<_> = self.state.lock().queue.ops().filter_map(|op| op.blob.as_deref().cloned()).collect();
+        let blobs: Vec<_> =
+            self.state.lock().queue.ops().filter_map(|op| op.blob.as_deref().cloned()).collect();
         self.sync_blobs(&blobs)
     }
 

@@ -68,7 +68,8 @@ impl Log {
     fn append(&mut self, frame: &[u8]) -> io::Result<()> {
         let end = self.len + frame.len() as u64;
         if end + RESERVE_BYTES / 2 > self.allocated
-            && fallocate(&self.file, FallocateFlags::FALLOC_FL_KEEP_SIZE, end as i64, RESERVE_BYTES as i64).is_ok()
+            && fallocate(&self.file, FallocateFlags::FALLOC_FL_KEEP_SIZE, end as i64, RESERVE_BYTES as i64)
+                .is_ok()
         {
             self.allocated = end + RESERVE_BYTES;
         }
@@ -146,10 +147,14 @@ impl Journal {
 
     /// Blocking. Replaces the file with a short one. `snapshot` must pass the whole state to the function
     /// that it is given, while it holds off appends.
-    pub fn rewrite(&self, snapshot: impl FnOnce(&dyn Fn(Vec<Record>) -> io::Result<()>) -> io::Result<()>) -> io::Result<()> {
+    pub fn rewrite(
+        &self,
+        snapshot: impl FnOnce(&dyn Fn(Vec<Record>) -> io::Result<()>) -> io::Result<()>,
+    ) -> io::Result<()> {
         let _syncing = self.syncing.lock();
         let path = self.dir.join("journal.new");
-        let file = Arc::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?);
+        let file =
+            Arc::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?);
         let replace = || {
             snapshot(&|records| {
                 let mut log = Log { file: file.clone(), len: 0, allocated: 0 };

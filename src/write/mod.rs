@@ -143,7 +143,9 @@ impl Ledger {
         use crate::index::Kind;
         let state = self.state.lock();
         let below = key_of(path, Kind::Dir);
-        let is_busy = |key: Key| state.queue.get(&key).is_some() || state.recent.get(&key).is_some_and(|&at| at >= time);
+        let is_busy = |key: Key| {
+            state.queue.get(&key).is_some() || state.recent.get(&key).is_some_and(|&at| at >= time)
+        };
         !(is_busy(key_of(path, Kind::File))
             || is_busy(key_of(path, Kind::Symlink))
             || state.queue.has_prefix(&below)

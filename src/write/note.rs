@@ -242,7 +242,10 @@ impl Ledger {
 
     fn owed_files(&self, state: &State) -> Vec<OwedFile> {
         let open = state.drafts.values().map(|draft| (draft.path.as_str(), draft.flushed, false));
-        let ops = state.queue.ops().filter(|op| op.blob.is_some() && !matches!(op.class, Class::Snapshot | Class::Kept));
+        let ops = state
+            .queue
+            .ops()
+            .filter(|op| op.blob.is_some() && !matches!(op.class, Class::Snapshot | Class::Kept));
         let closed = ops.map(|op| (op.path(), Some(op.first), op.phase() == Phase::Markers));
         let files: Vec<_> = match self.options.writers {
             Writers::One => return Vec::new(),

@@ -72,7 +72,10 @@ impl Ledger {
             match found {
                 Found::Abandoned(spool, _) if inherited.is_none() => inherited = Some(spool),
                 Found::Abandoned(spool, _) => {
-                    tracing::warn!("{} is another dead mount's spool; run `warmfs recover`", spool.dir().display());
+                    tracing::warn!(
+                        "{} is another dead mount's spool; run `warmfs recover`",
+                        spool.dir().display()
+                    );
                 }
                 Found::Unusable(error) => tracing::warn!("{error}"),
                 Found::InUse => {}
@@ -82,32 +85,44 @@ impl Ledger {
         let spool = inherited.map_or_else(|| Spool::create(&options.spool_dir), Ok)?;
         spool.write_header(&header)?;
         let cache = Some((cache.clone(), cache.group(store.identity(), &location.prefix)));
-        let (store, location, options, peers) = (store.clone(), location.clone(), options.clone(), peers.clone());
+        let (store, location, options, peers) =
+            (store.clone(), location.clone(), options.clone(), peers.clone());
         let ledger = Self::load(spool, Setting { store, location, options, cache, peers }, is_new).await?;
         let inherit = |op: &super::op::Op| {
             let (path, kind) = path_of(&op.key);
-            (op.seq, Inherited { path: path.to_owned(), kind, blob: op.blob.as_deref().cloned(), mtime: op.mtime })
+            (
+                op.seq,
+                Inherited { path: path.to_owned(), kind, blob: op.blob.as_deref().cloned(), mtime: op.mtime },
+            )
         };
-        let changes: std::collections::BTreeMap<_, _> = ledger.state.lock().queue.ops().map(inherit).collect();
+        let changes: std::collections::BTreeMap<_, _> =
+            ledger.state.lock().queue.ops().map(inherit).collect();
         Ok((ledger, changes.into_values().collect()))
     }
 
-    pub(super) async fn load(spool: Arc<Spool>, setting: Setting, is_new: bool) -> Result<Arc<Self>, LedgerError> {
+    pub(super) async fn load(
+        spool: Arc<Spool>,
+        setting: Setting,
+        is_new: bool,
+    ) -> Result<Arc<Self>, LedgerError> {
         let Setting { store, location, options, cache, peers } = setting;
         let dir = spool.dir().to_owned();
         let replayed = journal::read(&dir).map_err(at(&dir))?;
         let note_key = format!("{}{}{}.json", location.prefix, notes_dir(), spool.id());
         let may_have_note = !is_new && options.access != Access::Overlay;
-        let note = if may_have_note { load_note(&store, &note_key).await? } else { None }.map(|(note, _)| note);
+        let note =
+            if may_have_note { load_note(&store, &note_key).await? } else { None }.map(|(note, _)| note);
         peers.set_own_key(note_key);
         let listed = note.as_ref().map(|note| note.checkpoints.clone()).unwrap_or_default();
         let taken_over: BTreeSet<_> = replayed.noted.difference(&listed).cloned().collect();
 
         let build = move || {
             let thorough = cache.is_none();
-            let (ops, set_aside) = replay::replay(&spool, &replayed, &location.prefix, &taken_over, thorough)?;
+            let (ops, set_aside) =
+                replay::replay(&spool, &replayed, &location.prefix, &taken_over, thorough)?;
             let numbers = replayed.ops.keys().map(|seq| seq.0).chain(replayed.multiparts.keys().copied());
-            let last_seq = Seq(numbers.max().unwrap_or(0).min(u64::MAX / 2)).max(note.as_ref().map_or(Seq(0), |n| n.clock));
+            let last_seq = Seq(numbers.max().unwrap_or(0).min(u64::MAX / 2))
+                .max(note.as_ref().map_or(Seq(0), |n| n.clock));
             let mut state = State {
                 last_seq,
                 stray_multiparts: replayed.multiparts.keys().copied().collect(),
@@ -189,7 +204,11 @@ impl Ledger {
             let owes_nothing = state.queue.ops().next().is_none() && state.drafts.is_empty();
             let is_done = owes_nothing && state.multiparts.is_empty() && state.note.is_absent();
             drop(state);
-            if is_done { ledger.spool.remove() } else { tidied.and(ledger.seal_blobs(&blobs)).and(ledger.journal.sync()) }
+            if is_done {
+                ledger.spool.remove()
+            } else {
+                tidied.and(ledger.seal_blobs(&blobs)).and(ledger.journal.sync())
+            }
         });
         if let Err(error) = finish.await {
             tracing::error!("cannot close the spool in {}: {error}", self.spool.dir().display());

@@ -62,7 +62,14 @@ impl Peers {
     pub fn new(store: Store, location: &Location) -> Arc<Self> {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
         let prefix = format!("{}{}", location.prefix, notes_dir());
-        Arc::new(Self { store, prefix, host, own_key: None.into(), seen: Mutex::default(), reading: None.into() })
+        Arc::new(Self {
+            store,
+            prefix,
+            host,
+            own_key: None.into(),
+            seen: Mutex::default(),
+            reading: None.into(),
+        })
     }
 
     pub(super) fn own_host(&self) -> &str {
@@ -88,7 +95,9 @@ impl Peers {
 
     async fn take_in(&self, listing: Vec<Listed>, began: Instant) -> Result<(), StoreError> {
         let (known, own_key) = (self.seen.lock().clone(), self.own_key.lock().clone());
-        let others = listing.into_iter().filter(|it| it.key.starts_with(&self.prefix) && Some(&it.key) != own_key.as_ref());
+        let others = listing
+            .into_iter()
+            .filter(|it| it.key.starts_with(&self.prefix) && Some(&it.key) != own_key.as_ref());
         let look = |listed: Listed| {
             let known = known.get(&listed.key).cloned();
             async move {
@@ -114,14 +123,19 @@ impl Peers {
     /// For a new mount: finds out which of the writers in `listing` that owe a checkpoint are lost.
     pub async fn take_stock(&self, listing: Vec<Listed>) -> Result<(), StoreError> {
         self.take_in(listing.clone(), Instant::now()).await?;
-        let is_undecided = |seen: &Seen| !seen.note.checkpoints.is_empty() && !seen.is_lost && !seen.has_beaten;
+        let is_undecided =
+            |seen: &Seen| !seen.note.checkpoints.is_empty() && !seen.is_lost && !seen.has_beaten;
         if self.seen.lock().values().any(is_undecided)
             && let Some(skew) = self.store.server_info().await?.clock_skew_seconds
         {
             // By the store's own clock, old notes need no watching.
             let age = |at: SystemTime| at.elapsed().map_or(0, |age| age.as_secs() as i64) - skew;
-            for listed in listing.iter().filter(|listed| age(listed.modified) > SILENCE.as_secs() as i64 + 2) {
-                self.seen.lock().entry(listed.key.clone()).and_modify(|seen| seen.is_lost = seen.etag == listed.etag);
+            for listed in listing.iter().filter(|listed| age(listed.modified) > SILENCE.as_secs() as i64 + 2)
+            {
+                self.seen
+                    .lock()
+                    .entry(listed.key.clone())
+                    .and_modify(|seen| seen.is_lost = seen.etag == listed.etag);
             }
         }
         while self.seen.lock().values().any(is_undecided) {
@@ -136,16 +150,25 @@ impl Peers {
         let describe = |(key, seen): (&String, &Seen)| {
             let files = seen.note.files.iter().map(|file| split(&file.path).0);
             let outside = files.filter(|dir| !seen.note.checkpoints.iter().any(|it| is_within(dir, it)));
-            let dirs: BTreeSet<_> = outside.map(str::to_owned).chain(seen.note.checkpoints.iter().cloned()).collect();
+            let dirs: BTreeSet<_> =
+                outside.map(str::to_owned).chain(seen.note.checkpoints.iter().cloned()).collect();
             LostWriter { host: seen.note.host.clone(), note: key.clone(), dirs: dirs.into_iter().collect() }
         };
-        self.seen.lock().iter().filter(|(_, seen)| seen.is_lost && !seen.note.is_empty()).map(describe).collect()
+        self.seen
+            .lock()
+            .iter()
+            .filter(|(_, seen)| seen.is_lost && !seen.note.is_empty())
+            .map(describe)
+            .collect()
     }
 
     /// The checkpoint directories that lost writers left half uploaded.
     pub fn incomplete_dirs(&self) -> BTreeSet<String> {
         let seen = self.seen.lock();
-        seen.values().filter(|seen| seen.is_lost).flat_map(|seen| seen.note.checkpoints.iter().cloned()).collect()
+        seen.values()
+            .filter(|seen| seen.is_lost)
+            .flat_map(|seen| seen.note.checkpoints.iter().cloned())
+            .collect()
     }
 
     /// The checkpoint directories that any other writer, lost or not, has not finished.
@@ -157,7 +180,8 @@ impl Peers {
     pub(super) async fn strike(&self, dir: &str) -> Result<(), StoreError> {
         self.read().await?;
         let seen = self.seen.lock().clone();
-        for (key, seen) in seen.iter().filter(|(_, seen)| seen.is_lost && seen.note.checkpoints.contains(dir)) {
+        for (key, seen) in seen.iter().filter(|(_, seen)| seen.is_lost && seen.note.checkpoints.contains(dir))
+        {
             let mut note = Note::clone(&seen.note);
             note.checkpoints.remove(dir);
             note.files.retain(|file| !is_within(&file.path, dir));
@@ -168,7 +192,11 @@ impl Peers {
 
     /// Returns once the store has each `wanted` path that another writer had closed by now, unless that
     /// writer is lost. `wanted` also gets `dir/`, for any file in `dir`.
-    pub async fn wait_for(&self, wanted: impl Fn(&str) -> bool, with_markers: bool) -> Result<(), StoreError> {
+    pub async fn wait_for(
+        &self,
+        wanted: impl Fn(&str) -> bool,
+        with_markers: bool,
+    ) -> Result<(), StoreError> {
         enum Awaited {
             /// A note with this beat was composed after we came; an earlier one may call a closed file open.
             Beat(u64),
@@ -176,11 +204,14 @@ impl Peers {
         }
         let matters = |file: &&OwedFile| (with_markers || !file.marker) && wanted(&file.path);
         self.read().await?;
-        let first = |(key, seen): (&String, &Seen)| (key.clone(), Awaited::Beat(seen.note.beat.saturating_add(2)));
+        let first =
+            |(key, seen): (&String, &Seen)| (key.clone(), Awaited::Beat(seen.note.beat.saturating_add(2)));
         let mut awaited: BTreeMap<_, _> = self.seen.lock().iter().map(first).collect();
         loop {
             awaited.retain(|key, awaited| {
-                let Some(Seen { note, is_lost: false, .. }) = self.seen.lock().get(key).cloned() else { return false };
+                let Some(Seen { note, is_lost: false, .. }) = self.seen.lock().get(key).cloned() else {
+                    return false;
+                };
                 if matches!(*awaited, Awaited::Beat(beat) if note.beat >= beat) {
                     *awaited = Awaited::Clock(note.clock);
                 }

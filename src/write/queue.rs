@@ -202,7 +202,8 @@ impl Queue {
     /// Whether another node could be waiting for something that is stuck behind the frozen batch.
     pub fn blocks_open_batch(&self) -> bool {
         let deleting = self.frozen.current_phase() > Some(Phase::Markers);
-        let blocked = |op: &Op| self.frozen.get(&op.key).is_some() || op.overwrites && op.class == Class::Data;
+        let blocked =
+            |op: &Op| self.frozen.get(&op.key).is_some() || op.overwrites && op.class == Class::Data;
         deleting && self.open.has(Phase::Markers) || self.open.phase(Phase::Data).any(blocked)
     }
 
@@ -213,12 +214,17 @@ impl Queue {
 
     /// Whether a change that has not failed yet is under way.
     pub fn is_advancing(&self) -> bool {
-        let has_failed = |key| [&self.frozen, &self.open].iter().any(|b| b.get(key).is_some_and(|op| op.failure.is_some()));
+        let has_failed = |key| {
+            [&self.frozen, &self.open].iter().any(|b| b.get(key).is_some_and(|op| op.failure.is_some()))
+        };
         self.running.keys().any(|key| !has_failed(key))
     }
 
     pub fn op(&self, job: &Job) -> Option<&Op> {
-        [self.frozen.get(&job.key), self.open.get(&job.key)].into_iter().flatten().find(|op| op.seq == job.seq)
+        [self.frozen.get(&job.key), self.open.get(&job.key)]
+            .into_iter()
+            .flatten()
+            .find(|op| op.seq == job.seq)
     }
 
     pub fn is_current(&self, batch_number: u64) -> bool {
@@ -265,7 +271,8 @@ impl Queue {
         match phase {
             Some(Phase::Markers) if self.cleared >= needed => {
                 // Markers may vouch for each other, so they go one by one; a run of symlinks goes together.
-                let links = self.frozen.phase(Phase::Markers).take_while(|op| op.class == Class::Link).count();
+                let links =
+                    self.frozen.phase(Phase::Markers).take_while(|op| op.class == Class::Link).count();
                 pass.scan(self.frozen.phase(Phase::Markers).take(links.max(1)), true);
             }
             Some(phase) if self.cleared >= needed => pass.scan(self.frozen.phase(phase), true),
@@ -281,7 +288,10 @@ impl Queue {
     }
 
     fn op_mut(&mut self, job: &Job) -> Option<&mut Op> {
-        [self.frozen.get_mut(&job.key), self.open.get_mut(&job.key)].into_iter().flatten().find(|op| op.seq == job.seq)
+        [self.frozen.get_mut(&job.key), self.open.get_mut(&job.key)]
+            .into_iter()
+            .flatten()
+            .find(|op| op.seq == job.seq)
     }
 
     fn begin(&mut self, job: &Job) {
@@ -304,9 +314,9 @@ impl Queue {
         self.running_large -= usize::from(is_large(&job.task));
         match (outcome, &job.task) {
             (Ok(()), Task::Put(_) | Task::Delete) => {
-                let batches = [&mut self.frozen, &mut self.open].into_iter();
-                let mut homes = batches.filter(|batch| batch.get(&job.key).is_some_and(|op| op.seq == job.seq));
-                let done = homes.next().and_then(|batch| batch.remove(&job.key));
+                let is_home = |batch: &&mut Batch| batch.get(&job.key).is_some_and(|op| op.seq == job.seq);
+                let home = [&mut self.frozen, &mut self.open].into_iter().find(is_home);
+                let done = home.and_then(|batch| batch.remove(&job.key));
                 if let Some(newer) = self.open.get_mut(&job.key) {
                     newer.first = newer.unsent;
                 }

@@ -16,7 +16,10 @@ use crate::store::ObjectRef;
 #[serde(rename_all = "snake_case")]
 pub enum Record {
     /// Opens every journal. Data files below `next_file` that no record names are garbage.
-    Start { epoch: String, next_file: u64 },
+    Start {
+        epoch: String,
+        next_file: u64,
+    },
     Draft(u64, Draft),
     DraftEnded(u64),
     Blob(u64, BlobRecord),

@@ -38,7 +38,12 @@ pub async fn recover(options: &Options) -> Result<Recovered, SpoolError> {
     Ok(recovered)
 }
 
-async fn deliver(spool: Arc<Spool>, header: &Header, given: &Options, recovered: &mut Recovered) -> Result<(), LedgerError> {
+async fn deliver(
+    spool: Arc<Spool>,
+    header: &Header,
+    given: &Options,
+    recovered: &mut Recovered,
+) -> Result<(), LedgerError> {
     let recorded = header.connection.clone();
     // The spool says where the data belongs; the caller may bring other credentials.
     let connection = Connection {
@@ -72,7 +77,9 @@ async fn deliver(spool: Arc<Spool>, header: &Header, given: &Options, recovered:
     let closed = ledger.close().await;
     recovered.delivered += ledger.state.lock().delivered;
     recovered.errors.extend(synced.and(closed).err().map(|unsynced| unsynced.to_string()));
-    recovered.errors.extend(aborted.err().map(|error| format!("cannot abort an open multipart upload: {error}")));
+    recovered
+        .errors
+        .extend(aborted.err().map(|error| format!("cannot abort an open multipart upload: {error}")));
     Ok(())
 }
 
@@ -90,7 +97,9 @@ pub fn abandoned(spool_dir: &Path, source: &str) -> io::Result<Vec<String>> {
 
 fn owed_names(dir: &Path) -> io::Result<Vec<String>> {
     let replayed = journal::read(dir)?;
-    let closed = replayed.ops.values().map(|op| path_of(&op.key).0).filter(|path| !path.starts_with(HIDDEN_DIR));
-    let names: BTreeSet<_> = closed.chain(replayed.drafts.values().map(|draft| draft.path.as_str())).collect();
+    let closed =
+        replayed.ops.values().map(|op| path_of(&op.key).0).filter(|path| !path.starts_with(HIDDEN_DIR));
+    let names: BTreeSet<_> =
+        closed.chain(replayed.drafts.values().map(|draft| draft.path.as_str())).collect();
     Ok(names.into_iter().map(str::to_owned).collect())
 }

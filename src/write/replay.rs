@@ -83,7 +83,9 @@ impl Replay<'_> {
             let blob = record.blob.map(|id| blobs.entry(id).or_insert_with(|| self.blob(id)).clone());
             let fault = match &blob {
                 Some(None) => Some(Reason::Damaged),
-                Some(_) if taken_over.iter().any(|dir| is_within(&record.key, dir)) => Some(Reason::TakenOver),
+                Some(_) if taken_over.iter().any(|dir| is_within(&record.key, dir)) => {
+                    Some(Reason::TakenOver)
+                }
                 _ => None,
             };
             match fault {
@@ -99,8 +101,9 @@ impl Replay<'_> {
 
         // A delete after the hold may have cancelled the upload that an earlier marker or delete counted on.
         let hold = hold.map(|hold| if journal.last_cancel > Some(hold) { Seq(0) } else { hold });
-        let (held, mut ops): (Vec<_>, Vec<_>) =
-            ops.into_iter().partition(|(op, _)| op.phase() != Phase::Data && hold.is_some_and(|hold| op.seq > hold));
+        let (held, mut ops): (Vec<_>, Vec<_>) = ops
+            .into_iter()
+            .partition(|(op, _)| op.phase() != Phase::Data && hold.is_some_and(|hold| op.seq > hold));
         for (op, record) in &held {
             let reason = if op.blob.is_some() { Reason::HeldBack } else { Reason::DeleteHeldBack };
             self.shelve(op.path(), reason, self.file_of(record))?;
@@ -125,21 +128,36 @@ impl Replay<'_> {
         let places = Places {
             inline: inline.map(Into::into),
             spooled: spooled.and_then(|record| self.trust(record, len)),
-            stored: stored.map(|it| ObjectRef { key: it.key, size: len, etag: it.etag, version_id: it.version_id, sha256: None }),
+            stored: stored.map(|it| ObjectRef {
+                key: it.key,
+                size: len,
+                etag: it.etag,
+                version_id: it.version_id,
+                sha256: None,
+            }),
             node: None,
         };
-        (places.inline.is_some() || places.spooled.is_some() || places.stored.is_some()).then(|| Blob::new(len, places))
+        (places.inline.is_some() || places.spooled.is_some() || places.stored.is_some())
+            .then(|| Blob::new(len, places))
     }
 
     fn trust(&self, record: SpooledRecord, len: u64) -> Option<Spooled> {
         let file = self.files.get(&record.file)?;
         let found: Stamp = file.look().ok()?.0;
         let was_appended_to = self.journal.drafts.contains_key(&record.file) && found.len >= len;
-        let looks_right = (found == record.stamp || was_appended_to) && (record.synced || self.kept_its_memory());
+        let looks_right =
+            (found == record.stamp || was_appended_to) && (record.synced || self.kept_its_memory());
         let check_now = record.crc.filter(|_| self.thorough || !looks_right);
-        let is_right = check_now.map_or(looks_right, |crc| checksum(&file.path(), len).is_ok_and(|found| found == crc));
+        let is_right =
+            check_now.map_or(looks_right, |crc| checksum(&file.path(), len).is_ok_and(|found| found == crc));
         let (file, stamp) = (file.clone(), Stamp { len, ..found });
-        is_right.then(|| Spooled { file, stamp, synced: record.synced, crc: record.crc, recovered: check_now.is_none() })
+        is_right.then(|| Spooled {
+            file,
+            stamp,
+            synced: record.synced,
+            crc: record.crc,
+            recovered: check_now.is_none(),
+        })
     }
 
     /// Whether writes that were never synced have survived.
@@ -152,8 +170,12 @@ impl Replay<'_> {
         if self.kept_its_memory() && !self.journal.torn {
             return Ok(());
         }
-        let unnamed = self.files.range(self.journal.next_file..).filter(|(id, _)| !self.journal.named_files.contains(id));
-        let ids: Vec<_> = unnamed.filter(|(_, file)| file.look().is_ok_and(|it| it.0.len > 0)).map(|(&id, _)| id).collect();
+        let unnamed = self
+            .files
+            .range(self.journal.next_file..)
+            .filter(|(id, _)| !self.journal.named_files.contains(id));
+        let ids: Vec<_> =
+            unnamed.filter(|(_, file)| file.look().is_ok_and(|it| it.0.len > 0)).map(|(&id, _)| id).collect();
         ids.into_iter().try_for_each(|id| self.shelve(&format!("unnamed-{id}"), Reason::Damaged, Some(id)))
     }
 

@@ -41,7 +41,10 @@ impl Ledger {
                 break Ok(());
             }
             if !will_drain {
-                tracing::error!("the spool in {} is full, and no upload can empty it", self.spool.root().display());
+                tracing::error!(
+                    "the spool in {} is full, and no upload can empty it",
+                    self.spool.root().display()
+                );
                 break Err(io::Error::from_raw_os_error(libc::ENOSPC));
             }
             let _ = tokio::time::timeout(Duration::from_millis(200), progress).await;
@@ -54,9 +57,12 @@ impl Ledger {
     /// Whether an upload that will free room is under way or can start; if so it starts now.
     fn will_drain(&self) -> bool {
         let state = &mut *self.state.lock();
-        let is_healthy = self.uploads() && state.stall.is_none() && state.queue.ops().all(|op| op.failure.is_none());
-        let is_free_to_go = |phase| phase == Phase::Data || state.holds().next().is_none() && !state.queue.is_suspended();
-        let will_drain = is_healthy && state.queue.ops().any(|op| op.bytes() > 0 && is_free_to_go(op.phase()));
+        let is_healthy =
+            self.uploads() && state.stall.is_none() && state.queue.ops().all(|op| op.failure.is_none());
+        let is_free_to_go =
+            |phase| phase == Phase::Data || state.holds().next().is_none() && !state.queue.is_suspended();
+        let will_drain =
+            is_healthy && state.queue.ops().any(|op| op.bytes() > 0 && is_free_to_go(op.phase()));
         if will_drain {
             state.queue.hurry(state.last_seq, Instant::now());
             self.work.notify_one();
@@ -82,7 +88,10 @@ impl Ledger {
         let (used, room) = self.spool_fill();
         let is_full = used > 0 && used / 4 >= room;
         if is_full && !*was_full {
-            tracing::warn!("the spool in {} is over 80% full; writers will wait for uploads", self.spool.root().display());
+            tracing::warn!(
+                "the spool in {} is over 80% full; writers will wait for uploads",
+                self.spool.root().display()
+            );
         }
         *was_full = is_full;
     }

@@ -30,7 +30,8 @@ impl Ledger {
                 jobs.spawn(self.clone().transfer(job));
             }
             if let Some((batch, phase)) = plan.clearance {
-                self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(self.clone().clear(batch, phase)));
+                self.tasks
+                    .spawn(self.stop.clone().run_until_cancelled_owned(self.clone().clear(batch, phase)));
             }
             self.progress.notify_waiters();
             tokio::time::sleep(PASS_PAUSE).await;
@@ -63,16 +64,20 @@ impl Ledger {
             now,
             prefix: &self.location.prefix,
             oldest_hold,
-            may_upload: &|op| !op.is_checkpoint_part() || self.checkpoint_of(&op.key).is_none_or(|dir| note.lists(dir)),
+            may_upload: &|op| {
+                !op.is_checkpoint_part() || self.checkpoint_of(&op.key).is_none_or(|dir| note.lists(dir))
+            },
             is_parked: &|op| is_lost_marker(op, &lost),
         });
         let mut records = Vec::new();
         for job in plan.jobs.iter().filter(|job| !matches!(job.task, Task::Rescue(_))) {
             state.recent.insert(job.key.clone(), now);
             let whole_key = self.whole_key(&job.key);
-            let displaced = state.queue.op(job).into_iter().flat_map(|op| &op.displaced).filter_map(Weak::upgrade);
+            let displaced =
+                state.queue.op(job).into_iter().flat_map(|op| &op.displaced).filter_map(Weak::upgrade);
             // Those that are still in the spool must not be looked for under this key any more.
-            for blob in displaced.filter(|blob| blob.spool_file().is_some() || blob.places().inline.is_some()) {
+            for blob in displaced.filter(|blob| blob.spool_file().is_some() || blob.places().inline.is_some())
+            {
                 if blob.places().stored.take_if(|object| object.key == whole_key).is_some() {
                     records.push(Record::blob(&blob));
                 }

@@ -66,7 +66,8 @@ impl Header {
     }
 
     pub fn is_same_tree(&self, other: &Self) -> bool {
-        (&self.store_identity, &self.prefix, self.overlay) == (&other.store_identity, &other.prefix, other.overlay)
+        (&self.store_identity, &self.prefix, self.overlay)
+            == (&other.store_identity, &other.prefix, other.overlay)
     }
 
     fn read(dir: &Path) -> Result<Self, SpoolError> {
@@ -99,16 +100,22 @@ pub enum Found {
 impl Spool {
     /// Every spool under `root`, oldest first. Each is locked only when the iterator reaches it, and only
     /// if its header is `wanted`: a look must not keep another daemon from its spool.
-    pub fn find(root: &Path, wanted: impl Fn(&Header) -> bool) -> Result<impl Iterator<Item = Found>, SpoolError> {
+    pub fn find(
+        root: &Path,
+        wanted: impl Fn(&Header) -> bool,
+    ) -> Result<impl Iterator<Item = Found>, SpoolError> {
         let entries = match fs::read_dir(root) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             entries => entries.and_then(Iterator::collect).map_err(at(root))?,
         };
-        let mut dirs: Vec<_> = entries.iter().map(fs::DirEntry::path).filter(|d| d.join(HEADER).exists()).collect();
+        let mut dirs: Vec<_> =
+            entries.iter().map(fs::DirEntry::path).filter(|d| d.join(HEADER).exists()).collect();
         dirs.sort();
         Ok(dirs.into_iter().filter_map(move |dir| {
             let found = Header::read(&dir).and_then(|header| match wanted(&header) {
-                true => Ok(Some(Self::lock(&dir)?.map_or(Found::InUse, |s| Found::Abandoned(s, header.into())))),
+                true => {
+                    Ok(Some(Self::lock(&dir)?.map_or(Found::InUse, |s| Found::Abandoned(s, header.into()))))
+                }
                 false => Ok(None),
             });
             // Its owner may have finished and removed it meanwhile.

@@ -81,7 +81,8 @@ impl SpoolFile {
 
     /// Whether any descriptor or mapping can still write the file. A read lease is refused just then.
     pub fn has_writer(&self) -> bool {
-        self.open_to_read().is_ok_and(|file| lease(&file).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock))
+        self.open_to_read()
+            .is_ok_and(|file| lease(&file).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock))
     }
 
     /// Blocking. Copies the first `len` bytes of `from` here.

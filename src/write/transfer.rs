@@ -52,7 +52,13 @@ impl Ledger {
         self.store.upload(key, opened, blob.len(), &PutOptions::default(), &watch).await
     }
 
-    async fn copy(self: &Arc<Self>, job: &Job, from: &ObjectRef, key: &str, blob: &Arc<Blob>) -> Result<ObjectRef, StoreError> {
+    async fn copy(
+        self: &Arc<Self>,
+        job: &Job,
+        from: &ObjectRef,
+        key: &str,
+        blob: &Arc<Blob>,
+    ) -> Result<ObjectRef, StoreError> {
         if from.key == key {
             return Ok(from.clone());
         }
@@ -74,11 +80,15 @@ impl Ledger {
     }
 
     async fn check_recovered(self: &Arc<Self>, blob: &Arc<Blob>) -> io::Result<()> {
-        let places = || blob.places().spooled.as_ref().filter(|s| s.recovered).and_then(|s| Some((s.file.path(), s.crc?)));
+        let places = || {
+            blob.places().spooled.as_ref().filter(|s| s.recovered).and_then(|s| Some((s.file.path(), s.crc?)))
+        };
         let Some((path, expected)) = places() else { return Ok(()) };
         let len = blob.len();
         if self.blocking(move |_| checksum(&path, len)).await? != expected {
-            return Err(io::Error::other("it is damaged; write it again, or unmount and run `warmfs recover`"));
+            return Err(io::Error::other(
+                "it is damaged; write it again, or unmount and run `warmfs recover`",
+            ));
         }
         blob.places().spooled.iter_mut().for_each(|spooled| spooled.recovered = false);
         Ok(())
@@ -147,7 +157,8 @@ impl Ledger {
             uploads => uploads?,
         };
         for upload in uploads.iter().filter(|upload| upload.key == key) {
-            let in_use = self.state.lock().multiparts.values().any(|ours| ours.id.as_ref() == Some(&upload.id));
+            let in_use =
+                self.state.lock().multiparts.values().any(|ours| ours.id.as_ref() == Some(&upload.id));
             if !in_use && !self.store.has_parts(key, &upload.id).await? {
                 self.store.abort_upload(key, &upload.id).await?;
             }
@@ -216,7 +227,8 @@ impl Watch for Upload<'_> {
     }
 
     fn cancelled(&self) -> bool {
-        self.job.cancel.load(SeqCst) || self.file.is_some_and(|(generation, file)| file.generation() != generation)
+        self.job.cancel.load(SeqCst)
+            || self.file.is_some_and(|(generation, file)| file.generation() != generation)
     }
 }
 

@@ -74,14 +74,20 @@ impl Ledger {
     /// What is owed under `path` just now.
     pub fn unsynced(&self, path: &str) -> Option<Unsynced> {
         let state = self.state.lock();
-        Some(self.describe(&state, path, state.last_seq)).filter(|unsynced| unsynced.count > 0 && self.uploads())
+        Some(self.describe(&state, path, state.last_seq))
+            .filter(|unsynced| unsynced.count > 0 && self.uploads())
     }
 
     fn describe(&self, state: &State, path: &str, through: Seq) -> Unsynced {
         let mut ops: Vec<_> = state.owed(path, through).collect();
-        ops.sort_by_key(|op| (is_bookkeeping(op), op.failure.is_none(), op.blob.is_none(), op.key.ends_with('/')));
-        let name = |op: &&Op| if op.blob.is_some() { op.path().to_owned() } else { format!("{} (delete)", op.path()) };
-        let held = state.held(path, through).map(|held| format!("{held} (closed, but still mapped or inherited)"));
+        ops.sort_by_key(|op| {
+            (is_bookkeeping(op), op.failure.is_none(), op.blob.is_none(), op.key.ends_with('/'))
+        });
+        let name = |op: &&Op| {
+            if op.blob.is_some() { op.path().to_owned() } else { format!("{} (delete)", op.path()) }
+        };
+        let held =
+            state.held(path, through).map(|held| format!("{held} (closed, but still mapped or inherited)"));
         let mut files: Vec<_> = ops.iter().map(name).chain(held).collect();
         if files.is_empty() && !state.note.is_absent() {
             files.push(self.note_name());
@@ -91,9 +97,16 @@ impl Ledger {
         let failure = ops.iter().copied().chain(state.queue.ops()).find_map(|op| op.failure.as_ref());
         let lost = self.peers.lost().into_iter().next().filter(|_| state.queue.is_suspended());
         let cause = (failure.or(state.stall.as_ref()).map(|failure| failure.cause.clone()))
-            .or(lost.map(|lost| format!("{} stopped while it owed files; its note is {}", lost.host, lost.note)))
+            .or(lost
+                .map(|lost| format!("{} stopped while it owed files; its note is {}", lost.host, lost.note)))
             .or(state.retrying.as_ref().map(|(_, cause)| cause.clone()));
-        Unsynced { source: self.location.to_string(), count, files, cause, spool_dir: self.spool.root().to_owned() }
+        Unsynced {
+            source: self.location.to_string(),
+            count,
+            files,
+            cause,
+            spool_dir: self.spool.root().to_owned(),
+        }
     }
 
     pub fn owed(&self) -> Owed {

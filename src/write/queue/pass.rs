@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
-use super::{Facts, GRACE, Job, LARGE_BYTES, LARGE_GRACE, MOST_LARGE, MOST_RUNNING, Plan, Queue, Task, is_large};
+use super::{
+    Facts, GRACE, Job, LARGE_BYTES, LARGE_GRACE, MOST_LARGE, MOST_RUNNING, Plan, Queue, Task, is_large,
+};
 use crate::write::batch::Batch;
 use crate::write::op::{Class, Op, Phase};
 
@@ -33,7 +35,8 @@ impl<'a> Pass<'a> {
                 continue;
             }
             // Large files of a later checkpoint would take the link from the one that is being finished.
-            if op.bytes() >= LARGE_BYTES && (self.large >= MOST_LARGE || !frozen && self.frozen_is_sending()) {
+            if op.bytes() >= LARGE_BYTES && (self.large >= MOST_LARGE || !frozen && self.frozen_is_sending())
+            {
                 crowded = true;
                 continue;
             }
@@ -54,7 +57,12 @@ impl<'a> Pass<'a> {
             }
             let is_key = |whole: &str| whole.strip_prefix(self.facts.prefix) == Some(&op.key);
             let is_content = |other: &Arc<_>| matches!(&task, Task::Put(blob) if Arc::ptr_eq(blob, other));
-            match op.displaced.iter().filter_map(Weak::upgrade).find(|b| !is_content(b) && b.depends_on(is_key)) {
+            match op
+                .displaced
+                .iter()
+                .filter_map(Weak::upgrade)
+                .find(|b| !is_content(b) && b.depends_on(is_key))
+            {
                 Some(blob) => rescues.push((op, Task::Rescue(blob))),
                 None => self.start(op, task),
             }
@@ -84,7 +92,8 @@ impl<'a> Pass<'a> {
     /// Unless its key or its content is in use: one job at a time works on each.
     fn start(&mut self, op: &'a Op, task: Task) {
         let blob = task.blob().map(|blob| blob.id);
-        let blob_is_busy = blob.is_some_and(|id| self.queue.busy_blobs.contains(&id) || self.blobs.contains(&id));
+        let blob_is_busy =
+            blob.is_some_and(|id| self.queue.busy_blobs.contains(&id) || self.blobs.contains(&id));
         if blob_is_busy || self.queue.running.contains_key(&op.key) || !self.keys.insert(&op.key) {
             return;
         }
