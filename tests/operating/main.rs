@@ -1,0 +1,5 @@
+//! What an operator sees and relies on.
+
+mod doctor;
+mod monitoring;
+mod privacy;
