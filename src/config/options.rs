@@ -52,7 +52,14 @@ macro_rules! choices {
     ($($name:ident { $($variant:ident),* })*) => {
         $(#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         #[serde(rename_all = "snake_case")]
-        pub enum $name { $($variant),* })*
+        pub enum $name { $($variant),* }
+
+        /// As the option is written.
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                serde::Serialize::serialize(self, f)
+            }
+        })*
     };
 }
 

@@ -15,15 +15,6 @@ const PASSED_OVER: &str = "defaults auto noauto nofail user users nouser owner g
     dev nodev suid nosuid diratime nodiratime relatime norelatime strictatime nostrictatime lazytime \
     nolazytime iversion noiversion mand nomand silent loud default_permissions nonempty";
 
-/// The AWS variables that stand in for an option, weakest first. The SDK reads the rest of its chain.
-const AWS_VARIABLES: [(&str, &str); 5] = [
-    ("AWS_ENDPOINT_URL", "endpoint"),
-    ("AWS_ENDPOINT_URL_S3", "endpoint"),
-    ("AWS_DEFAULT_REGION", "region"),
-    ("AWS_REGION", "region"),
-    ("AWS_CA_BUNDLE", "ca_bundle"),
-];
-
 /// Options with known names and unread values. A later one outranks an earlier one.
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -72,12 +63,11 @@ impl Settings {
         self.entries.iter().any(|setting| setting.opt.name == name)
     }
 
+    /// The AWS chain is weaker still. The store reads it, for whatever the options leave unset.
     pub(super) fn from_environment(host: &Host) -> Result<Self, ConfigError> {
         let mut settings = Self::default();
-        let aws = AWS_VARIABLES.map(|(variable, name)| (variable.to_owned(), name));
-        for (variable, name) in
-            aws.into_iter().chain(table::all().map(|opt| (table::variable(opt.name), opt.name)))
-        {
+        for name in table::all().map(|opt| opt.name) {
+            let variable = table::variable(name);
             let Some(value) = host.variables.get(&variable) else { continue };
             let values = if name == "cache_dir" { value.split(':').collect() } else { vec![value.as_str()] };
             for value in values {

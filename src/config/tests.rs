@@ -163,8 +163,7 @@ fn refusals_name_the_cause() {
 #[test]
 fn environment_is_weakest() {
     let variables = [
-        ("AWS_ENDPOINT_URL", "http://127.0.0.1:1"),
-        ("AWS_REGION", "aws"),
+        ("WARMFS_ENDPOINT", "http://127.0.0.1:1"),
         ("WARMFS_REGION", "ours"),
         ("WARMFS_CACHE_DIR", "/a:/b"),
         ("WARMFS_RW", "1"),

@@ -4,8 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::cache::CacheStatus;
-use crate::config::Size;
+use crate::config::{Access, Size};
 use crate::control::{MountReport, Status};
+use crate::write::Owed;
 
 pub struct State<'a>(pub &'a Status);
 
@@ -36,7 +37,57 @@ fn fill(bytes: u64, limit_bytes: u64) -> String {
 }
 
 fn mount(f: &mut fmt::Formatter, report: &MountReport) -> fmt::Result {
-    writeln!(f, "{}\n", report.mount_point.display())
+    let MountReport { mount_point, mounted, fs, .. } = report;
+    let draining = if *mounted { "" } else { "; unmounted, finishing its uploads" };
+    writeln!(f, "{}: {} ({}, {}){draining}", mount_point.display(), fs.source, fs.access, fs.consistency)?;
+    row(f, "fast path", format!("{}: {}", fs.fast_path, fs.fast_path_reason))?;
+    if let Some(revision) = &fs.revision {
+        let pending = if revision.complete { "" } else { " (pending)" };
+        row(f, "manifest", format!("{}{pending}", revision.manifest_sha256))?;
+    }
+    let so_far = if fs.index.complete { "" } else { " so far" };
+    row(f, "files", format!("{} listed{so_far}, {}", fs.index.files, Size(fs.index.bytes)))?;
+    if fs.index.hidden_keys > 0 {
+        row(f, "hidden keys", format!("{} can't be shown", fs.index.hidden_keys))?;
+    }
+    if fs.access == Access::Rw {
+        uploads(f, &fs.uploads)?;
+    }
+    if fs.access != Access::Ro {
+        row(f, "spool", fill(fs.uploads.spool_bytes, fs.uploads.spool_capacity_bytes))?;
+    }
+    writeln!(f)
+}
+
+fn uploads(f: &mut fmt::Formatter, owed: &Owed) -> fmt::Result {
+    let (bytes, sent, oldest) = (Size(owed.bytes), Size(owed.sent_bytes), age(owed.oldest_seconds as u64));
+    let pending = match owed.files {
+        0 => "none pending".into(),
+        files => format!("{files} pending, {bytes} ({sent} sent), oldest {oldest}"),
+    };
+    row(f, "uploads", format!("{pending}; {} open for writing", owed.open_files))?;
+    owed.failures
+        .iter()
+        .try_for_each(|failed| row(f, "FAILED", format!("{}: {}", failed.path, failed.cause)))?;
+    if let unnamed @ 1.. = owed.failed_files.saturating_sub(owed.failures.len() as u64) {
+        row(f, "FAILED", format!("{unnamed} more"))?;
+    }
+    if owed.held_back > 0 {
+        row(
+            f,
+            "held back",
+            format!("{} markers and deletes, by a failed upload or a lost node", owed.held_back),
+        )?;
+    }
+    owed.set_aside.iter().try_for_each(|file| row(f, "set aside", file))?;
+    owed.lost_writers.iter().try_for_each(|lost| {
+        let dirs = lost.dirs.join(", ");
+        row(
+            f,
+            "lost node",
+            format!("{} was writing {dirs}; delete the object {} to clear it", lost.host, lost.note),
+        )
+    })
 }
 
 fn tiers(f: &mut fmt::Formatter, cache: &CacheStatus) -> fmt::Result {

@@ -105,7 +105,7 @@ fn refusal(error: &StoreError) -> Check {
 fn fix(error: &StoreError) -> &'static str {
     match error {
         StoreError::Denied { .. } | StoreError::Config(_) => {
-            "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or -o profile=NAME, or -o anonymous"
+            "give warmfs an identity that has s3:ListBucket and s3:GetObject on the bucket"
         }
         _ => "correct the source, -o endpoint=URL or -o region=NAME",
     }
