@@ -68,28 +68,32 @@ impl Activity<'_> {
         self.now.figures.distribution(name).since(&before)
     }
 
-    /// A row for a counter of bytes. `asked` is how many bytes reached that tier.
-    fn flow(&self, f: &mut fmt::Formatter, label: &str, name: &str, asked: Option<u64>) -> fmt::Result {
-        let bytes = self.added(name);
-        let rate = Size((bytes as f64 / self.seconds()) as u64);
-        write!(f, "  {label:14}{rate:>11}/s {:>12}", Size(self.now.figures.number(name)))?;
-        match asked.filter(|asked| *asked > 0) {
-            Some(asked) => writeln!(f, " {:>6.0}%", (100.0 * bytes as f64 / asked as f64).min(100.0)),
-            None => writeln!(f),
-        }
+    /// A row for a counter of bytes.
+    fn flow(&self, f: &mut fmt::Formatter, label: &str, name: &str, hit_ratio: Option<f64>) -> fmt::Result {
+        let rate = Size((self.added(name) as f64 / self.seconds()) as u64);
+        let hits = hit_ratio.map(|ratio| format!(" {:>6.0}%", 100.0 * ratio)).unwrap_or_default();
+        writeln!(f, "  {label:14}{rate:>11}/s {:>12}{hits}", Size(self.now.figures.number(name)))
     }
 
+    /// A tier's hit ratio is its share of the bytes that the tiers before it lacked.
     fn flows(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let served = self.added("read_served_bytes_total");
-        let past_ram = served.saturating_sub(self.added("cache_ram_hit_bytes_total"));
-        self.flow(f, "to readers", "read_served_bytes_total", None)?;
-        self.flow(f, "from RAM", "cache_ram_hit_bytes_total", Some(served))?;
-        self.flow(f, "from disk", "cache_disk_hit_bytes_total", Some(past_ram))?;
+        const SERVED: &str = "read_served_bytes_total";
+        const RAM: &str = "cache_ram_hit_bytes_total";
+        const DISK: &str = "cache_disk_hit_bytes_total";
+        const SHARED: &str = "cache_shared_hit_bytes_total";
+        const STORE: &str = "store_read_bytes_total";
+        let [served, ram, disk, shared, store] =
+            [SERVED, RAM, DISK, SHARED, STORE].map(|name| self.added(name));
+        let ratio = |hits: u64, asked: u64| (asked > 0).then(|| (hits as f64 / asked as f64).min(1.0));
+
+        let at_once = served.saturating_sub(self.added("read_miss_bytes_total"));
+        self.flow(f, "to readers", SERVED, ratio(at_once, served))?;
+        self.flow(f, "from RAM", RAM, ratio(ram, served))?;
+        self.flow(f, "from disk", DISK, ratio(disk, served.saturating_sub(ram)))?;
         if self.now.cache.shared.is_some() {
-            let fetched = self.added("cache_shared_hit_bytes_total") + self.added("store_read_bytes_total");
-            self.flow(f, "from shared", "cache_shared_hit_bytes_total", Some(fetched))?;
+            self.flow(f, "from shared", SHARED, ratio(shared, shared + store))?;
         }
-        self.flow(f, "from store", "store_read_bytes_total", None)?;
+        self.flow(f, "from store", STORE, None)?;
         self.flow(f, "to store", "store_written_bytes_total", None)
     }
 
