@@ -68,7 +68,10 @@ fn what_a_mount_survives_only_warns() {
     let rig = rig::new!();
     rig.bucket.put("data/a", "bytes");
     rig::write_file(rig.path("file"), "");
-    rig.proxy.on(|_| true, Action::edit(|reply| reply.headers.set("date", "Mon, 01 Jan 2024 00:00:00 GMT")));
+    let mut date = rig.program("date");
+    date.args(["-u", "-d", "-5 minutes", "+%a, %d %b %Y %T GMT"]);
+    let date = rig::run(date).ok().stdout;
+    rig.proxy.on(|_| true, Action::edit(move |reply| reply.headers.set("date", date.trim())));
     let ram = rig::SmallDisk::new(16 * rig::MIB);
     let options = format!("spool_dir=file/spool,cache_dir={}", ram.path().display());
     let output = doctor(&rig, "data", &["--epochs", "1"], &options).ok();
