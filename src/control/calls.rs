@@ -93,7 +93,7 @@ impl Backlog {
         let owed = mounts.into_iter().map(|served| served.fs.owed());
         owed.fold(Self::default(), |sum, owed| Self {
             files: sum.files + owed.files,
-            bytes: sum.bytes + owed.bytes,
+            bytes: sum.bytes + owed.bytes.saturating_sub(owed.sent_bytes),
         })
     }
 }

@@ -3,9 +3,9 @@
 //! While a writable mount is up, the directory beneath it names the spool in an extended attribute. Whoever
 //! clears a dead mount finds it there, and needs neither the mount's options nor its environment.
 
-use std::ffi::{CStr, CString, OsString};
+use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,12 +14,22 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::config::{Access, MountPlan, MountSpec};
-use crate::control::{Client, ClientError, Device, MountEntry, MountTable, WhenBusy, descriptor_named};
+use crate::control::{Client, Device, MountEntry, MountTable, WhenBusy, descriptor_named};
 
-const SPOOL_ATTRIBUTE: &CStr = c"user.warmfs.spool_dir";
+const SPOOL_ATTRIBUTE: &CStr = c"user.warmfs.spool";
+const MARK_FORMAT: u32 = 1;
 const FUSE_DEVICE: libc::dev_t = libc::makedev(10, 229);
 /// The kernel answers for a dead mount at once.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The value of [`SPOOL_ATTRIBUTE`], as JSON.
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+struct Mark {
+    format: u32,
+    spool_dir: PathBuf,
+    source: String,
+}
 
 /// Takes back, when dropped, the directories and attributes that it made.
 pub struct MountPoints {
@@ -58,8 +68,9 @@ impl MountPoints {
                     Err(error) => bail!("cannot make mount point {}: {error}", point.display()),
                 }
             }
-            if spec.options.access == Access::Rw {
-                mark(&point, Some(&spec.options.spool_dir));
+            if spec.options.access != Access::Ro {
+                let (spool_dir, source) = (spec.options.spool_dir.clone(), spec.source.to_string());
+                mark(&point, Some(&Mark { format: MARK_FORMAT, spool_dir, source }));
                 points.marked.push(point);
             }
         }
@@ -151,10 +162,14 @@ fn check_spool(entry: &MountEntry) -> anyhow::Result<()> {
     if entry.read_only {
         return Ok(());
     }
-    let spool_dir = marked_spool(&entry.mount_point).context(
+    let Mark { format, spool_dir, source } = read_mark(&entry.mount_point).context(
         "its spool is unknown; if it had uploads left, `warmfs recover` with its options delivers them",
     )?;
-    let owed = crate::write::abandoned(&spool_dir, &entry.source)
+    ensure!(
+        format <= MARK_FORMAT,
+        "a newer warmfs (format {format}) mounted it; use that to run `warmfs recover`"
+    );
+    let owed = crate::write::abandoned(&spool_dir, &source)
         .with_context(|| format!("its spool in {} can't be read", spool_dir.display()))?;
     mark(&entry.mount_point, None);
     let more = if owed.len() > 20 { ", ..." } else { "" };
@@ -170,10 +185,10 @@ fn check_spool(entry: &MountEntry) -> anyhow::Result<()> {
 }
 
 /// Does nothing on a file system without extended attributes.
-fn mark(point: &Path, spool_dir: Option<&Path>) {
+fn mark(point: &Path, mark: Option<&Mark>) {
     let Ok(point) = CString::new(point.as_os_str().as_bytes()) else { return };
     let (point, name) = (point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr());
-    match spool_dir.map(|dir| dir.as_os_str().as_bytes()) {
+    match mark.and_then(|mark| serde_json::to_vec(mark).ok()) {
         // SAFETY: the strings end in NUL, and `value` is valid for its length.
         Some(value) => unsafe { libc::setxattr(point, name, value.as_ptr().cast(), value.len(), 0) },
         // SAFETY: the strings end in NUL.
@@ -181,15 +196,15 @@ fn mark(point: &Path, spool_dir: Option<&Path>) {
     };
 }
 
-fn marked_spool(point: &Path) -> Option<PathBuf> {
+fn read_mark(point: &Path) -> Option<Mark> {
     let point = CString::new(point.as_os_str().as_bytes()).ok()?;
-    let mut value = vec![0; libc::PATH_MAX as usize];
+    let mut value = vec![0; 2 * libc::PATH_MAX as usize];
     // SAFETY: the strings end in NUL, and `value` is writable for its length.
     let len = unsafe {
         libc::getxattr(point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr(), value.as_mut_ptr().cast(), value.len())
     };
     value.truncate(usize::try_from(len).ok()?);
-    Some(OsString::from_vec(value).into())
+    serde_json::from_slice(&value).ok()
 }
 
 /// Takes over the inherited descriptor that a mount point of `/dev/fd/N` names.
