@@ -44,7 +44,8 @@ impl Sheet {
     /// Notes the memory of the daemon that has just done a row's work. The largest figures are kept.
     pub fn add_memory(&self, row: &str, mount: &Mount) -> Memory {
         let mib = |bytes: u64| bytes.div_ceil(MIB as u64);
-        let ram_cache = mount.status()["cache"]["ram_limit_bytes"].as_u64().expect("status gives ram_cache");
+        // The RAM tier gets 3/8 of `ram_cache`.
+        let ram_cache = mount.status()["cache"]["ram_limit_bytes"].as_u64().expect("its limit") / 3 * 8;
         let mut memory = self.memory.borrow_mut();
         let most = memory.entry(row.to_owned()).or_default();
         most.peak = most.peak.max(mib(mount.daemon.memory("VmHWM")));
