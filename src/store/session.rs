@@ -20,6 +20,7 @@ use aws_sdk_s3::config::{
     StalledStreamProtectionConfig,
 };
 use aws_sdk_s3::error::BoxError;
+use aws_types::service_config::ServiceConfigKey;
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
@@ -95,8 +96,12 @@ impl Target {
     }
 }
 
+/// S3's own endpoint in the environment or the profile, else the one for all services.
 fn configured_endpoint(found: &aws_config::SdkConfig) -> Option<String> {
-    std::env::var("AWS_ENDPOINT_URL_S3").ok().or_else(|| found.endpoint_url().map(str::to_owned))
+    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url");
+    let for_s3 =
+        found.service_config().zip(key.build().ok()).and_then(|(config, key)| config.load_config(key));
+    for_s3.or_else(|| found.endpoint_url().map(str::to_owned))
 }
 
 /// The URL in one spelling, since it is part of cache keys, and its host.

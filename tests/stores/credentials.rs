@@ -116,6 +116,19 @@ fn a_named_profile_beats_keys_in_the_environment_and_gives_the_region() {
 }
 
 #[test]
+fn a_profiles_endpoint_for_s3_beats_its_general_one() {
+    let rig = rig_with(b"bytes");
+    let (general, for_s3) = (format!("http://127.0.0.1:{}", rig::free_port()), rig.proxy.url());
+    let services = format!("[services own]\ns3 =\n  endpoint_url = {for_s3}\n");
+    let config = format!("[default]\nendpoint_url = {general}\nservices = own\n{services}");
+    rig::write_file(rig.path("home/.aws/config"), config);
+    rig.unset_env("AWS_ENDPOINT_URL");
+    // Should the profile be ignored, requests meant for AWS end at a closed port.
+    rig.set_env("HTTPS_PROXY", &general);
+    rig.warmfs(["bench", &rig.url("data")]).ok();
+}
+
+#[test]
 fn a_closed_port_is_named() {
     let rig = rig::new!();
     let endpoint = format!("http://127.0.0.1:{}", rig::free_port());

@@ -62,7 +62,8 @@ fn keys_are_decoded_only_if_the_reply_says_that_it_encoded_them() {
     for (tail, names) in [("", ["a%2Bb", "c+d"]), ("<EncodingType>url</EncodingType>", ["a+b", "c d"])] {
         let rig = rig::new!();
         let whole = format!("<IsTruncated>false</IsTruncated>{tail}");
-        rig.proxy.on(is_list, page(&["data/a%2Bb", "data/c+d"], &whole));
+        let of_the_directory = |r: &Request| is_list(r) && r.query("prefix").as_deref() == Some("data/");
+        rig.proxy.on(of_the_directory, page(&["data/a%2Bb", "data/c+d"], &whole));
         assert_eq!(rig.mount("data", "prefetch=off").list(""), names);
         assert!(
             rig.proxy.requests(Kind::List).iter().all(|r| r.query("encoding-type").as_deref() == Some("url"))
