@@ -24,7 +24,7 @@ use super::scan::Scan;
 use super::source::{Order, Source};
 use super::tree::Stamp;
 use super::{Kind, NodeId, figures};
-use crate::config::Consistency;
+use crate::config::{Consistency, Options};
 
 /// How long a caller waits for a scan when it could ask for itself.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -36,12 +36,14 @@ const PAGES_FOR_A_LOOKUP: u64 = 4;
 const DETOUR_PAGES: u64 = 16;
 /// An expired large directory is listed again once point requests have cost this much more than that.
 const EXTRA_POINTS: u64 = 16;
-/// Under `consistency=open` a listing serves no later lookup; it only clears the answers kept.
-const EXTRA_POINTS_WHEN_OPEN: u64 = 65_536;
+/// A listing serves no later strict lookup; it only clears the answers kept.
+const EXTRA_STRICT_POINTS: u64 = 65_536;
+/// A caller that takes no answer older than this gains nothing from listing ahead.
+const STRICT_AGE: Duration = Duration::from_millis(100);
 
 pub struct Fetcher {
     pub source: Arc<Source>,
-    consistency: Consistency,
+    is_snapshot: bool,
     metadata_ttl: Duration,
     scans: Mutex<Scans>,
 }
@@ -62,6 +64,8 @@ struct Ask<'a> {
     /// `None` asks for the whole listing. Cleared if point requests turn out not to work.
     name: Option<&'a str>,
     since: Option<Stamp>,
+    /// See [`STRICT_AGE`].
+    is_strict: bool,
     began: Instant,
     joined: Option<Joined>,
     has_heated: bool,
@@ -121,18 +125,31 @@ impl Ask<'_> {
 }
 
 impl Fetcher {
-    pub fn new(source: Source, consistency: Consistency, metadata_ttl: Duration) -> Self {
+    pub fn new(source: Source, options: &Options) -> Self {
+        let (is_snapshot, metadata_ttl) =
+            (options.consistency == Consistency::Snapshot, options.metadata_ttl);
         let (direct, points, heat) = Default::default();
         let scans = Scans { sweep: None, direct, points, heat, heat_since: Instant::now() };
-        Self { source: Arc::new(source), consistency, metadata_ttl, scans: Mutex::new(scans) }
+        Self { source: Arc::new(source), is_snapshot, metadata_ttl, scans: Mutex::new(scans) }
     }
 
     /// Returns once the tree has the listing of `dir`, or with a `name` any answer about that.
     pub async fn fetch(&self, dir: NodeId, name: Option<&str>, since: Option<Stamp>) -> Result<()> {
         let (source, tree) = (&self.source, &self.source.tree);
         let (path, began) = (tree.nodes.key(dir)?, Instant::now());
-        let mut ask =
-            Ask { dir, path, name, since, began, joined: None, has_heated: false, has_tried_sweep: false };
+        let is_strict =
+            since.zip(began.checked_sub(STRICT_AGE)).is_some_and(|(since, at)| since > tree.stamp(at));
+        let mut ask = Ask {
+            dir,
+            path,
+            name,
+            since,
+            is_strict,
+            began,
+            joined: None,
+            has_heated: false,
+            has_tried_sweep: false,
+        };
         loop {
             let mut progress = pin!(source.progress.notified());
             progress.as_mut().enable();
@@ -251,8 +268,7 @@ impl Fetcher {
         len: usize,
     ) -> Result<Option<Step>> {
         if ask.name.is_some() && !direct.as_ref().is_some_and(|scan| scan.is_working_on("")) {
-            let extra =
-                if self.consistency == Consistency::Open { EXTRA_POINTS_WHEN_OPEN } else { EXTRA_POINTS };
+            let extra = if ask.is_strict { EXTRA_STRICT_POINTS } else { EXTRA_POINTS };
             let points = scans.points.entry(ask.dir).or_default();
             *points += 1;
             if *points <= extra + (len / PAGE_KEYS) as u64 {
@@ -293,18 +309,14 @@ impl Fetcher {
         Ok(scan)
     }
 
-    /// A snapshot's sweep renews nothing, and under `open` every listing is too old for the next caller.
+    /// A snapshot's sweep renews nothing.
     fn may_sweep(&self, ask: &Ask) -> bool {
-        match self.consistency {
-            Consistency::Snapshot => ask.since.is_none(),
-            Consistency::Ttl => true,
-            Consistency::Open => false,
-        }
+        if self.is_snapshot { ask.since.is_none() } else { !ask.is_strict }
     }
 
     fn heat_up(&self, scans: &mut Scans, ask: &Ask, reach: Reach) -> Result<()> {
         // Listings that expire are missed again and again; only misses close together mean a walk.
-        if self.consistency == Consistency::Ttl && scans.heat_since.elapsed() > self.metadata_ttl {
+        if !self.is_snapshot && scans.heat_since.elapsed() > self.metadata_ttl {
             (scans.heat, scans.heat_since) = (Heat::default(), Instant::now());
         }
         if let Some(want) = scans.heat.on_miss(&ask.path) {
@@ -325,7 +337,7 @@ impl Fetcher {
         if let Some(sweep) = scans.sweep.as_ref().filter(serves) {
             return Ok(sweep.clone());
         }
-        let policy = if self.consistency == Consistency::Snapshot { Policy::Keep } else { Policy::Renew };
+        let policy = if self.is_snapshot { Policy::Keep } else { Policy::Renew };
         Ok(scans.sweep.insert(Scan::new(&self.source, NodeId::ROOT, reach, policy)?).clone())
     }
 

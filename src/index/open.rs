@@ -32,15 +32,9 @@ const SHARED_LISTING_LIFETIME: Duration = Duration::from_secs(60 * 60);
 const SHARED_REVISION_LIFETIME: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// A mount that doesn't ask for `index=reuse` saves its listing only if that takes no time to speak of.
 const UNASKED_SAVE_BYTES: u64 = 32 << 20;
-
-/// How many pages are listed at the mount, before anyone has asked.
-fn first_pages(consistency: Consistency) -> u64 {
-    match consistency {
-        Consistency::Snapshot => 128,
-        Consistency::Ttl => 32,
-        Consistency::Open => 1,
-    }
-}
+/// How many pages are listed at the mount, before anyone has asked; fewer where they will expire.
+const FIRST_PAGES: u64 = 128;
+const FIRST_EXPIRING_PAGES: u64 = 32;
 
 /// When a listing is saved for `index=reuse`.
 #[derive(Clone, Copy, PartialEq)]
@@ -202,10 +196,12 @@ impl Opening<'_> {
         }
         let mut index = self.finish(Tree::new(self.shelf.dir(), None)?, revision);
         let (source, sweep) = (index.fetcher.source.clone(), index.fetcher.sweep(Stamp::ANY)?);
-        sweep.want(Want::under(
-            "",
-            if lease.is_some() { UNLIMITED } else { first_pages(options.consistency) },
-        ));
+        let pages = match options.consistency {
+            _ if lease.is_some() => UNLIMITED,
+            Consistency::Snapshot => FIRST_PAGES,
+            Consistency::Ttl | Consistency::Open => FIRST_EXPIRING_PAGES,
+        };
+        sweep.want(Want::under("", pages));
         let first_page = sweep.rested_or(|| sweep.has_begun() && sweep.has_keys());
         tokio::time::timeout(FIRST_PAGE_WAIT, first_page).await.unwrap_or(Ok(()))?;
         index.is_empty_prefix = !sweep.has_keys() && !sweep.is_pending("");
@@ -231,7 +227,7 @@ impl Opening<'_> {
         };
         Index {
             tree,
-            fetcher: Fetcher::new(source, options.consistency, options.metadata_ttl),
+            fetcher: Fetcher::new(source, options),
             revision,
             is_empty_prefix: false,
             refreshing: tokio::sync::Mutex::new(()),

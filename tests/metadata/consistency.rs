@@ -119,10 +119,15 @@ fn ttl_trusts_a_listing_for_that_long() {
 
 #[test]
 fn open_asks_the_store_each_time() {
-    let (rig, mount) = mount_before("consistency=open");
+    let (rig, mount) = mount_before("consistency=open,metadata_ttl=1h");
     let before = inodes(&mount);
     change(&rig);
-    assert_after(&mount);
+    for path in ["added", "dir/changed", "new/deep/file"] {
+        assert_eq!(mount.read(path), b"newer");
+    }
+    for path in ["removed", "gone/deep/file"] {
+        assert_eq!(std::fs::File::open(mount.join(path)).unwrap_err().kind(), std::io::ErrorKind::NotFound);
+    }
     assert_eq!(inodes(&mount), before);
     assert_eq!(rig.proxy.count(Kind::Head), 0);
 }

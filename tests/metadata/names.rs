@@ -22,10 +22,10 @@ fn unusual_characters_show_and_open() {
     assert_eq!(figure(&mount, "hidden_keys"), 0);
 }
 
-/// The same keys are reached by the mount's recursive listing, and one directory at a time.
+/// The same keys are reached by the mount's recursive listing, and once it expires, directory by directory.
 #[test]
 fn keys_that_cannot_be_shown_are_counted() {
-    for options in ["", "consistency=open"] {
+    for options in ["", "consistency=ttl,metadata_ttl=1ms"] {
         let rig = rig::new!();
         let long = "n".repeat(256);
         let shown = ["both/inner", "plain", "x.warmfs-symlink/file"];

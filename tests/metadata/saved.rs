@@ -43,9 +43,9 @@ fn mounted_once(paths: &[String]) -> (Rig, PathBuf) {
     (rig, saved)
 }
 
-/// The LISTs that are for more than finding the manifest.
+/// The LISTs that are for more than finding the manifest and writers' notes.
 fn data_listings(rig: &Rig) -> usize {
-    let is_of_data = |prefix: String| !prefix.ends_with("_SUCCESS.json");
+    let is_of_data = |prefix: String| !prefix.ends_with("_SUCCESS.json") && !prefix.ends_with(".warmfs/");
     rig.proxy.requests(Kind::List).iter().filter(|list| list.query("prefix").is_some_and(is_of_data)).count()
 }
 
@@ -169,7 +169,7 @@ fn reuse_trusts_the_last_listing_until_refresh() {
     rig.proxy.reset();
     let mount = mount.remount();
     assert_eq!(walk(mount.path()), first);
-    assert_eq!(rig.proxy.total(), 1);
+    assert_eq!((data_listings(&rig), rig.proxy.total()), (0, 2));
 
     rig.warmfs(["refresh", &mount.arg("")]).ok();
     let mount = mount.remount();
