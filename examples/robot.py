@@ -95,7 +95,9 @@ def learn(root: Path) -> None:
     for episode in episodes:
         with av.open(str(root / episode["video"])) as container:
             frames += sum(1 for _ in container.decode(video=0))
-    print(json.dumps({"episodes": len(episodes), "rows": len(table), "frames": frames, "gain": round(gain, 6)}))
+    print(
+        json.dumps({"episodes": len(episodes), "rows": len(table), "frames": frames, "gain": round(gain, 6)})
+    )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ mod control;
 mod daemon;
 mod fs;
 mod fuse;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzz;
 mod index;
 mod manifest;
 mod metrics;

@@ -12,6 +12,8 @@ mod head;
 mod pack;
 mod part;
 mod reader;
+#[cfg(test)]
+mod tests;
 
 pub use digest::{Digest, FileHasher};
 pub use error::ManifestError;

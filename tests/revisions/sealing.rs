@@ -75,7 +75,7 @@ fn a_failed_seal_leaves_the_prefix_as_it_was() {
 }
 
 #[test]
-fn a_jobs_output_is_sealed_and_read_back_without_fetching_its_data() {
+fn a_jobs_output_is_sealed_and_read_back_with_no_get() {
     let (rig, files) = (rig::new!(), sample(1));
     rig.warmfs_with(["publish", &directory(&rig, "source", &files), &rig.url("raw")], "").ok();
     let point = text(rig.mount_point());
@@ -86,8 +86,11 @@ fn a_jobs_output_is_sealed_and_read_back_without_fetching_its_data() {
     let hash = rig::sha256(&rig.bucket.get("raw/_SUCCESS.json"));
     assert_eq!(manifest(&rig)["inputs"], json!([{"source": rig.url("raw/"), "manifest_sha256": hash}]));
 
+    assert_eq!(data_requests(&rig, Kind::Get), [""; 0]);
+
+    rig.proxy.reset();
     let mount = rig.mount("rev", "verify=require");
     files.iter().for_each(|(path, bytes)| rig::assert_same(&mount.read(path), bytes));
-    assert_eq!(data_requests(&rig, Kind::Get), [""; 0]);
+    assert_eq!(rig.proxy.count(Kind::Get), 0);
     assert_revision_is(&rig, &files);
 }

@@ -11,13 +11,15 @@ use super::claim::Vacancy;
 use super::target::Target;
 use super::{Outcome, Progress, Request, some_of, stored};
 use crate::cache::{Cache, Group, Item};
-use crate::config::{Location, Options};
+use crate::config::{Access, Location, Options};
+use crate::index::Index;
 use crate::manifest::{File, FileHasher, MAX_PACKED_BYTES, check_path};
 use crate::store::{Listed, Store, StoreError};
 
 /// Hashes every object under `location` and completes the revision.
 ///
-/// What `cache` holds of an object's listed version is hashed from there, with no GET.
+/// What `cache` holds of an object's listed version is hashed from there, with no GET. The revision's
+/// index is then saved beside it, so that a mount with this cache needs no GET either.
 pub async fn seal(
     location: &Location,
     options: &Options,
@@ -47,10 +49,20 @@ pub async fn seal(
         .filter_map(|(_, listed)| Some((stored::position(&listing, &listed.key)?, listed.size)))
         .collect();
     ensure!(!objects.is_empty(), "{location} holds no objects: there is nothing to seal");
-    let cache = cache.map(|cache| (cache.group(store.identity(), &location.prefix), cache));
     let claim = vacancy.claim("seal", &request.inputs).await?;
     progress.enter("hashing");
-    assemble(Prefix { objects, cache }, Target::new(store, claim, listing, progress), request.pack).await
+    let grouped = cache.clone().map(|cache| (cache.group(store.identity(), &location.prefix), cache));
+    let target = Target::new(store.clone(), claim, listing, progress);
+    let outcome = assemble(Prefix { objects, cache: grouped }, target, request.pack).await?;
+    if let Some(cache) = cache {
+        // Opening an index saves it. If that fails, the next mount only has to fetch the manifest.
+        let options = Options { access: Access::Ro, ..options.clone() };
+        let opening = Index::open(store, location, &options, cache.shared());
+        if let Some(Ok(index)) = progress.stop.run_until_cancelled(opening).await {
+            index.close().await;
+        }
+    }
+    Ok(outcome)
 }
 
 struct Prefix {
