@@ -58,9 +58,6 @@ fn mounted_at(path: &Path) -> anyhow::Result<Option<(Location, Connection)>> {
         return Err(Usage::of(format!("{} holds several mounts; name one", path.display())).into());
     };
     let Some(mount) = status.mounts.get(place.mount).filter(|mount| mount.mounted) else { return Ok(None) };
-    let (source, connection) = {
-        let fs = serde_json::to_value(&mount.fs)?;
-        (fs["source"].as_str().unwrap_or_default().to_owned(), serde_json::from_value(fs["connection"].clone())?)
-    };
-    Ok(Some((format!("{source}{}", place.path).parse()?, connection)))
+    let location = format!("{}{}", mount.fs.source, place.path).parse()?;
+    Ok(Some((location, mount.fs.connection.clone())))
 }

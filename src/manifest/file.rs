@@ -57,6 +57,10 @@ impl Chunks {
 }
 
 impl File {
+    pub fn is_directory(&self) -> bool {
+        self.path.ends_with('/')
+    }
+
     /// The object that holds this file in the revision at `prefix`.
     pub fn object(&self, prefix: &str) -> ObjectRef {
         ObjectRef {
@@ -81,7 +85,7 @@ impl File {
         if i64::try_from(self.size).is_err() {
             return Err("is larger than a file can be");
         }
-        if self.path.ends_with('/') && self.size != 0 {
+        if self.is_directory() && self.size != 0 {
             return Err("ends in / but is not empty");
         }
         if let Some(chunks) = &self.chunks {

@@ -83,7 +83,7 @@ fn a_revision_copied_by_another_tool_still_mounts() {
     let (rig, copy, mut files) = (rig::new!(Bucket::versioned()), rig::new!(), sample(1));
     files.insert("multipart".into(), rig::data(7, 33 * MIB));
     published(&rig, &files, &["--pack"]);
-    copy.bucket.put_many(rig.bucket.list("rev/").into_iter().map(|key| (key.clone(), rig.bucket.get(&key))));
+    rig.bucket.list("rev/").iter().for_each(|key| copy.bucket.put(key, rig.bucket.get(key)));
     let mount = copy.mount("rev", "verify=require");
     files.iter().for_each(|(path, bytes)| rig::assert_same(&mount.read(path), bytes));
     assert_revision_is(&copy, &files);
@@ -93,7 +93,7 @@ fn a_revision_copied_by_another_tool_still_mounts() {
 fn a_sealed_prefix_takes_no_writes() {
     let rig = rig::new!();
     published(&rig, &sample(1), &[]);
-    rig.refused_mount(&rig.url("rev"), "rw").fails(1, "write-once");
+    rig.refused_mount(&rig.url("rev"), "rw").fails(1, "sealed revision");
 }
 
 #[test]

@@ -259,8 +259,8 @@ fn links_empty_directories_and_odd_names_come_back_in_a_mount() {
     symlink("../a b", format!("{dir}/sub/inner")).unwrap();
     symlink("../blobs/x", format!("{dir}/outer")).unwrap();
     symlink(&outside, format!("{dir}/outer-dir")).unwrap();
-    publish(&rig, &dir, &["--pack"]).ok();
-    verify(&rig, &rig.url("rev")).ok();
+    assert_eq!(publish(&rig, &dir, &["--pack"]).ok().json()["files"], names.len() + 3);
+    assert_eq!(verify(&rig, &rig.url("rev")).ok().json()["files"], names.len() + 3);
     rig.warmfs_with(["verify", &dir, "--against", &rig.url("rev")], "").ok();
 
     let mount = rig.mount("rev", "");

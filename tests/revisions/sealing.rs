@@ -10,6 +10,7 @@ fn seal_lists_what_publish_would_and_uploads_no_data() {
     files.insert("pieces".into(), rig::data(3, 7 * MIB));
     store(&sealed, &files);
     sealed.bucket.put("rev/.warmfs/mtimes.json", "{}");
+    sealed.bucket.put("rev/a/", "");
     sealed.bucket.put("rev-2/neighbour", "x");
     seal(&sealed, &["--pack"]).ok();
     assert_eq!(data_requests(&sealed, Kind::Put), [""; 0]);
@@ -34,16 +35,15 @@ fn seal_completes_a_pending_manifest_written_by_hand() {
 fn seal_waits_for_what_a_mount_owes() {
     let (rig, gate) = (rig::new!(), Gate::closed());
     let mount = rig.mount("rev", "rw");
-    mount.write("first", "1");
-    mount.sync().ok();
-    rig.proxy.on(|r| r.kind == Kind::Put && r.key == "rev/second", Action::Hold(gate.clone()));
-    mount.write("second", "2");
+    rig.proxy.on(|r| r.kind == Kind::Put && r.key == "rev/step-1/shard", Action::Hold(gate.clone()));
+    let files = Files::from([("step-1/config".into(), b"1".into()), ("step-1/shard".into(), b"2".into())]);
+    files.iter().for_each(|(path, bytes)| mount.write(path, bytes));
     gate.wait_for(1);
     seal(&rig, &[]).fails(1, "still owes uploads");
     gate.open();
     mount.unmount();
     seal(&rig, &[]).ok();
-    assert_revision_is(&rig, &Files::from([("first".into(), b"1".into()), ("second".into(), b"2".into())]));
+    assert_revision_is(&rig, &files);
 }
 
 #[test]

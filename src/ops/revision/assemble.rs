@@ -90,7 +90,7 @@ pub async fn assemble<S: Source>(source: S, target: Target, pack: bool) -> anyho
         Ok(head) => claim.complete(&head, target.retain_until).await.map(|manifest_sha256| Outcome {
             source: claim.location.to_string(),
             manifest_sha256,
-            files: head.file_count.unwrap_or_default(),
+            files: target.files.get(),
             bytes: head.total_bytes.unwrap_or_default(),
             uploaded_files: target.uploaded_files.get(),
             uploaded_bytes: target.uploaded_bytes.get(),
@@ -128,6 +128,7 @@ async fn build<S: Source>(source: &Arc<S>, target: &Arc<Target>, pack: bool) -> 
             if may_have_rivals {
                 written.0.insert(file.path.clone(), file.etag.clone());
             }
+            target.files.add((!file.is_directory()).into());
             list.add(file, target).await?;
         }
     }

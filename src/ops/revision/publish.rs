@@ -115,11 +115,11 @@ impl Source for Directory {
             (stored?, Bytes::new())
         };
         let ((sha256, chunks), ObjectRef { etag, version_id, .. }, was_uploaded) = stored;
-        if was_uploaded {
+        let file = File { path: entry.path.clone(), size, sha256, etag, version_id, chunks, pack: None };
+        if was_uploaded && !file.is_directory() {
             target.uploaded_files.add(1);
             target.uploaded_bytes.add(size);
         }
-        let file = File { path: entry.path.clone(), size, sha256, etag, version_id, chunks, pack: None };
         Ok((file, if size <= MAX_PACKED_BYTES { bytes } else { Bytes::new() }))
     }
 

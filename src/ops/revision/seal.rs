@@ -47,6 +47,7 @@ pub async fn seal(
     }
     let objects: Vec<_> = stored::data(&listing, &location.prefix)
         .filter_map(|(_, listed)| Some((stored::position(&listing, &listed.key)?, listed.size)))
+        .filter(|&(position, _)| !is_implied(&listing[position..]))
         .collect();
     ensure!(!objects.is_empty(), "{location} holds no objects: there is nothing to seal");
     let claim = vacancy.claim("seal", &request.inputs).await?;
@@ -63,6 +64,13 @@ pub async fn seal(
         }
     }
     Ok(outcome)
+}
+
+/// Whether the first of these is the marker of a directory that shows without it.
+fn is_implied(listing: &[Listed]) -> bool {
+    let marker = &listing[0].key;
+    let inside = || listing.partition_point(|listed| listed.key.starts_with(marker));
+    marker.ends_with('/') && stored::data(&listing[..inside()], marker).next().is_some()
 }
 
 struct Prefix {

@@ -28,6 +28,8 @@ pub struct Target {
     pub listing: Vec<Listed>,
     pub retain_until: Option<SystemTime>,
     pub progress: Arc<Progress>,
+    /// Directory markers are not counted as files.
+    pub files: Counter,
     pub uploaded_files: Counter,
     pub uploaded_bytes: Counter,
     /// Cancelled when the run has failed. Tasks are waited for, not dropped, so that they can abort
@@ -44,6 +46,7 @@ impl Target {
             listing,
             retain_until: None,
             progress: progress.clone(),
+            files: Counter::new(),
             uploaded_files: Counter::new(),
             uploaded_bytes: Counter::new(),
             failed: CancellationToken::new(),

@@ -75,7 +75,7 @@ impl Report {
         });
         let mut findings = std::pin::pin!(findings.try_buffer_unordered(at_once));
         while let Some((finding, path, size)) = findings.try_next().await? {
-            self.files += 1;
+            self.files += u64::from(!path.ends_with('/'));
             self.bytes = self.bytes.saturating_add(size);
             self.record(finding, path);
         }
@@ -231,7 +231,7 @@ fn check_file(root: &Path, file: &File, progress: &Progress) -> io::Result<Findi
     let compare = || -> io::Result<bool> {
         let mut opened = local::open(&root.join(&file.path))?;
         let metadata = opened.metadata()?;
-        if file.path.ends_with('/') {
+        if file.is_directory() {
             return Ok(metadata.is_dir());
         }
         if !metadata.is_file() || metadata.len() != file.size {
