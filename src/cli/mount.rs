@@ -103,7 +103,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 pub fn run_daemon() -> anyhow::Result<ExitCode> {
     let (parent, order) = Parent::attach::<Order>()?;
     let served = order.serve(Ground::Background, |event| parent.tell(Ok(event)), parent.gone());
-    served.inspect_err(|error| parent.tell(Err(format!("{error:#}"))))?;
+    served.inspect_err(|error| {
+        tracing::error!("{error:#}");
+        parent.tell(Err(format!("{error:#}")));
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 

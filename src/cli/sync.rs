@@ -46,6 +46,6 @@ impl Uploads {
         self.most_bytes = self.most_bytes.max(backlog.bytes);
         let bar = self.bar.get_or_insert_with(|| Bar::bytes("Uploading"));
         bar.set(self.most_bytes - backlog.bytes, self.most_bytes);
-        bar.note(format!("({} files)", backlog.files));
+        bar.note(format!("(files: {})", backlog.files));
     }
 }

@@ -144,7 +144,8 @@ async fn attend(served: &Served, mount: fuse::Mount, writer_grace: Duration) {
     let closed = served.fs.close().await.map_err(|unsynced| unsynced.to_string());
     match &closed {
         Ok(()) => tracing::info!("closed {}", served.mount_point.display()),
-        Err(unsynced) => tracing::error!("closed {}: {unsynced}", served.mount_point.display()),
+        // The files are named when the daemon exits.
+        Err(_) => tracing::error!("closed {} with uploads left in the spool", served.mount_point.display()),
     }
     _ = served.closed.set(closed);
 }

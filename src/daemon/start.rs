@@ -101,11 +101,9 @@ impl Daemon {
         let (mount_point, answering) = (mount_points.root.clone(), Default::default());
         let host = Arc::new(Host { mount_point, mounts, cache, started, exits_when_closed, answering });
         for (position, (session, writer_grace)) in sessions.into_iter().enumerate() {
+            listen(&host, &host.mounts[position]);
             let host = host.clone();
-            tokio::spawn(async move {
-                let served = &host.mounts[position];
-                tokio::join!(listen(&host, served), attend(served, session, writer_grace))
-            });
+            tokio::spawn(async move { attend(&host.mounts[position], session, writer_grace).await });
         }
         tokio::spawn(listener.serve(host.clone()));
         if let Some(listener) = metrics {
@@ -205,9 +203,11 @@ fn mount(
 }
 
 /// Answers commands that come by the mount's device, until the kernel may give that to another mount.
-async fn listen(host: &Arc<Host>, served: &Served) {
+fn listen(host: &Arc<Host>, served: &Served) {
     match served.device.map(Listener::for_device) {
-        Some(Ok(listener)) => _ = served.unmounted.run_until_cancelled(listener.serve(host.clone())).await,
+        Some(Ok(listener)) => {
+            tokio::spawn(served.unmounted.clone().run_until_cancelled_owned(listener.serve(host.clone())));
+        }
         Some(Err(error)) => tracing::warn!("commands won't find bind mounts of this mount: {error}"),
         None => {}
     }
