@@ -216,7 +216,7 @@ impl Fs {
         };
         let len = file.look()?.0.len;
         overdue.retain(|flushed| flushed.at.elapsed() > RELEASE_LAG);
-        let is_open = |flushed: &Flushed| len > flushed.len || has_open(flushed.opener, node.id);
+        let is_open = |flushed: &Flushed| len > flushed.len || has_open(flushed.opener, node.id, &path);
         let (open, closed): (Vec<_>, Vec<_>) = overdue.into_iter().partition(is_open);
         self.unflush(&mut node.state.lock(), |flushed| open.contains(flushed));
         let interval = self.options.live_interval.max(Duration::from_secs(len / LIVE_BYTES_PER_SECOND));
@@ -230,18 +230,20 @@ impl Fs {
     }
 }
 
-/// Whether the thread `caller` has the inode `id` of a FUSE mount open for writing. Doesn't touch the mount.
-fn has_open(caller: u32, id: NodeId) -> bool {
-    let is_writer = |info: String| {
+/// Whether the thread `caller` has this file open for writing. Doesn't touch the mount.
+fn has_open(caller: u32, id: NodeId, path: &str) -> bool {
+    let is_writer = |entry: std::fs::DirEntry| {
+        std::fs::read_link(entry.path()).ok().filter(|target| target.ends_with(path))?;
+        let info =
+            std::fs::read_to_string(format!("/proc/{caller}/fdinfo/{}", entry.file_name().display())).ok()?;
         let field = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let flags = i32::from_str_radix(field("flags:")?, 8).ok()?;
-        (field("ino:")?.parse() == Ok(id.0) && flags & libc::O_ACCMODE != libc::O_RDONLY).then_some(())?;
-        let (mounts, mount) =
-            (std::fs::read_to_string(format!("/proc/{caller}/mountinfo")).ok()?, field("mnt_id:")?);
-        // A mount that was detached is no longer listed.
-        let line = mounts.lines().find(|line| line.split(' ').next() == Some(mount));
-        line.is_none_or(|line| line.contains(" - fuse")).then_some(())
+        (field("ino:")?.parse() == Ok(id.0) && flags & libc::O_ACCMODE != libc::O_RDONLY).then_some(())
     };
-    let entries = std::fs::read_dir(format!("/proc/{caller}/fdinfo")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| std::fs::read_to_string(entry.path()).ok()).find_map(is_writer).is_some()
+    std::fs::read_dir(format!("/proc/{caller}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .find_map(is_writer)
+        .is_some()
 }

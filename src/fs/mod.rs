@@ -40,9 +40,9 @@ pub use error::{FsError, OpenError, Result};
 pub use handle::{HandleId, Io, OpenMode, Opened};
 
 use crate::config::{Access, Connection, Consistency, FastPath, Location, Options};
-use crate::index::{Index, IndexStats, NodeId, Revision};
+use crate::index::{Index, IndexStats, Kind, NodeId, Revision};
 use crate::read::Reader;
-use crate::write::{Ledger, Owed, Peers, Unsynced};
+use crate::write::{Ledger, Owed, Peers, Unsynced, split};
 
 /// What `fs` asks of the kernel.
 pub trait Kernel: Send + Sync {
@@ -159,11 +159,23 @@ impl Fs {
     pub async fn sync(&self, path: &str) -> Result<(), Unsynced> {
         let Some(ledger) = &self.ledger else { return Ok(()) };
         self.save_times(ledger);
-        ledger.sync(path).await
+        ledger.sync(self.scope(path)).await
+    }
+
+    /// What a symlink in `path` leads to may be anywhere in the mount.
+    fn scope<'a>(&self, path: &'a str) -> &'a str {
+        let tree = self.tree.lock();
+        let is_link = |path: &str| {
+            let (dir, name) = split(path);
+            let listed = || Some(self.index.try_lookup(self.index.dir_at(dir).ok()?, name, None)??.kind);
+            tree.node_at(path).map(|node| node.kind).or_else(listed) == Some(Kind::Symlink)
+        };
+        let above = path.match_indices('/').map(|(end, _)| &path[..end]);
+        if above.chain([path]).any(is_link) { "" } else { path }
     }
 
     pub fn unsynced(&self, path: &str) -> Option<Unsynced> {
-        self.ledger.as_ref()?.unsynced(path)
+        self.ledger.as_ref()?.unsynced(self.scope(path))
     }
 
     /// For after the unmount. Waits for no upload.

@@ -108,7 +108,8 @@ impl Tree {
             options: options.clone(),
             nodes: HashMap::new(),
             slots: BTreeMap::new(),
-            next_id: FIRST_OWN_ID,
+            // Random, so that an open file is not taken for one of another mount.
+            next_id: FIRST_OWN_ID + fastrand::u64(..1 << 60),
             times: Times::default(),
             aliases: Vec::new(),
         }

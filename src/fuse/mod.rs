@@ -20,8 +20,8 @@ use crate::fs::Fs;
 use adapter::Adapter;
 use kernel::Connection;
 
-/// The most that the kernel asks for in one request.
-const READAHEAD_KIB: u32 = 1024;
+/// The kernel overshoots each run of reads by up to twice this, which sparse readers pay for.
+const READAHEAD_KIB: u32 = 256;
 
 pub enum Target {
     Path(PathBuf),

@@ -88,6 +88,7 @@ impl Ledger {
         let (store, location, options, peers) =
             (store.clone(), location.clone(), options.clone(), peers.clone());
         let ledger = Self::load(spool, Setting { store, location, options, cache, peers }, is_new).await?;
+        ledger.set_aside.iter().for_each(|entry| tracing::warn!("set aside after a crash: {entry}"));
         let inherit = |op: &super::op::Op| {
             let (path, kind) = path_of(&op.key);
             (

@@ -96,6 +96,8 @@ pub struct Queue {
     burst: Option<Burst>,
     /// Counts freezes and thaws.
     batch_number: u64,
+    /// The directory that was being written when the last frozen marker or delete was made.
+    pub frozen_follows: Option<Key>,
     asked: Option<Phase>,
     cleared: Option<Phase>,
     /// Changes up to here skip every pause.
@@ -108,10 +110,6 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty() && self.frozen.is_empty() && self.running.is_empty()
-    }
-
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.frozen.ops().chain(self.open.ops())
     }
@@ -256,6 +254,8 @@ impl Queue {
         }
         let due = |op: &Op| op.first <= burst.last && op.class != Class::Snapshot && !(facts.is_parked)(op);
         self.open.take_if(due).into_iter().for_each(|op| self.frozen.insert(op));
+        let barriers = self.frozen.ops().filter(|op| op.phase() != Phase::Data);
+        self.frozen_follows = barriers.max_by_key(|op| op.seq).and_then(|op| op.follows.clone());
         (self.burst, self.asked, self.cleared) = (None, None, None);
         self.batch_number += 1;
     }

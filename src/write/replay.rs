@@ -195,9 +195,7 @@ impl Replay<'_> {
             let by_number = || keep(self.shelf.join(format!("{}-{}", file.id, self.set_aside.len())));
             kept_at = Some(by_name.map_or_else(by_number, Ok)?);
         }
-        let entry = SetAside { path: path.to_owned(), reason, kept_at };
-        tracing::warn!("set aside after a crash: {entry}");
-        self.set_aside.push(entry);
+        self.set_aside.push(SetAside { path: path.to_owned(), reason, kept_at });
         Ok(())
     }
 }

@@ -129,7 +129,11 @@ pub struct Recovered {
 
 impl Recovered {
     pub fn is_whole(&self) -> bool {
-        self.set_aside.is_empty() && self.errors.is_empty()
+        self.problems().next().is_none()
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.set_aside.iter().map(|file| format!("set aside: {file}")).chain(self.errors.iter().cloned())
     }
 }
 
@@ -137,12 +141,11 @@ impl fmt::Display for Recovered {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.spools {
             0 => write!(f, "nothing to recover")?,
-            spools => write!(f, "delivered {} changes from {spools} spools", self.delivered)?,
+            spools => write!(f, "abandoned spools: {spools}; changes delivered: {}", self.delivered)?,
         }
         if self.in_use > 0 {
-            write!(f, "\n{} spools belong to running mounts and were left alone", self.in_use)?;
+            write!(f, "\nspools of running mounts, left alone: {}", self.in_use)?;
         }
-        self.set_aside.iter().try_for_each(|file| write!(f, "\nset aside: {file}"))?;
-        self.errors.iter().try_for_each(|error| write!(f, "\n{error}"))
+        Ok(())
     }
 }

@@ -14,6 +14,9 @@ const AMPLE: u64 = 1 << 30;
 /// The cache gives way in steps of at least this.
 const GIVE_WAY: u64 = 64 << 20;
 
+/// Nothing may seem to drain for this long while a release is on its way or a file moves to the cache.
+const LULL: Duration = Duration::from_secs(2);
+
 impl Ledger {
     /// The bytes that the spool holds, and how many more fit.
     pub fn spool_fill(&self) -> (u64, u64) {
@@ -33,14 +36,17 @@ impl Ledger {
             return Ok(());
         }
         let began = Instant::now();
+        let mut last_hope = began;
         let result = loop {
             let progress = self.progress.notified();
-            // Asked first: whatever frees room after this look also shows in the next.
-            let will_drain = self.will_drain();
+            if self.will_drain() {
+                last_hope = Instant::now();
+            }
+            let is_hopeless = last_hope.elapsed() > LULL;
             if self.blocking(move |ledger| Ok(ledger.make_room(bytes))).await? {
                 break Ok(());
             }
-            if !will_drain {
+            if is_hopeless {
                 tracing::error!(
                     "the spool in {} is full, and no upload can empty it",
                     self.spool.root().display()

@@ -170,8 +170,11 @@ impl Ledger {
         if !queue.is_current(batch) {
             return;
         }
-        let newest = queue.frozen_ops().max_by_key(|op| op.seq).and_then(|op| op.follows.as_ref());
-        if newest.is_some_and(|dir| lost.iter().any(|lost| is_in_checkpoint(dir, lost))) {
+        if queue
+            .frozen_follows
+            .as_ref()
+            .is_some_and(|dir| lost.iter().any(|lost| is_in_checkpoint(dir, lost)))
+        {
             queue.suspend(now);
         } else if !ready || queue.frozen_ops().any(|op| is_lost_marker(op, &lost)) {
             queue.thaw(now);

@@ -23,10 +23,19 @@ impl Ledger {
         let key = self.whole_key(&job.key);
         let outcome = match &job.task {
             Task::Put(blob) => self.put(&job, &key, blob).await.map(Some),
-            Task::Delete | Task::Withdraw => self.store.delete(&key).await.map(|()| None),
+            Task::Delete | Task::Withdraw => self.delete(&job, &key).await.map(|()| None),
             Task::Rescue(blob) => self.rescue(blob).await.map(|()| None),
         };
         (job, outcome)
+    }
+
+    async fn delete(&self, job: &Job, key: &str) -> Result<(), StoreError> {
+        let was_never_stored = self.state.lock().queue.op(job).is_some_and(|op| !op.overwrites);
+        match self.store.delete(key).await {
+            // Removing a file whose name the store refuses must end the trouble, not inherit it.
+            Err(StoreError::Refused { status: 400 | 414, .. }) if was_never_stored => Ok(()),
+            result => result,
+        }
     }
 
     async fn put(self: &Arc<Self>, job: &Job, key: &str, blob: &Arc<Blob>) -> Result<ObjectRef, StoreError> {

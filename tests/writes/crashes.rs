@@ -15,7 +15,10 @@ const SHARDS: [&str; 3] = ["shard-0", "shard-1", "shard-2"];
 const MARKER: &str = ".metadata";
 
 fn content(path: &str) -> Vec<u8> {
-    let seed = path.trim_end_matches(".tmp").bytes().fold(0u64, |seed, byte| seed.wrapping_mul(31) + u64::from(byte));
+    let seed = path
+        .trim_end_matches(".tmp")
+        .bytes()
+        .fold(0u64, |seed, byte| seed.wrapping_mul(31) + u64::from(byte));
     data(seed, 2000 + seed as usize % 90_000)
 }
 
@@ -53,7 +56,8 @@ impl Trainer<'_> {
         self.closed.remove(&temporary);
         self.call(|| fs::rename(self.root.join(&temporary), self.root.join(&marker)))?;
         self.closed.insert(marker);
-        let list = |dir: &Path| fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
+        let list =
+            |dir: &Path| fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
         for old in list(self.root)?.into_iter().filter(|old| !old.ends_with(&dir)) {
             for file in list(&old)? {
                 self.closed.remove(file.strip_prefix(self.root).unwrap().to_str().unwrap());
@@ -68,7 +72,8 @@ impl Trainer<'_> {
 /// Replays the proxy's log. A request may take effect at any time between its arrival and its answer.
 fn check_every_moment(rig: &Rig) {
     let mut events: Vec<(Instant, bool, bool, String)> = Vec::new();
-    for request in rig.proxy.log().iter().filter(|r| r.key.contains("/checkpoint-") && !r.key.ends_with('/')) {
+    for request in rig.proxy.log().iter().filter(|r| r.key.contains("/checkpoint-") && !r.key.ends_with('/'))
+    {
         let (is_put, path) = (request.stores(), request.key["out/".len()..].to_owned());
         if request.kind == Kind::Put {
             assert_eq!(request.body_bytes(), content(&path).len(), "a partial {path} was sent");
@@ -108,10 +113,17 @@ fn crash_repeatedly(seed: u64, kills: usize) -> usize {
     for kill in 0..kills {
         let (calls, root) = (AtomicUsize::new(0), mount.path().to_owned());
         let mut trainer = Trainer { root: &root, calls: &calls, closed: BTreeSet::new() };
-        let (hurry_at, kill_at, lag) = (rng.usize(..40), rng.usize(..90), Duration::from_micros(rng.u64(..1500)));
+        let (hurry_at, kill_at, lag) =
+            (rng.usize(..40), rng.usize(..90), Duration::from_micros(rng.u64(..1500)));
         std::thread::scope(|scope| {
             let training = scope.spawn(|| {
-                while trainer.save({ step += 1; step }).is_ok() {}
+                while trainer
+                    .save({
+                        step += 1;
+                        step
+                    })
+                    .is_ok()
+                {}
             });
             let reach = |count| {
                 while calls.load(SeqCst) < count {
@@ -139,7 +151,9 @@ fn crash_repeatedly(seed: u64, kills: usize) -> usize {
         let report = if report.is_null() { uploads(&mount) } else { report };
         owing += usize::from(rig.proxy.stored_keys().len() > sent_before);
 
-        let kept = |entry: &serde_json::Value| Some((entry["path"].as_str()?.to_owned(), fs::read(entry["kept_at"].as_str()?).ok()?));
+        let kept = |entry: &serde_json::Value| {
+            Some((entry["path"].as_str()?.to_owned(), fs::read(entry["kept_at"].as_str()?).ok()?))
+        };
         let kept: BTreeMap<_, _> = report["set_aside"].as_array().unwrap().iter().filter_map(kept).collect();
         let bucket = rig.bucket.files("out");
         for path in &trainer.closed {
@@ -166,7 +180,9 @@ fn an_open_file_is_set_aside_and_its_closed_version_delivered() {
     for options in PATHS {
         let rig = rig::new!();
         let (mount, gate) = (rig.mount("out", options), hold(&rig, "-file"));
-        ["appended-file", "truncated-file", "edited-file"].iter().for_each(|name| mount.write(name, "closed"));
+        ["appended-file", "truncated-file", "edited-file"]
+            .iter()
+            .for_each(|name| mount.write(name, "closed"));
         let open = |name: &str, options: &mut OpenOptions| {
             let mut file = options.write(true).open(mount.join(name)).unwrap();
             file.write_all(b"open").map(|()| file).unwrap()
@@ -181,7 +197,8 @@ fn an_open_file_is_set_aside_and_its_closed_version_delivered() {
         rig.proxy.clear_rules();
         drop(gate);
         rig.warmfs_with(["recover"], "").fails(1, "new-file was still open");
-        let delivered = [("appended-file", "closed"), ("truncated-file", "closed"), ("edited-file", "closed")];
+        let delivered =
+            [("appended-file", "closed"), ("truncated-file", "closed"), ("edited-file", "closed")];
         assert_eq!(rig.bucket.files("out"), files(delivered));
         let kept: BTreeSet<_> = rig::files_under(rig.spool_dir()).into_values().collect();
         assert_eq!(kept, ["closedopen", "open", "opened"].map(Vec::from).into());
@@ -209,7 +226,9 @@ fn a_file_that_was_never_released_holds_back_later_markers_and_deletes() {
 #[test]
 fn no_multipart_upload_of_ours_stays_open() {
     // Killed among the parts, and killed before the upload's id has come back.
-    for (kind, hold) in [(Kind::UploadPart, Action::Hold as fn(Gate) -> Action), (Kind::CreateUpload, Action::HoldReply)] {
+    for (kind, hold) in
+        [(Kind::UploadPart, Action::Hold as fn(Gate) -> Action), (Kind::CreateUpload, Action::HoldReply)]
+    {
         let (rig, gate) = (rig::new!(), Gate::closed());
         let theirs = rig.bucket.start_upload("out/theirs");
         let mount = rig.mount("out", "rw");
@@ -246,7 +265,8 @@ fn stored_spool(rig: &Rig) -> std::path::PathBuf {
     for (name, bytes) in rig::files_under(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/spool-1")) {
         rig::write_file(dir.join(name), bytes);
     }
-    let header = fs::read_to_string(dir.join("spool.json")).unwrap().replace("fixture-bucket", &rig.bucket.name);
+    let header =
+        fs::read_to_string(dir.join("spool.json")).unwrap().replace("fixture-bucket", &rig.bucket.name);
     fs::write(dir.join("spool.json"), header).unwrap();
     dir.join("spool.json")
 }
@@ -257,8 +277,12 @@ fn a_spool_of_format_1_is_delivered() {
     rig.bucket.put_many([("out/old", "old"), ("out/before", "renamed")]);
     stored_spool(&rig);
     rig.warmfs_with(["recover"], "").ok();
-    let expected =
-        [("step/shard", "shard"), ("step/state.json", "{}"), ("last.warmfs-symlink", "step"), ("after", "renamed")];
+    let expected = [
+        ("step/shard", "shard"),
+        ("step/state.json", "{}"),
+        ("last.warmfs-symlink", "step"),
+        ("after", "renamed"),
+    ];
     assert_eq!(rig.bucket.files("out"), files(expected));
 }
 
@@ -266,7 +290,8 @@ fn a_spool_of_format_1_is_delivered() {
 fn a_spool_of_a_newer_format_is_refused_and_left_untouched() {
     let rig = rig::new!();
     let header = stored_spool(&rig);
-    fs::write(&header, fs::read_to_string(&header).unwrap().replace("\"format\": 1", "\"format\": 2")).unwrap();
+    fs::write(&header, fs::read_to_string(&header).unwrap().replace("\"format\": 1", "\"format\": 2"))
+        .unwrap();
     let before = rig::files_under(rig.spool_dir());
     rig.warmfs_with(["recover"], "").fails(1, "format 2");
     rig.mount("out", "rw").unmount();

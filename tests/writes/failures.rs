@@ -39,7 +39,10 @@ fn a_save_outlives_a_store_that_is_down_or_refuses() {
         rig.proxy.set_down(false);
         rig.warmfs_with(["recover"], "").ok();
         assert_eq!(rig.bucket.files("out"), files(saved));
-        assert_eq!((rig::files_under(rig.spool_dir()).len(), rig.bucket.list("out/.warmfs/owed")), (0, vec![]));
+        assert_eq!(
+            (rig::files_under(rig.spool_dir()).len(), rig.bucket.list("out/.warmfs/owed")),
+            (0, vec![])
+        );
     }
 }
 
@@ -47,7 +50,9 @@ fn a_save_outlives_a_store_that_is_down_or_refuses() {
 fn a_failed_upload_is_retried_and_removing_it_frees_the_markers() {
     let rig = rig::new!();
     let mount = rig.mount("out", "rw");
-    let refusal = |key: &'static str| rig.proxy.on(move |r| r.key == key && r.stores(), Reply::error(403, "AccessDenied"));
+    let refusal = |key: &'static str| {
+        rig.proxy.on(move |r| r.key == key && r.stores(), Reply::error(403, "AccessDenied"))
+    };
     let (passing, _lasting) = (refusal("out/a"), refusal("out/b"));
     ["a", "b", "c", "_SUCCESS"].iter().for_each(|name| mount.write(name, name));
     mount.sync().fails(1, "_SUCCESS");
@@ -74,7 +79,8 @@ fn a_full_spool_makes_writers_wait_for_uploads() {
         let (mount, gate) = (rig.mount("out", &format!("rw,{limit}")), hold(&rig, "shard-0"));
         mount.write("shard-0", data(0, 7 * MIB));
         std::thread::scope(|scope| {
-            let writer = scope.spawn(|| (1..4).for_each(|n| mount.write(&format!("shard-{n}"), data(n, 7 * MIB))));
+            let writer =
+                scope.spawn(|| (1..4).for_each(|n| mount.write(&format!("shard-{n}"), data(n, 7 * MIB))));
             rig::wait_until("the spool is nearly full", || mount.daemon.log().contains("80% full"));
             assert!(!writer.is_finished());
             gate.open();
@@ -104,7 +110,10 @@ fn a_full_drive_and_a_refusing_store_lose_nothing_that_was_closed() {
         disk.fill();
         rig.proxy.clear_rules();
         rig.warmfs_with(["recover"], &options).ok();
-        assert_eq!(rig.bucket.files("out"), [("first".into(), data(1, 4 * MIB)), ("late".into(), b"late".into())].into());
+        assert_eq!(
+            rig.bucket.files("out"),
+            [("first".into(), data(1, 4 * MIB)), ("late".into(), b"late".into())].into()
+        );
     }
 }
 

@@ -19,9 +19,7 @@ use rig::{Action, Gate, Mount, Rig};
 const PATHS: [&str; 2] = ["rw,fast_path=passthrough", "rw,fast_path=off"];
 
 fn uploads(mount: &Mount) -> serde_json::Value {
-    let status = mount.status();
-    let found = [&status["mounts"][0]["uploads"], &status["mounts"][0]["fs"]["uploads"]];
-    found.into_iter().find(|it| it.is_object()).expect("status has uploads").clone()
+    mount.status()["mounts"][0]["uploads"].take()
 }
 
 /// Holds every write to a key that ends in `suffix`.
@@ -33,7 +31,11 @@ fn hold(rig: &Rig, suffix: &'static str) -> Gate {
 
 /// The files that appeared in the store, in order.
 fn stored(rig: &Rig) -> Vec<String> {
-    rig.proxy.stored_keys().into_iter().filter(|key| !key.contains(".warmfs/") && !key.ends_with('/')).collect()
+    rig.proxy
+        .stored_keys()
+        .into_iter()
+        .filter(|key| !key.contains(".warmfs/") && !key.ends_with('/'))
+        .collect()
 }
 
 fn files<const N: usize>(entries: [(&str, &str); N]) -> BTreeMap<String, Vec<u8>> {
@@ -60,7 +62,8 @@ impl Mapping {
     fn new(file: &File, len: usize) -> Self {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        let start =
+            unsafe { libc::mmap(std::ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
         assert_ne!(start, libc::MAP_FAILED, "{}", io::Error::last_os_error());
         Self(start.cast(), len)
     }

@@ -83,10 +83,13 @@ impl Side {
 
     fn run(&mut self, call: &Call, seed: u64) -> io::Result<Vec<u8>> {
         let at = |path: &str| self.root.join(path);
-        let file = |handle: usize| self.handles[handle].as_ref().map(|it| &it.0).ok_or(io::ErrorKind::NotFound);
+        let file =
+            |handle: usize| self.handles[handle].as_ref().map(|it| &it.0).ok_or(io::ErrorKind::NotFound);
         match *call {
             Call::Write(ref path, len) => fs::write(at(path), rig::data(seed, len))?,
-            Call::Append(ref path, len) => File::options().append(true).open(at(path))?.write_all(&rig::data(seed, len))?,
+            Call::Append(ref path, len) => {
+                File::options().append(true).open(at(path))?.write_all(&rig::data(seed, len))?
+            }
             Call::Truncate(ref path, len) => nix::unistd::truncate(&at(path), len as i64)?,
             Call::Read(ref path) => return fs::read(at(path)),
             Call::List(ref path) => return Ok(format!("{:?}", tree(&at(path))?).into()),
@@ -100,7 +103,9 @@ impl Side {
                 options.read(true).write(write).create(write).truncate(truncate).create_new(exclusive);
                 self.handles[handle] = Some((options.open(at(path))?, write)).filter(|_| at(path).is_file());
             }
-            Call::WriteAt(handle, offset, len) => file(handle)?.write_all_at(&rig::data(seed, len), offset)?,
+            Call::WriteAt(handle, offset, len) => {
+                file(handle)?.write_all_at(&rig::data(seed, len), offset)?
+            }
             Call::WriteMapped(handle) => {
                 let len = file(handle)?.metadata()?.len().min(6000) as usize;
                 if let (Some((file, true)), 1..) = (&self.handles[handle], len) {
@@ -130,7 +135,8 @@ fn tree(root: &Path) -> io::Result<BTreeMap<String, String>> {
             found.insert(format!("{name}/"), String::new());
         } else if kind.is_symlink() {
             let target = fs::read_link(entry.path())?;
-            found.insert(format!("{name}.warmfs-symlink"), rig::sha256(target.as_os_str().as_encoded_bytes()));
+            found
+                .insert(format!("{name}.warmfs-symlink"), rig::sha256(target.as_os_str().as_encoded_bytes()));
         } else {
             let bytes = fs::read(entry.path())?;
             assert_eq!(entry.metadata()?.len(), bytes.len() as u64, "{name}");
@@ -141,8 +147,15 @@ fn tree(root: &Path) -> io::Result<BTreeMap<String, String>> {
 }
 
 fn bucket_tree(rig: &Rig) -> BTreeMap<String, String> {
-    let mut found: BTreeMap<_, _> = rig.bucket.files("out").into_iter().map(|(key, it)| (key, rig::sha256(&it))).collect();
-    for key in rig.bucket.list("out/").iter().map(|key| &key["out/".len()..]).filter(|key| !key.starts_with(".warmfs/")) {
+    let mut found: BTreeMap<_, _> =
+        rig.bucket.files("out").into_iter().map(|(key, it)| (key, rig::sha256(&it))).collect();
+    for key in rig
+        .bucket
+        .list("out/")
+        .iter()
+        .map(|key| &key["out/".len()..])
+        .filter(|key| !key.starts_with(".warmfs/"))
+    {
         found.extend(key.match_indices('/').map(|(end, _)| (key[..=end].to_owned(), String::new())));
     }
     found
@@ -176,7 +189,11 @@ fn agree(seed: u64, options: &str) {
             rig::wait_until("the releases arrive", || crate::uploads(&mount)["open_files"] == 0);
             mount.kill();
             mount = mount.remount();
-            assert_eq!(tree(mount.path()).unwrap(), expected, "seed {seed}: the resumed mount after {calls:#?}");
+            assert_eq!(
+                tree(mount.path()).unwrap(),
+                expected,
+                "seed {seed}: the resumed mount after {calls:#?}"
+            );
         }
         mount.sync().ok();
         assert_eq!(bucket_tree(&rig), expected, "seed {seed}: the bucket after {calls:#?}");

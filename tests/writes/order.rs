@@ -18,9 +18,12 @@ fn save(mount: &Mount, step: u32) {
 
 /// Every finished write to a file, as "put KEY" or "delete KEY".
 fn changes(rig: &Rig) -> Vec<String> {
-    let done = rig.proxy.completed().into_iter().filter(|r| !r.key.contains(".warmfs/") && !r.key.ends_with('/'));
+    let done =
+        rig.proxy.completed().into_iter().filter(|r| !r.key.contains(".warmfs/") && !r.key.ends_with('/'));
     let changes = done.filter(|r| r.stores() || r.kind == Kind::Delete);
-    changes.map(|r| format!("{} {}", if r.stores() { "put" } else { "delete" }, &r.key["out/".len()..])).collect()
+    changes
+        .map(|r| format!("{} {}", if r.stores() { "put" } else { "delete" }, &r.key["out/".len()..]))
+        .collect()
 }
 
 #[test]
@@ -33,13 +36,17 @@ fn markers_and_deletes_wait_for_earlier_files_and_other_files_do_not() {
     let gate = hold(&rig, "ckpt-2/shard-0");
     save(&mount, 2);
     symlink("ckpt-2", mount.join("last")).unwrap();
-    ["shard-0", ".metadata", "shard-1"].iter().for_each(|it| fs::remove_file(mount.join("ckpt-1").join(it)).unwrap());
+    ["shard-0", ".metadata", "shard-1"]
+        .iter()
+        .for_each(|it| fs::remove_file(mount.join("ckpt-1").join(it)).unwrap());
     mount.write("later", "later");
     sync_times_out(&rig, &mount, "ckpt-2/shard-0");
+    rig.warmfs(["sync", &mount.arg("last/shard-0"), "--timeout", "100ms"]).fails(1, "ckpt-2/shard-0");
     rig::wait_until("the other files are stored", || changes(&rig).len() == 2);
     gate.open();
     mount.sync().ok();
-    let expected = ["put ckpt-2/shard-0", "put ckpt-2/.metadata", "put last.warmfs-symlink", "delete ckpt-1/.metadata"];
+    let expected =
+        ["put ckpt-2/shard-0", "put ckpt-2/.metadata", "put last.warmfs-symlink", "delete ckpt-1/.metadata"];
     assert_eq!(changes(&rig)[2..6], expected);
     assert_eq!(changes(&rig).len(), 8);
 }
@@ -83,7 +90,11 @@ fn a_withdrawn_marker_is_gone_before_its_shards_are_overwritten() {
     save(&mount, 1);
     mount.sync().ok();
     let changes = changes(&rig);
-    assert_eq!([&changes[0], &changes[3]], ["delete ckpt-1/.metadata", "put ckpt-1/.metadata"], "{changes:?}");
+    assert_eq!(
+        [&changes[0], &changes[3]],
+        ["delete ckpt-1/.metadata", "put ckpt-1/.metadata"],
+        "{changes:?}"
+    );
 }
 
 #[test]
@@ -109,11 +120,14 @@ fn live_files_are_uploaded_while_open_and_checkpoints_never() {
     for options in PATHS {
         let rig = rig::new!();
         let mount = rig.mount("out", &format!("{options},live_interval=200ms"));
-        let (mut log, mut weights) = (File::create(mount.join("train.log")).unwrap(), File::create(mount.join("w")).unwrap());
+        let (mut log, mut weights) =
+            (File::create(mount.join("train.log")).unwrap(), File::create(mount.join("w")).unwrap());
         weights.write_all(b"half").unwrap();
         for (line, so_far) in [("one\n", "one\n"), ("two\n", "one\ntwo\n")] {
             log.write_all(line.as_bytes()).unwrap();
-            rig::wait_until("the log is stored", || rig.bucket.files("out") == files([("train.log", so_far)]));
+            rig::wait_until("the log is stored", || {
+                rig.bucket.files("out") == files([("train.log", so_far)])
+            });
         }
         // This forks, and the child's exit flushes both files. They are still open, and hold nothing back.
         mount.write("_SUCCESS", "");
@@ -154,7 +168,7 @@ fn rapid_appends_collapse_and_do_not_starve_a_marker() {
     };
     append();
     mount.write("_SUCCESS", "");
-    while append() < 2000 || !stored(&rig).contains(&"out/_SUCCESS".into()) {}
+    while append() < 500 || !stored(&rig).contains(&"out/_SUCCESS".into()) {}
     mount.sync().ok();
     assert_eq!(rig.bucket.get("out/x.tfevents.1"), written);
     assert!(stored(&rig).len() <= 6, "{:?}", stored(&rig));

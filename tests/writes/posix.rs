@@ -89,7 +89,10 @@ fn renaming_what_is_stored_copies_it_in_the_store() {
     rig::wait_until("the spool is empty", || uploads(&mount)["spool_bytes"] == 0);
     rig.proxy.reset();
     fs::rename(mount.join("old"), mount.join("new")).unwrap();
-    assert_eq!((mount.list(""), mount.list("new")), (vec!["new".into()], vec!["deep".into(), "large".into()]));
+    assert_eq!(
+        (mount.list(""), mount.list("new")),
+        (vec!["new".into()], vec!["deep".into(), "large".into()])
+    );
     assert_eq!(fs::metadata(mount.join("new/deep/small")).unwrap().ino(), inode);
     mount.sync().ok();
     assert!(rig.proxy.count(Kind::Copy) == 1 && rig.proxy.count(Kind::CopyPart) > 0);
@@ -147,7 +150,9 @@ fn stored_files_can_swap_names() {
 fn stored_objects_can_be_appended_to_edited_and_truncated() {
     for options in PATHS {
         let rig = rig::new!();
-        rig.bucket.put_many(["append", "edit", "cut", "replace", "touch"].map(|name| (format!("out/{name}"), "0123")));
+        rig.bucket.put_many(
+            ["append", "edit", "cut", "replace", "touch"].map(|name| (format!("out/{name}"), "0123")),
+        );
         let mount = rig.mount("out", options);
         mount.write("replace", "new");
         drop(open_rw(&mount, "touch"));
@@ -156,7 +161,8 @@ fn stored_objects_can_be_appended_to_edited_and_truncated() {
         open_rw(&mount, "edit").write_all_at(b"x", 1).unwrap();
         nix::unistd::truncate(&mount.join("cut"), 2).unwrap();
         mount.sync().ok();
-        let expected = [("append", "012345"), ("edit", "0x23"), ("cut", "01"), ("replace", "new"), ("touch", "0123")];
+        let expected =
+            [("append", "012345"), ("edit", "0x23"), ("cut", "01"), ("replace", "new"), ("touch", "0123")];
         assert_eq!(rig.bucket.files("out"), files(expected));
         assert!(!stored(&rig).contains(&"out/touch".into()));
     }
@@ -264,7 +270,10 @@ fn directory_mtimes_follow_write_order_across_remounts() {
     mount.unmount();
     let mount = rig.node().mount("out", "rw");
     mount.write("later/weights", "later");
-    let times = names.iter().chain(&["later"]).map(|name| fs::metadata(mount.join(name)).unwrap().modified().unwrap());
+    let times = names
+        .iter()
+        .chain(&["later"])
+        .map(|name| fs::metadata(mount.join(name)).unwrap().modified().unwrap());
     assert!(times.is_sorted_by(|earlier, later| earlier < later));
 }
 
@@ -281,9 +290,15 @@ fn refusals_have_the_errno_that_programs_expect() {
     assert_eq!(errno(fs::create_dir(at(".warmfs"))), Some(libc::EINVAL));
     assert_eq!(errno(File::create(at("a.warmfs-symlink"))), Some(libc::EINVAL));
     assert_eq!(errno(File::create(at(&"n".repeat(256)))), Some(libc::ENAMETOOLONG));
-    assert_eq!(errno(fs::create_dir_all(at(&format!("{}/", "d".repeat(250)).repeat(5)))), Some(libc::ENAMETOOLONG));
+    assert_eq!(
+        errno(fs::create_dir_all(at(&format!("{}/", "d".repeat(250)).repeat(5)))),
+        Some(libc::ENAMETOOLONG)
+    );
     assert_eq!(errno(File::create(mount.join(OsStr::from_bytes(b"\xff")))), Some(libc::EILSEQ));
     assert_eq!(errno(open_rw(&mount, "huge").set_len(6 << 40)), Some(libc::EFBIG));
+    // MinIO refuses some of those directories; removing them must clear that.
+    mount.sync();
+    fs::remove_dir_all(at(&"d".repeat(250))).unwrap();
     let read_only = mount.remount_with("ro");
     assert_eq!(errno(OpenOptions::new().write(true).open(read_only.join("dir/file"))), Some(libc::EROFS));
 }
@@ -299,14 +314,18 @@ fn locks_exclude_each_other() {
         let range = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start, l_len: 10, l_pid: 0 };
         nix::fcntl::fcntl(file, nix::fcntl::F_OFD_SETLK(&range))
     };
-    assert_eq!([lock(&first, 0), lock(&second, 5), lock(&second, 10)], [Ok(0), Err(nix::Error::EAGAIN), Ok(0)]);
+    assert_eq!(
+        [lock(&first, 0), lock(&second, 5), lock(&second, 10)],
+        [Ok(0), Err(nix::Error::EAGAIN), Ok(0)]
+    );
 }
 
 #[test]
 fn statfs_shows_the_room_in_the_spool() {
     let rig = rig::new!();
     let (mount, _gate) = (rig.mount("out", "rw,spool_size=64M"), hold(&rig, "file"));
-    let free = || nix::sys::statvfs::statvfs(mount.path()).map(|it| it.blocks_available() * it.fragment_size());
+    let free =
+        || nix::sys::statvfs::statvfs(mount.path()).map(|it| it.blocks_available() * it.fragment_size());
     assert_eq!(free(), Ok(64 * MIB as u64));
     mount.write("file", data(7, 4 * MIB));
     assert_eq!(free(), Ok(60 * MIB as u64));

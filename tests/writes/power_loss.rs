@@ -105,7 +105,8 @@ fn what_was_fsynced_is_delivered_and_what_was_lost_is_never_uploaded() {
 
 /// Waits until the daemon has synced a closed file, which it follows with a checksum in the journal.
 fn wait_for_checksum(spool: &std::path::Path) {
-    let has_checksum = |journal: &[u8]| journal.windows(7).any(|it| it.starts_with(b"\"crc\":") && it[6] != b'n');
+    let has_checksum =
+        |journal: &[u8]| journal.windows(7).any(|it| it.starts_with(b"\"crc\":") && it[6] != b'n');
     let journal = || fs::read(fs::read_dir(spool).ok()?.next()?.ok()?.path().join("journal")).ok();
     rig::wait_until("the daemon syncs the file", || journal().is_some_and(|journal| has_checksum(&journal)));
 }
@@ -132,7 +133,8 @@ fn a_spool_file_that_rots_is_never_uploaded() {
     mount.write("_SUCCESS", "");
     mount.sync().fails(1, "weights");
     mount.kill();
-    let (name, _) = rig::files_under(rig.spool_dir()).into_iter().find(|(_, bytes)| *bytes == weights).unwrap();
+    let (name, _) =
+        rig::files_under(rig.spool_dir()).into_iter().find(|(_, bytes)| *bytes == weights).unwrap();
     let mut file = File::options().write(true).open(rig.spool_dir().join(name)).unwrap();
     let mtime = file.metadata().unwrap().modified().unwrap();
     file.write_all(b"rot").and_then(|()| file.set_modified(mtime)).unwrap();

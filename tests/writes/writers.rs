@@ -32,7 +32,8 @@ fn a_marker_and_a_delete_wait_for_another_nodes_shard() {
     assert_eq!(fast.bucket.files("out"), files([("old", "old"), ("step-1/shard-0", "shard")]));
     gate.open();
     rank0.sync().ok();
-    let whole = files([("step-1/.metadata", "both"), ("step-1/shard-0", "shard"), ("step-1/shard-1", "shard")]);
+    let whole =
+        files([("step-1/.metadata", "both"), ("step-1/shard-0", "shard"), ("step-1/shard-1", "shard")]);
     assert_eq!(fast.bucket.files("out"), whole);
     assert_eq!(rig::files_under(rank1.path()), whole);
 }
@@ -92,7 +93,10 @@ fn a_lost_node_holds_back_only_its_own_checkpoint() {
     ["step-3/shard-0", "step-3/.metadata"].iter().for_each(|name| rank0.write(name, "3"));
     rank0.write("latest", "step-3");
     rig::wait_until("the next checkpoint commits", || !fast.bucket.exists("out/step-1/.metadata"));
-    assert_eq!((fast.bucket.get("out/latest"), fast.bucket.exists("out/step-2/.metadata")), (b"step-3".into(), false));
+    assert_eq!(
+        (fast.bucket.get("out/latest"), fast.bucket.exists("out/step-2/.metadata")),
+        (b"step-3".into(), false)
+    );
 
     // The node comes back.
     slow.proxy.clear_rules();
@@ -125,7 +129,10 @@ fn a_half_uploaded_checkpoint_shows_as_incomplete_until_it_is_saved_again() {
     let (fresh, shown) = (lost.node(), [".incomplete-checkpoint-2", "checkpoint-1", "other"]);
     assert_eq!(fresh.mount("out", "ro").list(""), shown);
     let mount = fresh.mount("out", "rw");
-    assert_eq!((mount.list(""), mount.read(".incomplete-checkpoint-2/weights")), (shown.map(String::from).into(), b"2".into()));
+    assert_eq!(
+        (mount.list(""), mount.read(".incomplete-checkpoint-2/weights")),
+        (shown.map(String::from).into(), b"2".into())
+    );
     assert!(fresh.bucket.exists("out/checkpoint-2/weights"));
 
     mount.write("checkpoint-2/weights", "again");

@@ -39,8 +39,13 @@ impl World {
     }
 
     fn plan(&mut self) {
-        let facts =
-            Facts { now: self.now, prefix: "", oldest_hold: None, may_upload: &|_| true, is_parked: &|_| false };
+        let facts = Facts {
+            now: self.now,
+            prefix: "",
+            oldest_hold: None,
+            may_upload: &|_| true,
+            is_parked: &|_| false,
+        };
         let plan = self.queue.plan(&facts);
         self.running.extend(plan.jobs);
         plan.clearance.into_iter().for_each(|(batch, phase)| self.queue.clear(batch, phase));
@@ -65,7 +70,11 @@ impl World {
         dirs.retain(|_, names| names.contains(&"marker"));
         assert!(dirs.values().all(|names| names.len() == 3), "a marker is ahead of its shards: {dirs:?}");
         let newest = dirs.keys().max().copied();
-        assert!(newest >= self.newest_whole, "the store fell back from {:?} to {newest:?}", self.newest_whole);
+        assert!(
+            newest >= self.newest_whole,
+            "the store fell back from {:?} to {newest:?}",
+            self.newest_whole
+        );
         self.newest_whole = newest;
     }
 }
@@ -91,7 +100,7 @@ proptest! {
             world.plan();
             world.finish(0, true);
         }
-        prop_assert!(world.queue.is_empty());
+        prop_assert_eq!(world.queue.ops().count() + world.running.len(), 0);
         prop_assert_eq!(world.store, world.local);
     }
 }
