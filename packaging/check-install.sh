@@ -26,7 +26,7 @@ export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:$PATH
 tree=$work/tree
 mkdir "$tree"
 finish() {
-    findmnt -rn -t fuse.warmfs -o TARGET | xargs -r umount -il
+    findmnt -rn -t fuse.warmfs -o TARGET | xargs -r umount -il || true
     jobs -p | xargs -r kill
     wait
 }
@@ -75,8 +75,8 @@ complaints=$(systemd-analyze verify warmfs@check.service 2>&1) || die "$complain
 reads_after -t warmfs s3://bucket/data "$tree" -o "ro,$options"
 reads_after -t fuse.warmfs s3://bucket/data "$tree" -o "ro,$options"
 
-say "mount -a, and an umount that waits for an upload of two seconds"
-echo "s3://bucket/run $tree warmfs defaults,_netdev,nofail,upload_limit=2M,$options 0 0" >"$work/fstab"
+say "mount -a, and an umount that waits for an upload of four seconds"
+echo "s3://bucket/run $tree warmfs defaults,_netdev,nofail,upload_limit=1M,$options 0 0" >"$work/fstab"
 bare mount -a --fstab "$work/fstab"
 bare mount -a --fstab "$work/fstab"
 [[ $(findmnt -n -t fuse.warmfs | wc -l) == 1 ]] || die "the second mount -a mounted again"
