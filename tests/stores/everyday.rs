@@ -83,13 +83,8 @@ fn a_replaced_object_is_stale() {
     let mount = rig.mount("data", "prefetch=off");
     let file = fs::File::open(mount.join("file")).unwrap();
     rig.bucket.put("data/file", "new bytes");
-    assert_eq!(file.read_at(&mut [0; 9], 0).unwrap_err().raw_os_error().map(is_stale_or_io), Some(true));
+    assert_eq!(file.read_at(&mut [0; 9], 0).unwrap_err().raw_os_error(), Some(libc::ESTALE));
     assert_logged(&mount, "replaced");
-}
-
-/// The page cache reports every failed read as `EIO`.
-fn is_stale_or_io(errno: i32) -> bool {
-    matches!(errno, libc::ESTALE | libc::EIO)
 }
 
 #[test]

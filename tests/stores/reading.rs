@@ -57,22 +57,20 @@ fn throttling_is_an_io_error_and_never_a_missing_file() {
 }
 
 #[test]
-fn an_object_replaced_during_a_cut_is_not_mixed() {
+fn an_object_replaced_during_a_cut_is_not_mixed_even_if_the_store_ignores_if_match() {
     let rig = rig_with(&rig::data(1, 100 * KIB));
     rig.bucket.allow_anonymous(&["s3:*"]);
     let mount = rig.mount("data", "prefetch=off");
-    let gate = Gate::closed();
-    rig.proxy.first(1, is_get, Action::CutBody(1000));
-    rig.proxy.first(1, is_get, Action::Hold(gate.clone()));
+    let (cut, failing) =
+        (rig.proxy.first(1, is_get, Action::CutBody(1000)), rig.proxy.on(is_get, Action::Reset));
     let ignored = rig.proxy.on(is_get, Action::Ignore("if-match"));
-    let file = std::fs::File::open(mount.join("file")).unwrap();
-    let reader = std::thread::spawn(move || std::io::read_to_string(file).unwrap_err().raw_os_error());
-    gate.wait_for(1);
+    let mut file = std::fs::File::open(mount.join("file")).unwrap();
+    let reader = std::thread::spawn(move || std::io::copy(&mut file, &mut std::io::sink()));
+    failing.wait_for(1);
     rig.bucket.put("data/file", rig::data(2, 100 * KIB));
-    gate.open();
-    assert!(matches!(reader.join().unwrap(), Some(libc::ESTALE | libc::EIO)));
-    assert_logged(&mount, "replaced");
-    ignored.remove();
+    failing.remove();
+    assert_eq!(reader.join().unwrap().unwrap_err().raw_os_error(), Some(libc::ESTALE));
+    assert!(cut.fired() == 1 && ignored.fired() >= 1);
 }
 
 #[test]
