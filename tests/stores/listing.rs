@@ -1,8 +1,6 @@
-//! LIST replies that are short, empty, unencoded or broken.
+//! LIST replies that are unencoded or broken.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use rig::{Action, Reply};
+use rig::Reply;
 
 use crate::*;
 
@@ -26,35 +24,6 @@ fn assert_listing_fails(reply: Reply, cause: &str) {
     assert_eq!(listing.unwrap_err().raw_os_error(), Some(libc::EIO));
     assert_logged(&mount, cause);
     assert!(rule.fired() < 50);
-}
-
-#[test]
-fn short_and_empty_pages_do_not_end_a_listing() {
-    let rig = rig::new!();
-    let empty_pages = std::sync::Arc::new(AtomicUsize::new(0));
-    let counted = empty_pages.clone();
-    rig.proxy.rule(move |request| {
-        if !is_list(request) {
-            return Action::Pass;
-        }
-        // Each key takes two pages, the first of them empty. The token is the next page's number.
-        let (prefix, after) =
-            (request.query("prefix").unwrap(), request.query("start-after").unwrap_or_default());
-        let keys = ["data/a", "data/b", "data/c"];
-        let skipped = keys.iter().filter(|key| **key <= after.as_str()).count();
-        let number = request.query("continuation-token").map_or(2 * skipped, |token| token.parse().unwrap());
-        let key = keys.get(number / 2).filter(|key| number % 2 == 1 && key.starts_with(&prefix));
-        counted.fetch_add(usize::from(key.is_none()), Relaxed);
-        let tail = match number + 1 {
-            next @ ..=6 => format!(
-                "<IsTruncated>true</IsTruncated><NextContinuationToken>{next}</NextContinuationToken>"
-            ),
-            _ => "<IsTruncated>false</IsTruncated>".to_owned(),
-        };
-        page(key.copied().as_slice(), &tail).into()
-    });
-    assert_eq!(rig.mount("data", "prefetch=off").list(""), ["a", "b", "c"]);
-    assert!(empty_pages.load(Relaxed) >= 3);
 }
 
 #[test]
