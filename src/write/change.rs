@@ -182,6 +182,7 @@ impl Change<'_> {
     }
 
     fn push(&mut self, op: Op) {
+        self.records.extend(self.state.successors.remove(&op.key).map(|done| Record::OpEnded(done.seq)));
         self.records.extend(self.state.queue.push(op, self.now).into_iter().flat_map(Record::op));
     }
 }

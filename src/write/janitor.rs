@@ -142,7 +142,7 @@ impl Ledger {
             records.extend(state.drafts.iter().map(|(&file, draft)| Record::Draft(file, draft.clone())));
             records
                 .extend(state.multiparts.iter().map(|(&id, upload)| Record::Multipart(id, upload.clone())));
-            records.extend(state.queue.ops().flat_map(Record::op));
+            records.extend(state.queue.ops().chain(state.successors.values()).flat_map(Record::op));
             write(records)
         })
     }

@@ -50,11 +50,14 @@ pub use spool_file::SpoolFile;
 
 use crate::cache::{Cache, Group, Item};
 use crate::config::{Access, Location, Options};
+use crate::index::Kind;
 use crate::store::{ObjectRef, Store};
 use journal::Journal;
-use op::{Failure, Key};
+use op::{Failure, Key, Op};
 use record::{Draft, Multipart, Record};
 use spool::Spool;
+
+const KINDS: [Kind; 3] = [Kind::File, Kind::Symlink, Kind::Dir];
 
 pub struct Ledger {
     options: Options,
@@ -87,6 +90,9 @@ pub struct Ledger {
 struct State {
     last_seq: Seq,
     queue: queue::Queue,
+    /// Finished puts of a name that changed its kind, while the old kind's delete is owed. They stay in the
+    /// journal: from the delete alone, the next mount would conclude that the name is gone.
+    successors: BTreeMap<Key, Op>,
     /// By spool file.
     drafts: BTreeMap<u64, Draft>,
     multiparts: BTreeMap<u64, Multipart>,
@@ -117,6 +123,11 @@ impl State {
         self.last_seq
     }
 
+    /// Whether a change is owed to this name as a file, a symlink or a directory.
+    fn owes(&self, path: &str) -> bool {
+        KINDS.iter().any(|&kind| self.queue.get(&key_of(path, kind)).is_some())
+    }
+
     /// The files that were closed but are not released yet.
     fn holds(&self) -> impl Iterator<Item = (Seq, &str)> {
         self.drafts.values().filter_map(|draft| Some((draft.flushed?, draft.path.as_str())))
@@ -140,7 +151,6 @@ impl Ledger {
 
     /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.
     pub fn was_settled(&self, path: &str, time: Instant) -> bool {
-        use crate::index::Kind;
         let state = self.state.lock();
         let below = key_of(path, Kind::Dir);
         let is_busy = |key: Key| {

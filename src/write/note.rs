@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::op::{Class, Phase, Seq, path_of, split};
+use super::op::{Class, Phase, Seq, key_of, path_of, split};
 use super::record::Record;
 use super::{Ledger, State};
 use crate::config::Writers;
+use crate::index::Kind;
 use crate::store::{HIDDEN_DIR, StoreError};
 
 pub(super) const FORMAT: u64 = 1;
@@ -132,9 +133,9 @@ impl Ledger {
             return Ok(());
         }
         let is_owed = |state: &State| {
-            [crate::index::Kind::File, crate::index::Kind::Symlink]
-                .iter()
-                .any(|&kind| state.queue.get(&super::key_of(path, kind)).is_some_and(|op| op.blob.is_some()))
+            let is_put = |kind| state.queue.get(&key_of(path, kind)).is_some_and(|op| op.blob.is_some());
+            is_put(Kind::File)
+                || is_put(Kind::Symlink)
                 || state.drafts.values().any(|draft| draft.path == path)
         };
         self.until_noted(|state| state.note.lists_file(path) || !is_owed(state)).await

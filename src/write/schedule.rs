@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
 use super::janitor::Chore;
-use super::op::{Failure, Op, Phase, is_within};
+use super::op::{Failure, Op, Phase, is_within, key_of};
 use super::queue::{Facts, Job, Plan, Task};
 use super::record::Record;
 use super::transfer::Outcome;
-use super::{Ledger, State, figures};
+use super::{KINDS, Ledger, State, figures};
 use crate::config::Writers;
 use crate::store::StoreError;
 
@@ -116,11 +116,20 @@ impl Ledger {
             }
         };
         let done = state.queue.finish(job, result, now);
-        if let Some(op) = &done {
-            records.push(Record::OpEnded(op.seq));
+        if let Some(op) = done {
             state.delivered += 1;
             if op.phase() == Phase::Markers {
                 self.want_fresh_note(state);
+            }
+            let path = op.path().to_owned();
+            if op.blob.is_some() && state.queue.get(&op.key).is_none() && state.owes(&path) {
+                state.successors.insert(op.key.clone(), op);
+            } else {
+                records.push(Record::OpEnded(op.seq));
+            }
+            if !state.owes(&path) {
+                let ended = KINDS.iter().filter_map(|&kind| state.successors.remove(&key_of(&path, kind)));
+                records.extend(ended.map(|op| Record::OpEnded(op.seq)));
             }
         }
         self.commit(state, records);
