@@ -9,4 +9,5 @@ source "$(dirname "$0")/lib.sh"
 
 need_toolchain
 need_servers
+need_debian mkfs.ext4=e2fsprogs
 cargo_as_root test --no-fail-fast "$@"

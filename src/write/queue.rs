@@ -41,7 +41,8 @@ pub struct Job {
 pub enum Task {
     Put(Arc<Blob>),
     Delete,
-    /// Delete a marker ahead of its turn, because the files that it vouches for are about to be overwritten.
+    /// Delete ahead of its turn: a marker whose files are about to be overwritten, or a file whose name a
+    /// directory has taken.
     Withdraw,
     /// Download what the key holds now, because a renamed or open file would lose it.
     Rescue(Arc<Blob>),
@@ -322,7 +323,7 @@ impl Queue {
                 }
                 return done;
             }
-            (Ok(()), Task::Withdraw) => self.op_mut(job).into_iter().for_each(|op| op.withdrawn = false),
+            (Ok(()), Task::Withdraw) => self.op_mut(job).into_iter().for_each(|op| op.stored = false),
             (Ok(()), Task::Rescue(_)) | (Err(None), _) => {}
             (Err(Some(cause)), _) => {
                 let op = self.op_mut(job)?;

@@ -40,21 +40,29 @@ impl<'a> Pass<'a> {
                 crowded = true;
                 continue;
             }
-            let (mut op, mut task) = (op, op.blob.as_deref().cloned().map_or(Task::Delete, Task::Put));
+
+            let batch = if frozen { &queue.frozen } else { &queue.open };
+            // Some stores hide or refuse `a/b` while there is an object `a`.
+            let mut above =
+                op.key.match_indices('/').map(|(end, _)| &op.key[..end]).filter(|_| op.blob.is_some());
+            if !frozen && above.clone().any(|key| queue.frozen.get(key).is_some()) {
+                continue;
+            }
+            let mut obstacle =
+                above.find_map(|key| batch.get(key).filter(|file| file.blob.is_none() && file.stored));
             if op.overwrites && op.phase() == Phase::Data && op.class == Class::Data {
                 let in_frozen = frozen_markers.get_or_insert_with(|| markers_by_dir(&queue.frozen));
                 if !frozen && in_frozen.contains_key(op.dir()) {
                     continue;
                 }
-                let batch = if frozen { &queue.frozen } else { &queue.open };
-                let own = own_markers.get_or_insert_with(|| markers_by_dir(batch));
-                if let Some(marker) = own.get(op.dir()).filter(|marker| marker.withdrawn && marker.stored) {
-                    (op, task) = (marker, Task::Withdraw);
-                    if !self.has_paused(op, None) {
-                        continue;
-                    }
-                }
+                let marker = own_markers.get_or_insert_with(|| markers_by_dir(batch)).get(op.dir()).copied();
+                obstacle = obstacle.or(marker.filter(|marker| marker.withdrawn && marker.stored));
             }
+            let (op, task) = match obstacle {
+                Some(obstacle) if !self.has_paused(obstacle, None) => continue,
+                Some(obstacle) => (obstacle, Task::Withdraw),
+                None => (op, op.blob.as_deref().cloned().map_or(Task::Delete, Task::Put)),
+            };
             let is_key = |whole: &str| whole.strip_prefix(self.facts.prefix) == Some(&op.key);
             let is_content = |other: &Arc<_>| matches!(&task, Task::Put(blob) if Arc::ptr_eq(blob, other));
             match op
