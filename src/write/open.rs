@@ -11,7 +11,8 @@ use super::journal::{self, Journal};
 use super::note::{NoteState, notes_dir};
 use super::op::{Seq, path_of};
 use super::peers::{Peers, load_note};
-use super::report::Unsynced;
+use super::recover::deliver;
+use super::report::{Recovered, Unsynced};
 use super::spool::{Found, Header, Spool, SpoolError, at};
 use super::spool_file::{SpoolFile, lease};
 use super::{Ledger, State, replay};
@@ -67,20 +68,21 @@ impl Ledger {
             upload_checksum: options.upload_checksum,
             writers: options.writers,
         };
-        let mut inherited = None;
+        let mut abandoned = Vec::new();
         for found in Spool::find(&options.spool_dir, |found| found.is_same_tree(&header))? {
             match found {
-                Found::Abandoned(spool, _) if inherited.is_none() => inherited = Some(spool),
-                Found::Abandoned(spool, _) => {
-                    tracing::warn!(
-                        "{} is another dead mount's spool; run `warmfs recover`",
-                        spool.dir().display()
-                    );
-                }
+                Found::Abandoned(spool, header) => abandoned.push((spool, header)),
                 Found::Unusable(error) => tracing::warn!("{error}"),
                 Found::InUse => {}
             }
         }
+        let inherited = abandoned.pop().map(|(spool, _)| spool);
+        // Left for a later `recover`, what these owe could overwrite what this mount writes.
+        let mut earlier = Recovered::default();
+        for (spool, header) in abandoned.into_iter().filter(|_| !header.overlay) {
+            deliver(spool, &header, options, &mut earlier).await?;
+        }
+        earlier.problems().for_each(|problem| tracing::warn!("{problem}"));
         let is_new = inherited.is_none();
         let spool = inherited.map_or_else(|| Spool::create(&options.spool_dir), Ok)?;
         spool.write_header(&header)?;

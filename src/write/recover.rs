@@ -38,7 +38,7 @@ pub async fn recover(options: &Options) -> Result<Recovered, SpoolError> {
     Ok(recovered)
 }
 
-async fn deliver(
+pub(super) async fn deliver(
     spool: Arc<Spool>,
     header: &Header,
     given: &Options,

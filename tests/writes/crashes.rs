@@ -259,6 +259,18 @@ fn a_running_mounts_spool_is_left_alone() {
     assert_eq!(crate::stored(&rig), ["out/second", "out/first"]);
 }
 
+#[test]
+fn one_mount_delivers_for_two_that_died() {
+    let rig = rig::new!();
+    let (mounts, gate) = ([rig.mount("out", "rw"), rig.mount("out", "rw")], hold(&rig, "-file"));
+    mounts.iter().zip(["a-file", "b-file"]).for_each(|(mount, name)| mount.write(name, "closed"));
+    gate.wait_for(2);
+    mounts.iter().for_each(rig::Mount::kill);
+    rig.proxy.clear_rules();
+    rig.mount("out", "rw").unmount();
+    assert_eq!(rig.bucket.files("out"), files([("a-file", "closed"), ("b-file", "closed")]));
+}
+
 /// Lays `tests/fixtures/spool-1` out as this rig's spool, and returns the path of its header.
 fn stored_spool(rig: &Rig) -> std::path::PathBuf {
     let dir = rig.spool_dir().join("0001");
