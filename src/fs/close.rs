@@ -12,7 +12,7 @@ use super::node::{Flushed, Node, NodeState};
 use super::{Fs, FsError, HandleId, Result};
 use crate::config::Fsync;
 use crate::index::{Kind, NodeId};
-use crate::write::{Blob, split};
+use crate::write::Blob;
 
 const TICK: Duration = Duration::from_millis(100);
 /// A large live file is uploaded less often, so that its uploads average no more than this.
@@ -220,9 +220,7 @@ impl Fs {
         let (open, closed): (Vec<_>, Vec<_>) = overdue.into_iter().partition(is_open);
         self.unflush(&mut node.state.lock(), |flushed| open.contains(flushed));
         let interval = self.options.live_interval.max(Duration::from_secs(len / LIVE_BYTES_PER_SECOND));
-        if self.options.live_files.matches(split(&path).1)
-            && (!closed.is_empty() || snapshot_at.elapsed() >= interval)
-        {
+        if self.ledger()?.is_live(&path) && (!closed.is_empty() || snapshot_at.elapsed() >= interval) {
             // A log that a child has inherited may never be released, so what it has so far ends its hold.
             self.snapshot_draft(node, !closed.is_empty()).await?;
         }

@@ -10,7 +10,7 @@ use crate::cache::SMALL_MAX;
 use crate::config::{FastPath, Fsync};
 use crate::index::NodeId;
 use crate::read::Target;
-use crate::write::{Source, split};
+use crate::write::Source;
 
 /// A passthrough reader keeps the version that it opened, so on a writable mount it is used only where it pays.
 const LEAST_BYTES_TO_PASS_WHEN_WRITABLE: u64 = 16 << 20;
@@ -183,15 +183,9 @@ impl Fs {
 
     /// Writes that we don't see can't wait for room, be uploaded while open, or be known to have ended.
     fn may_write_directly(&self, state: &NodeState, mode: OpenMode) -> bool {
-        let is_live = state.path.as_ref().is_some_and(|path| self.options.live_files.matches(split(path).1));
-        let fits = |ledger: &Arc<crate::write::Ledger>| {
-            (!mode.read || ledger.has_leases()) && ledger.has_ample_room()
-        };
-        mode.write
-            && !mode.sync
-            && !is_live
-            && self.options.fsync == Fsync::Local
-            && self.ledger.as_ref().is_some_and(fits)
+        let (Some(ledger), Some(path)) = (&self.ledger, &state.path) else { return false };
+        let is_watched = mode.sync || ledger.is_live(path) || self.options.fsync == Fsync::Remote;
+        mode.write && !is_watched && (!mode.read || ledger.has_leases()) && ledger.has_ample_room()
     }
 
     pub(super) fn handle(&self, id: HandleId) -> Result<Arc<Handle>> {

@@ -134,7 +134,8 @@ impl Fs {
             moves.iter().map(|(node, new_path)| (node, new_path, node.state.lock())).collect();
         // Markers that vouch for each other must arrive in the order in which they were written.
         states.sort_by_key(|(.., state)| state.mtime);
-        self.ledger()?.change(|change| {
+        let ledger = self.ledger()?;
+        ledger.change(|change| {
             let mut inherited = replaced.as_mut().and_then(|state| state.orphan(change));
             let mut deletes = Vec::new();
             for (node, new_path, state) in &mut states {
@@ -143,7 +144,7 @@ impl Fs {
                 let old = std::mem::replace(&mut state.published, inherited.take_if(|_| *new_path == to));
                 state.draft.iter().for_each(|draft| change.draft(&draft.file, new_path));
                 // Of a live file that is still open there may only be a snapshot; it stays one.
-                let is_snapshot = state.draft.is_some() && self.options.live_files.matches(split(new_path).1);
+                let is_snapshot = state.draft.is_some() && ledger.is_live(new_path);
                 state.publish(change, node.kind, first, is_snapshot);
                 (state.has_marker, state.ctime) = (true, SystemTime::now());
                 deletes.extend(old.map(|old| (old_path, old)));

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::blob::Blob;
 use super::janitor::Chore;
 use super::op::{Class, Op, Phase, Seq, key_of, split};
+use super::queue::SHORT_SAVE;
 use super::record::{Draft, Record};
 use super::spool_file::SpoolFile;
 use super::{Ledger, State};
@@ -14,8 +15,6 @@ use crate::store::HIDDEN_DIR;
 
 /// The pause between uploads of a file that keeps changing and is not a live file.
 pub(super) const REWRITE_PAUSE: Duration = Duration::from_secs(2);
-/// A closed file is synced after this. By then small ones are in the store, and most saves are over.
-const SYNC_DELAY: Duration = Duration::from_secs(2);
 
 /// New content for a name.
 pub struct Publication<'a> {
@@ -126,10 +125,11 @@ impl Change<'_> {
             op.quiet_until = last + if is_live { self.ledger.options.live_interval } else { REWRITE_PAUSE };
         }
         if spooled == Some(false) {
-            self.state.unsynced.push_back((self.now + SYNC_DELAY, Arc::downgrade(new.blob)));
+            // By then small files are in the store, and most saves are over.
+            self.state.unsynced.push_back((self.now + SHORT_SAVE, Arc::downgrade(new.blob)));
         }
         if class == Class::Data {
-            self.state.last_dir = Some(op.dir().into());
+            (self.state.last_close, self.state.last_dir) = (Some(self.now), Some(op.dir().into()));
         }
         self.state.largest_file = self.state.largest_file.max(new.blob.len());
         self.ledger.want_noted(self.state, &op.key);

@@ -100,6 +100,8 @@ struct State {
     stray_multiparts: Vec<u64>,
     /// When each key last changed in the store, for as long as that matters.
     recent: BTreeMap<Key, Instant>,
+    /// Of the last file closed that is not a live file or a marker: when, and in which directory.
+    last_close: Option<Instant>,
     last_dir: Option<Key>,
     last_cancel: Option<Seq>,
     largest_file: u64,
@@ -165,6 +167,10 @@ impl Ledger {
 
     fn uploads(&self) -> bool {
         self.options.access != Access::Overlay
+    }
+
+    pub fn is_live(&self, path: &str) -> bool {
+        self.options.live_files.matches(split(path).1)
     }
 
     fn whole_key(&self, key: &str) -> String {

@@ -103,8 +103,7 @@ impl Ledger {
     }
 
     fn is_shared(&self, path: &str) -> bool {
-        let (dir, name) = split(path);
-        self.options.writers == Writers::Many && dir != HIDDEN_DIR && !self.options.live_files.matches(name)
+        self.options.writers == Writers::Many && split(path).0 != HIDDEN_DIR && !self.is_live(path)
     }
 
     pub(super) fn want_noted(&self, state: &State, key: &str) {
@@ -223,7 +222,7 @@ impl Ledger {
 
     fn compose(&self, state: &mut State) -> Note {
         let now = Instant::now();
-        let is_part = |path: &&str| !self.options.live_files.matches(split(path).1);
+        let is_part = |path: &&str| !self.is_live(path);
         let open = state.drafts.values().map(|draft| draft.path.as_str()).filter(is_part);
         let closed = state.queue.ops().filter(|op| op.is_checkpoint_part()).map(|op| &*op.key);
         let busy: BTreeSet<_> = open.chain(closed).filter_map(|key| self.checkpoint_of(key)).collect();

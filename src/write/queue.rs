@@ -21,8 +21,11 @@ use super::op::{Class, Failure, Key, Op, Phase, Seq};
 
 /// Temporary names are gone, and a prune is complete, within this.
 pub const GRACE: Duration = Duration::from_millis(400);
-/// A large upload shows nothing for a while anyway, and is cancelled by a rename.
-const LARGE_GRACE: Duration = Duration::from_millis(10);
+/// A large upload would take CPU from a save that is still going on, so it waits for a pause of this length.
+/// It needs no `GRACE`: it shows nothing for a while anyway, and is cancelled by a rename.
+const SAVE_PAUSE: Duration = Duration::from_millis(20);
+/// A save that is longer than this is uploaded alongside.
+pub const SHORT_SAVE: Duration = Duration::from_secs(3);
 /// Markers and deletes that never pause for `GRACE` are frozen after this.
 const LONGEST_BURST: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
@@ -71,6 +74,8 @@ pub struct Facts<'a> {
     pub prefix: &'a str,
     /// The oldest file that was closed but is not released yet.
     pub oldest_hold: Option<Seq>,
+    /// When the last file was closed. Absent while one is being written.
+    pub save_ended: Option<Instant>,
     pub may_upload: &'a dyn Fn(&Op) -> bool,
     /// Markers that must stay behind when a batch is frozen.
     pub is_parked: &'a dyn Fn(&Op) -> bool,

@@ -60,7 +60,9 @@ impl Ledger {
         let state = &mut *self.state.lock();
         finished.drain(..).for_each(|(job, outcome)| self.book(state, &job, outcome));
         let (now, oldest_hold, note) = (Instant::now(), state.holds().map(|(seq, _)| seq).min(), &state.note);
+        let is_saving = state.drafts.values().any(|draft| !self.is_live(&draft.path));
         let plan = state.queue.plan(&Facts {
+            save_ended: state.last_close.filter(|_| !is_saving),
             now,
             prefix: &self.location.prefix,
             oldest_hold,

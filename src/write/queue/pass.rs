@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use super::{
-    Facts, GRACE, Job, LARGE_BYTES, LARGE_GRACE, MOST_LARGE, MOST_RUNNING, Plan, Queue, Task, is_large,
+    Facts, GRACE, Job, LARGE_BYTES, MOST_LARGE, MOST_RUNNING, Plan, Queue, SAVE_PAUSE, SHORT_SAVE, Task,
+    is_large,
 };
 use crate::write::batch::Batch;
 use crate::write::op::{Class, Op, Phase};
@@ -87,8 +88,12 @@ impl<'a> Pass<'a> {
     }
 
     fn is_due(&mut self, op: &Op, frozen: bool) -> bool {
-        let grace = if op.bytes() >= LARGE_BYTES { LARGE_GRACE } else { GRACE };
-        let pause = (!frozen && op.first > self.queue.urgent).then(|| op.quiet_until.max(op.since + grace));
+        let ready = match self.facts.save_ended {
+            _ if op.bytes() < LARGE_BYTES => op.since + GRACE,
+            Some(ended) => (ended + SAVE_PAUSE).min(op.since + SHORT_SAVE),
+            None => op.since + SHORT_SAVE,
+        };
+        let pause = (!frozen && op.first > self.queue.urgent).then(|| op.quiet_until.max(ready));
         self.has_paused(op, pause) && !self.queue.running.contains_key(&op.key) && (self.facts.may_upload)(op)
     }
 

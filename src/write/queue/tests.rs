@@ -43,6 +43,7 @@ impl World {
             now: self.now,
             prefix: "",
             oldest_hold: None,
+            save_ended: None,
             may_upload: &|_| true,
             is_parked: &|_| false,
         };
