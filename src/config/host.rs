@@ -56,7 +56,7 @@ impl Host {
 }
 
 /// The bytes of memory that this process may use: the machine's, or its cgroup's if that is less.
-pub fn memory_limit() -> u64 {
+fn memory_limit() -> u64 {
     // SAFETY: sysconf only reads system constants.
     let (pages, page_bytes) =
         unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };

@@ -20,7 +20,6 @@ mod units;
 mod values;
 
 pub use error::ConfigError;
-pub use host::memory_limit;
 pub use options::*;
 pub use patterns::Patterns;
 pub use plan::{MountPlan, MountSpec};

@@ -53,6 +53,7 @@ impl MountPlan {
     }
 
     /// From the text of a TOML file. `path` names it in errors, and relative paths start beside it.
+    #[cfg(any(fuzzing, test))]
     pub fn from_toml(text: &str, path: &Path, given: &Settings) -> Result<Self, ConfigError> {
         Self::from_file(&Host::this(), ConfigFile::parse(text, path)?, given)
     }
