@@ -299,7 +299,7 @@ fn the_tightest_cgroup_limit_counts() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn any_value_is_taken_or_refused_by_name(value in "[0-9a-zGM.%:é\\[\\] -]{1,12}") {

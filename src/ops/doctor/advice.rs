@@ -143,7 +143,7 @@ impl Advice {
             self.note("With prefetch=all, mount fills the cache before the job starts.");
             return size + ",prefetch=all";
         }
-        let share = (100.0 * room as f64 / bare).min(100.0);
+        let share = (100.0 * room as f64 / bare).min(100.0).floor();
         self.note(format!(
             "The cache has room for {share:.0}% of the dataset, with nothing to spare, and each epoch fetches the \
              rest again. Add a cache_dir, or a shared_cache for several machines."
