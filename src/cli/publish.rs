@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
-use tokio::signal::unix::{SignalKind, signal};
 
+use super::bench::stop_signal;
 use super::progress::Bar;
 use super::{OptionArgs, Report};
 use crate::config::{Location, Options, parse_duration};
@@ -69,20 +69,16 @@ impl NewRevision {
         let options = self.options.resolve()?;
         let outcome = with_progress(&options, async |progress| {
             let inputs = revision::resolve_inputs(&self.inputs, &options).await?;
-            let (mut interrupt, mut terminate) =
-                (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-            let mut job =
-                std::pin::pin!(job(&options, Request { pack: self.pack, lock: None, inputs }, progress));
-            loop {
-                tokio::select! {
-                    outcome = &mut job => return outcome,
-                    _ = interrupt.recv() => {}
-                    _ = terminate.recv() => {}
-                }
-                if progress.stop.is_cancelled() {
-                    bail!("interrupted");
-                }
+            let first = stop_signal()?;
+            let second = async {
+                first.await;
                 progress.stop.cancel();
+                stop_signal()?.await;
+                bail!("interrupted")
+            };
+            tokio::select! {
+                outcome = job(&options, Request { pack: self.pack, lock: None, inputs }, progress) => outcome,
+                error = second => error,
             }
         })?;
         if let Some(warning) = outcome.warning() {

@@ -129,20 +129,21 @@ impl Head {
             return Self::oversized(bytes);
         }
         let text = utf8(bytes);
-        if !text.trim_ascii_start().starts_with(b"{") {
-            return Ok(None);
-        }
+        // Taking a damaged manifest for an ordinary file would silently turn the checks off.
+        let signs = Signs::of(&text);
+        let is_object = text.trim_ascii_start().starts_with(b"{");
         let marks: Marks = match serde_json::from_slice(&text) {
-            Ok(marks) => marks,
-            // Taking a damaged manifest for an ordinary file would silently turn the checks off.
-            Err(cause) if resembles_manifest(&text, cause.is_data()) => return Err(invalid(&cause)),
-            Err(_) => return Ok(None),
+            Ok(marks) if is_object => marks,
+            Err(cause) if signs.are_clear() || is_object && !cause.is_data() && signs.are_likely() => {
+                return Err(invalid(&cause));
+            }
+            _ => return Ok(None),
         };
         let has_status = marks.status.is_some_and(|s| matches!(&*s.to_lowercase(), "pending" | "complete"));
         if marks.format > FORMAT as f64 && (has_status || marks.files.is_some() || marks.parts.is_some()) {
             return Err(ManifestError::Newer(marks.format.ceil() as u64));
         }
-        if marks.format != FORMAT as f64 || !has_status {
+        if marks.format != FORMAT as f64 || !has_status && !signs.are_clear() {
             return Ok(None);
         }
         let mut head: Self = serde_json::from_slice(&text).map_err(|cause| invalid(&cause))?;
@@ -154,7 +155,7 @@ impl Head {
 
     /// Judges a `_SUCCESS.json` above the size limit by its first bytes.
     pub(super) fn oversized(start: &[u8]) -> Result<Option<Self>, ManifestError> {
-        if !resembles_manifest(&utf8(&start[..start.len().min(SNIFF_BYTES)]), false) {
+        if !Signs::of(&utf8(&start[..start.len().min(SNIFF_BYTES)])).are_likely() {
             return Ok(None);
         }
         let reason = format!("it is over the limit of {} MiB; list the files in parts", MAX_HEAD_BYTES >> 20);
@@ -216,14 +217,32 @@ fn utf8(bytes: &[u8]) -> Cow<'_, [u8]> {
     Cow::Owned(String::from_utf16_lossy(&units).into_bytes())
 }
 
-/// Whether text that can't be parsed was meant as a manifest. JSON that is whole, and only has
-/// other fields than ours, must show more of the signs than JSON that breaks off.
-fn resembles_manifest(text: &[u8], is_whole: bool) -> bool {
-    let mut start = String::from_utf8_lossy(&text[..text.len().min(SNIFF_BYTES)]).into_owned();
-    start.retain(|c| !c.is_whitespace() && !matches!(c, '"' | '\''));
-    let has = |sign: &str| start.contains(sign);
-    let has_format = ('1'..='9').any(|digit| has(&format!("format:{digit}")));
-    let has_status = has("status:complete") || has("status:pending");
-    let has_list = (has("files:[{") && has("path:") || has("parts:[{")) && has("sha256:");
-    if is_whole { has_format && has_status && has_list } else { has_format && has_status || has_list }
+/// What the start of a text shows of being meant as a manifest, whether or not it parses.
+struct Signs {
+    format: bool,
+    status: bool,
+    list: bool,
+}
+
+impl Signs {
+    fn of(text: &[u8]) -> Self {
+        let mut start = String::from_utf8_lossy(&text[..text.len().min(SNIFF_BYTES)]).into_owned();
+        start.retain(|c| !c.is_whitespace() && !matches!(c, '"' | '\''));
+        let has = |sign: &str| start.contains(sign);
+        Self {
+            format: ('1'..='9')
+                .any(|digit| has(&format!("{{format:{digit}")) || has(&format!(",format:{digit}"))),
+            status: has("status:complete") || has("status:pending"),
+            list: (has("files:[{") && has("path:") || has("parts:[{")) && has("sha256:"),
+        }
+    }
+
+    fn are_clear(&self) -> bool {
+        self.format && self.list
+    }
+
+    /// Enough for a text that breaks off, since the other signs may be in what is missing.
+    fn are_likely(&self) -> bool {
+        self.format && self.status || self.list
+    }
 }

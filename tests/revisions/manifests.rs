@@ -103,6 +103,8 @@ fn bad_heads_are_refused() {
     assert_refused(&rig, r#"{"format": 2, "status": "complete", "files": {"new": "shape"}}"#, "format 2");
     publish(&rig, &directory(&rig, "source", &two_files()), &[]).fails(1, "format 2");
     assert_refused(&rig, &good[..good.len() / 2], "EOF");
+    assert_refused(&rig, good.replace("complete", "done"), "`done`");
+    assert_refused(&rig, format!("// Made by hand.\n{good}"), "line 1");
     assert_refused(&rig, r#"{"format": 1, "status": "complete"}"#, "neither");
     assert_refused(&rig, good + &" ".repeat(64 * MIB), "limit of 64 MiB");
 }
