@@ -15,8 +15,6 @@ crate::metrics::figures! {
     CORRUPT: Counter = "cache_corrupt_total", "Entries that failed their checksum and were dropped.";
     DRIVE_ERRORS: Counter = "cache_drive_errors_total", "Failed reads and writes of a cache drive.";
     DRIVES_DEGRADED: Gauge = "cache_drives_degraded", "Cache drives passed over for being slow or failing.";
-    DRIVE_RECENT_MICROS: Gauge = "cache_drive_recent_latency_microseconds", "Recent read latency of the slowest cache drive.";
-    DRIVE_USUAL_MICROS: Gauge = "cache_drive_usual_latency_microseconds", "Long-run read latency of that drive.";
     SHARED_HITS: Counter = "cache_shared_hits_total", "Blocks served by the shared tier.";
     SHARED_HIT_BYTES: Counter = "cache_shared_hit_bytes_total", "Bytes served by the shared tier.";
     SHARED_MISSES: Counter = "cache_shared_misses_total", "Blocks that the shared tier could not serve.";

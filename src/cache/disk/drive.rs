@@ -210,8 +210,4 @@ pub fn publish_figures(drives: &[Arc<Drive>]) {
     figures::DISK_BYTES.set(all.iter().map(|drive| drive.bytes).sum());
     figures::DISK_LIMIT_BYTES.set(all.iter().map(|drive| drive.limit_bytes).sum());
     figures::DRIVES_DEGRADED.set(all.iter().filter(|drive| drive.problem.is_some()).count() as u64);
-    if let Some(slowest) = all.iter().max_by_key(|drive| drive.recent_latency_micros) {
-        figures::DRIVE_RECENT_MICROS.set(slowest.recent_latency_micros);
-        figures::DRIVE_USUAL_MICROS.set(slowest.usual_latency_micros);
-    }
 }

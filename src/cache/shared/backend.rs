@@ -10,7 +10,7 @@ use crate::cache::item::Key;
 use crate::config::Options;
 
 /// A lease that isn't renewed ends after this.
-pub const LEASE_TIME: Duration = Duration::from_secs(3);
+pub const LEASE_TIME: Duration = Duration::from_secs(5);
 
 pub enum Fault {
     /// The engine works but won't do this, as when it is full or we may only read.

@@ -19,7 +19,7 @@ use crate::cache::{SharedStatus, figures};
 const FIRST_CONNECTION: Duration = Duration::from_millis(500);
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 /// For one request, however many others are being answered.
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+pub const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 /// Waits are counted in ticks, so that a pause of this process isn't blamed on the engine.
 const TICK: Duration = Duration::from_millis(50);
 const RESTS: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_secs(15);
@@ -35,6 +35,8 @@ struct State {
     backend: Option<Arc<dyn Backend>>,
     /// A bit for each lane in use.
     open_lanes: u64,
+    /// The time of the slowest recent answer.
+    slowest: Duration,
     problem: Option<String>,
     declined: Option<(String, Instant)>,
 }
@@ -90,6 +92,7 @@ impl Breaker {
         if self.state.lock().open_lanes & lane == 0 {
             return Err(Unavailable);
         }
+        let began = Instant::now();
         let outcome = tokio::select! {
             biased;
             outcome = request(backend.clone()) => outcome,
@@ -97,14 +100,21 @@ impl Breaker {
         };
         if !matches!(outcome, Err(Fault::Down(_))) {
             self.answers.fetch_add(1, Relaxed);
+            let mut state = self.state.lock();
+            state.slowest = began.elapsed().max(state.slowest - state.slowest / 1024);
         }
         outcome.map_err(|fault| self.note(&backend, fault))
     }
 
     /// A deep pipeline delays each answer, so a request is given up only when no other is answered either.
+    /// An engine that has been slow gets longer: a fleet that left a busy one would swamp the origin.
     async fn give_up(&self, lane: u64, silence: Duration) {
         let (mut waited, mut silent, mut seen) = (Duration::ZERO, Duration::ZERO, self.answers.load(Relaxed));
-        while waited < REQUEST_PATIENCE && silent < silence && self.state.lock().open_lanes & lane != 0 {
+        let may_wait = |silent| {
+            let state = self.state.lock();
+            state.open_lanes & lane != 0 && silent < silence.max(state.slowest * 8)
+        };
+        while waited < REQUEST_PATIENCE && may_wait(silent) {
             sleep(TICK).await;
             let answers = self.answers.load(Relaxed);
             silent = if answers == seen { silent + TICK } else { Duration::ZERO };

@@ -55,7 +55,7 @@ impl SharedTier {
         let (held, mut dropped) = oneshot::channel();
         let breaker = self.breaker.clone();
         tokio::spawn(async move {
-            while timeout(LEASE_TIME / 3, &mut dropped).await.is_err() {
+            while timeout(LEASE_TIME / 5, &mut dropped).await.is_err() {
                 let _ = breaker.call(name, |backend| async move { backend.renew(name).await }).await;
             }
             let _ = breaker.call(name, |backend| async move { backend.release(name).await }).await;

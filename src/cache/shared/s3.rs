@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::backend::{Backend, Fault, LEASE_TIME};
+use super::breaker::REQUEST_PATIENCE;
 use crate::cache::item::Key;
 use crate::config::{Location, Options};
 use crate::store::{Condition, PutOptions, Store, StoreError};
@@ -23,7 +24,7 @@ impl Address {
         // The origin's limits, storage class and encryption say nothing about this store.
         let options = Options {
             connection: options.shared_connection.clone(),
-            timeout: SILENCE,
+            timeout: REQUEST_PATIENCE,
             max_requests: None,
             read_limit: None,
             upload_limit: None,

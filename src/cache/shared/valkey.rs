@@ -28,22 +28,24 @@ const SLOTS: usize = 16384;
 /// A cluster gives each node runs of slots, so a lane of neighbouring slots seldom spans two nodes.
 const LANE_SLOTS: usize = SLOTS / 64;
 
-/// For each lane, a name in its first slot and one in its last.
-static PROBES: LazyLock<Vec<[Key; 2]>> = LazyLock::new(|| {
-    let mut names = vec![None; SLOTS];
-    let mut candidates = (0..).map(Key);
-    let mut name_in = |slot: usize| loop {
-        if let Some(name) = names[slot] {
-            break name;
-        }
-        let name = candidates.next().unwrap_or_default();
-        names[slot_of(name)] = Some(name);
-    };
-    (0..SLOTS).step_by(LANE_SLOTS).map(|first| [name_in(first), name_in(first + LANE_SLOTS - 1)]).collect()
+/// For each slot, a hash tag that falls in it. A CRC is linear, so two small tables give all of them.
+static TAGS: LazyLock<Vec<[u8; 2]>> = LazyLock::new(|| {
+    let bytes = || (0..=u8::MAX).filter(|byte| *byte != b'}');
+    let lows: Vec<_> = bytes().map(|low| (low, slot_of(&[0, low]))).collect();
+    let mut tags = vec![[0; 2]; SLOTS];
+    for high in bytes() {
+        let base = slot_of(&[high, 0]);
+        lows.iter().for_each(|(low, slot)| tags[base ^ slot] = [high, *low]);
+    }
+    tags
 });
 
-fn slot_of(name: Key) -> usize {
-    crc_fast::checksum(CrcAlgorithm::Crc16Xmodem, name.to_string().as_bytes()) as usize % SLOTS
+fn slot_of(tag: &[u8]) -> usize {
+    crc_fast::checksum(CrcAlgorithm::Crc16Xmodem, tag) as usize % SLOTS
+}
+
+fn probe_key(slot: usize) -> Vec<u8> {
+    [b"warmfs:probe:{", &TAGS[slot][..], b"}"].concat()
 }
 
 /// The braces make a cluster place a value and its lease by the name alone.
@@ -156,7 +158,11 @@ impl Backend for Valkey {
     }
 
     fn lane_of(&self, name: Key) -> u32 {
-        if matches!(self, Self::Cluster(_)) { (slot_of(name) / LANE_SLOTS) as u32 } else { 0 }
+        if matches!(self, Self::Cluster(_)) {
+            (slot_of(name.to_string().as_bytes()) / LANE_SLOTS) as u32
+        } else {
+            0
+        }
     }
 
     fn silence(&self) -> Duration {
@@ -164,10 +170,9 @@ impl Backend for Valkey {
     }
 
     async fn probe(&self, lane: u32) -> Result<(), Fault> {
-        let names =
-            if matches!(self, Self::Cluster(_)) { &PROBES[lane as usize][..] } else { &[Key::default()] };
-        for name in names {
-            self.get(*name, 0).await?;
+        let first = lane as usize * LANE_SLOTS;
+        for slot in [first, first + LANE_SLOTS - 1] {
+            self.run::<()>(cmd("GETRANGE").arg(probe_key(slot)).arg(0).arg(0)).await?;
         }
         Ok(())
     }
@@ -225,9 +230,11 @@ mod tests {
     #[test]
     fn slots_are_the_cluster_clients() {
         use redis::cluster_routing::Slot;
-        for [first, last] in PROBES.iter() {
-            assert_eq!(slot_of(*last), slot_of(*first) + LANE_SLOTS - 1);
-            assert_eq!(Some(Slot::for_key(lease_key(*first))), Slot::new(slot_of(*first) as u16));
-        }
+        assert!((0..SLOTS).all(|slot| Some(Slot::for_key(probe_key(slot))) == Slot::new(slot as u16)));
+        let name = Key::of(&[b"any"]);
+        assert_eq!(
+            Some(Slot::for_key(lease_key(name))),
+            Slot::new(slot_of(name.to_string().as_bytes()) as u16)
+        );
     }
 }
