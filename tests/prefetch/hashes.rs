@@ -140,7 +140,7 @@ fn wrong_bytes_cached_under_verify_off_are_not_served_under_require() {
             store(&rig, &files);
         }
         // A store that gives wrong bytes under the right ETag.
-        let flip = rig::Action::edit(|reply| reply.body[100] ^= 1);
+        let flip = rig::Action::edit(|reply| reply.body[0] ^= 1);
         let rot =
             rig.proxy.on(|r| r.kind == Kind::Get && (r.key == "data/small" || r.key == "data/large"), flip);
         let mount = rig.mount("data", "verify=off,fast_path=passthrough");
@@ -172,7 +172,7 @@ fn wrong_bytes_in_the_shared_tier_are_fetched_again_from_the_origin() {
             tier.endpoint.url()
         )
     };
-    let flip = rig::Action::edit(|reply| reply.body[100] ^= 1);
+    let flip = rig::Action::edit(|reply| reply.body[0] ^= 1);
     let rot = rig.proxy.on(|r| r.kind == Kind::Get && (r.key == "data/small" || r.key == "data/large"), flip);
     let mount = rig.mount("data", &options("off"));
     assert!(files.iter().all(|(name, bytes)| mount.read(name) != *bytes));
