@@ -54,7 +54,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         (None, paths) => Errands::for_paths(paths)?,
         (Some(list), [base]) => Errands::for_list(list, base)?,
         (Some(_), _) => {
-            return Err(Usage::of("--from-list takes one PATH, the directory that its names are below").into());
+            return Err(
+                Usage::of("--from-list takes one PATH, the directory that its names are below").into()
+            );
         }
     };
     let Args { pin, shard, background, .. } = args;

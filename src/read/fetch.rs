@@ -191,7 +191,9 @@ impl Reader {
                     // A copy of a revision has the same bytes under other ETags.
                     Err(error) if error.is_gone() && may_switch => of_other_version.push(claim),
                     // The version that the manifest names may still be there, beneath a newer one.
-                    Err(ReadError::Corrupt { .. }) if route.any_version && may_switch => {
+                    Err(ReadError::Corrupt { .. })
+                        if route.any_version && may_switch && subject.target.object.version_id.is_some() =>
+                    {
                         of_other_version.push(claim)
                     }
                     Err(error) => claim.abandon(Outcome::Failed(error)),

@@ -10,8 +10,10 @@ const MIB: u64 = 1 << 20;
 const MAX_STREAMS: usize = 32;
 /// One kernel readahead window can be this long without the program having asked for more than a page.
 const GLANCE_BYTES: u64 = 128 << 10;
-/// With nothing else to go by, a run this long is a stream.
-const STREAM_BYTES: u64 = 2 * MIB;
+/// So much of a run earns no window. The kernel reads up to two requests past what a program asks for, and
+/// with whole blocks that already costs a short run about as much again as it needs.
+const UNEARNED_BYTES: u64 = 2 * MIB;
+const UNEARNED_REQUESTS: u64 = 5;
 /// Long enough that a request's latency is a small part of its time.
 pub const MAX_REQUEST_BYTES: u64 = 8 * MIB;
 /// Misses at separate places, and misses far behind the one before, that count as "all over the file".
@@ -23,6 +25,7 @@ struct Stream {
     start: u64,
     head: u64,
     read_bytes: u64,
+    longest_read_bytes: u64,
     /// Everything from `head` to here has been asked for.
     ahead: u64,
     last_use: u64,
@@ -78,6 +81,7 @@ impl Readahead {
         stream.start = stream.start.min(read.start);
         stream.head = stream.head.max(read.end);
         stream.read_bytes = (stream.read_bytes + read.end - read.start).min(stream.head - stream.start);
+        stream.longest_read_bytes = stream.longest_read_bytes.max(read.end - read.start);
         stream.last_use = self.clock;
         if stream.is_probe && stream.read_bytes > MIB {
             stream.is_probe = false;
@@ -159,7 +163,8 @@ impl Readahead {
         if run <= GLANCE_BYTES {
             return 0;
         }
-        let earned = if run >= STREAM_BYTES { run / 2 } else { 0 };
+        let unearned = UNEARNED_BYTES.max(UNEARNED_REQUESTS * self.streams[at].longest_read_bytes);
+        let earned = run.saturating_sub(unearned) / 2;
         let hoped = self.expected_bytes(at).saturating_sub(run).min(run.saturating_mul(8).max(4 * MIB));
         earned.max(hoped)
     }
@@ -287,7 +292,7 @@ mod tests {
         for step in (0..200 * MIB).step_by(REQUEST as usize) {
             (0..8).for_each(|worker| file.read((worker << 30) + step..(worker << 30) + step + REQUEST));
         }
-        assert!(file.misses <= 8 * 3, "{} misses", file.misses);
+        assert!(file.misses <= 8 * 4, "{} misses", file.misses);
         assert!(file.widest <= LIMIT / 8);
     }
 

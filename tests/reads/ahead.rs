@@ -21,20 +21,27 @@ fn a_stream_widens_to_parallel_requests_of_several_blocks() {
 
 #[test]
 fn two_columns_of_twenty_fetch_at_most_twice_their_bytes() {
-    const COLUMN: usize = 2 * MIB + 12_345;
+    const COLUMN: usize = 9 * MIB / 2 + 12_345;
     let rig = rig::new!();
-    let source = store(&rig, "table.parquet", 3 * 20 * COLUMN);
+    let source = store(&rig, "table.parquet", 2 * 20 * COLUMN);
     let mount = rig.mount("data", "");
     rig.proxy.reset();
     let file = File::open(mount.join("table.parquet")).unwrap();
     assert_range(&file, &source, source.len() - 64 * KIB, 64 * KIB);
     wait_for_quiet(&rig, Duration::from_millis(100));
     assert_eq!(gets(&rig), 1);
-    for group in 0..3 {
+    for group in 0..2 {
         in_threads(2, |column| assert_range(&file, &source, (20 * group + 11 * column) * COLUMN, COLUMN));
     }
     wait_for_quiet(&rig, Duration::from_millis(300));
-    assert!(rig.proxy.bytes_down() <= 2 * 6 * COLUMN as u64, "{} bytes", rig.proxy.bytes_down());
+    let blocks: Vec<_> = rig
+        .proxy
+        .log()
+        .iter()
+        .filter_map(|get| get.range())
+        .map(|range| range.start >> 20..range.end >> 20)
+        .collect();
+    assert!(rig.proxy.bytes_down() <= 2 * 4 * COLUMN as u64, "{blocks:?}");
 }
 
 #[test]
