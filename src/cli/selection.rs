@@ -16,6 +16,7 @@ pub struct List {
     lines: Box<dyn BufRead>,
     label: String,
     line_number: u64,
+    has_names: bool,
     /// The ways in which an absolute name may spell the directory.
     bases: [PathBuf; 2],
 }
@@ -29,7 +30,7 @@ impl List {
             _ => Box::new(BufReader::new(File::open(list).with_context(|| format!("cannot open {label}"))?)),
         };
         let bases = [std::path::absolute(base)?, MountTable::read()?.resolve(base)?];
-        Ok(Self { lines, label, line_number: 0, bases })
+        Ok(Self { lines, label, line_number: 0, has_names: false, bases })
     }
 
     fn next_name(&mut self) -> anyhow::Result<Option<String>> {
@@ -37,6 +38,8 @@ impl List {
             self.line_number += 1;
             let mut line = Vec::new();
             if io::Read::take(&mut self.lines, MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+                // An export that failed leaves such a file.
+                ensure!(self.has_names, "the list ends without naming a file");
                 return Ok(None);
             }
             ensure!((line.len() as u64) < MAX_LINE_BYTES, "the line is too long for a name");
@@ -44,6 +47,7 @@ impl List {
             let text = text.context("the list must be UTF-8 text with one name a line")?;
             let name = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
             if !name.trim().is_empty() {
+                self.has_names = true;
                 return self.relative(name).map(Some);
             }
         }
@@ -156,6 +160,7 @@ mod tests {
             (&b"a\n../b\n"[..], "line 2: \"../b\" is not below /mnt/data"),
             (b"/mnt/database/a", "line 1: \"/mnt/database/a\" is not below"),
             (b"\xff\xfea\0\n\0", "line 1: the list must be UTF-8"),
+            (b"\r\n", "without naming a file"),
             (&[b'a'; 100_000], "line 1: the line is too long"),
         ] {
             let error = names(text).unwrap_err();

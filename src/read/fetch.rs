@@ -50,14 +50,16 @@ impl Reader {
         }
         let reader = self.clone();
         self.spawn(async move {
-            let _permit = match permit {
+            let is_readahead = permit.is_some() && fill == Fill::Demand;
+            let permit = Arc::new(match permit {
                 Some(permit) => permit,
                 None => {
                     reader.cache.reserve(claims.iter().map(|claim| length(&claim.flight.range)).sum()).await
                 }
-            };
+            });
+            let parking = is_readahead.then_some(&permit);
             let runs = adjacent(reader.deliver_cached(claims).await);
-            join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route))).await;
+            join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route, parking))).await;
         });
     }
 
@@ -134,6 +136,10 @@ impl Reader {
         let mut left = Vec::with_capacity(claims.len());
         for claim in claims {
             let flight = claim.flight.clone();
+            if let Some(bytes) = flight.subject.parked.get(flight.range.start) {
+                claim.publish(bytes);
+                continue;
+            }
             if self.cache.missing(&flight.subject.entry, flight.range.clone()).is_empty() {
                 let reader = self.clone();
                 if let Ok(Some(bytes)) = blocking(move || reader.load_cached(&flight)).await {
@@ -161,8 +167,15 @@ impl Reader {
         })
     }
 
-    /// Fetches adjacent units with one request, and tries another route where that can help.
-    async fn fetch_run(self: &Arc<Self>, claims: Vec<Claim>, fill: Fill, mut route: Route) {
+    /// Fetches adjacent units with one request, and tries another route where that can help. With
+    /// `parking`, units that don't reach the disk are kept under that permit.
+    async fn fetch_run(
+        self: &Arc<Self>,
+        claims: Vec<Claim>,
+        fill: Fill,
+        mut route: Route,
+        parking: Option<&Arc<Permit>>,
+    ) {
         let Some(subject) = claims.first().map(|claim| claim.flight.subject.clone()) else { return };
         subject.was_cold.store(true, Relaxed);
         route.shared_tier &= self.cache.shared().is_some();
@@ -181,9 +194,12 @@ impl Reader {
                     Ok(bytes) => {
                         self.etags_differ.fetch_or(route.any_version, Relaxed);
                         claim.publish(bytes.clone());
-                        let reader = self.clone();
+                        let (reader, parking) = (self.clone(), parking.cloned());
                         offers.spawn(async move {
-                            claim.kept = reader.offer(&claim.flight, bytes, fill).await;
+                            claim.kept = reader.offer(&claim.flight, bytes.clone(), fill).await;
+                            if let Some(permit) = parking.filter(|_| !(claim.kept && reader.has_drive)) {
+                                reader.park(&claim.flight.subject, claim.at, bytes, permit);
+                            }
                             drop(claim);
                         });
                     }

@@ -11,6 +11,7 @@ mod error;
 mod fetch;
 pub mod figures;
 mod flight;
+mod parked;
 mod plan;
 mod prefetch;
 mod readahead;
@@ -45,7 +46,7 @@ use self::streams::{LargeFile, Streams};
 use self::subject::{Proof, Subject, length};
 use self::warm::Slots;
 use crate::cache::{Cache, Fill, Group, Item};
-use crate::config::{Location, Options, Prefetch, Verify};
+use crate::config::{Consistency, Location, Options, Prefetch, Verify};
 use crate::index::{Index, NodeId};
 use crate::store::{ObjectRef, Priority, Store, Urgency};
 
@@ -66,6 +67,7 @@ pub struct Reader {
     verify: Verify,
     readahead_bytes: u64,
     has_drive: bool,
+    consistency: Consistency,
     flights: Arc<Flights>,
     streams: Streams,
     slots: Slots,
@@ -92,6 +94,7 @@ impl Reader {
             verify: options.verify,
             readahead_bytes: options.readahead,
             has_drive: !options.cache_dirs.is_empty(),
+            consistency: options.consistency,
             flights: Arc::default(),
             streams: Streams::new(cache.fetch_budget() / 5 * 2),
             slots: Slots::new(cache.fetch_budget()),

@@ -1,6 +1,7 @@
 //! `prefetch` and `evict`: work on the files that a user names.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -15,6 +16,7 @@ use super::{
     plan,
 };
 use crate::cache::{Cache, Item};
+use crate::config::Consistency;
 use crate::index::{Entry, Index, IndexError, Kind, NodeId, Walk};
 
 /// A directory's files are handled so many at a time, however many it has.
@@ -25,6 +27,7 @@ const LOOKUPS_AT_ONCE: usize = 64;
 pub struct PrefetchPlan {
     reader: Arc<Reader>,
     roots: Arc<[Entry]>,
+    since: Option<Instant>,
     purpose: Purpose,
     totals: PrefetchProgress,
     /// What it adds to the cache's pinned bytes or must fit beside them.
@@ -54,9 +57,10 @@ impl Reader {
         if request.pin && !self.has_drive {
             return Err(PrefetchError::NoDrive);
         }
-        let roots = self.find(request.paths).await?;
+        let since = self.since();
+        let roots = self.find(request.paths, since).await?;
         let (mut totals, mut needed_bytes) = (PrefetchProgress::default(), 0);
-        let mut files = Files::new(&self.index, &roots);
+        let mut files = Files::new(&self.index, &roots, since);
         while let Some(batch) = files.next().await? {
             for file in batch {
                 tokio::task::consume_budget().await;
@@ -69,11 +73,12 @@ impl Reader {
             }
         }
         let purpose = Purpose::Requested { pin: request.pin, shard: request.shard };
-        Ok(PrefetchPlan { reader: self.clone(), roots, purpose, totals, needed_bytes })
+        Ok(PrefetchPlan { reader: self.clone(), roots, since, purpose, totals, needed_bytes })
     }
 
     pub async fn evict(self: &Arc<Self>, request: EvictRequest) -> Result<Evicted, PrefetchError> {
-        let mut files = Files::new(&self.index, &self.find(request.paths).await?);
+        let since = self.since();
+        let mut files = Files::new(&self.index, &self.find(request.paths, since).await?, since);
         let mut evicted = Evicted::default();
         while let Some(batch) = files.next().await? {
             let reader = self.clone();
@@ -100,15 +105,20 @@ impl Reader {
         }
     }
 
+    /// Outside a snapshot, a command acts on what the store holds when it is given.
+    fn since(&self) -> Option<Instant> {
+        (self.consistency != Consistency::Snapshot).then(Instant::now)
+    }
+
     fn item_of(&self, file: &Entry) -> Option<Item> {
         self.index.object(file.id).map(|object| self.item(&object))
     }
 
     /// The files and directories at `paths`, in order, without those that another of them includes.
-    async fn find(&self, paths: Vec<String>) -> Result<Arc<[Entry]>, PrefetchError> {
+    async fn find(&self, paths: Vec<String>, since: Option<Instant>) -> Result<Arc<[Entry]>, PrefetchError> {
         let resolve = |path: String| async move {
             tokio::task::consume_budget().await;
-            match self.index.resolve(&path, None).await {
+            match self.index.resolve(&path, since).await {
                 Ok(Some(entry)) => Ok(entry),
                 Ok(None) | Err(IndexError::NotADirectory | IndexError::BadName(_)) => {
                     Err(PrefetchError::NotFound(path))
@@ -145,7 +155,7 @@ impl PrefetchPlan {
         let (progress, outcome) = (Arc::new(Mutex::new(self.totals)), Arc::new(SetOnce::new()));
         let stop = self.reader.closing.child_token();
         let mut warmer = Warmer::new(self.reader.clone(), self.purpose, progress.clone());
-        let mut files = Files::new(&self.reader.index, &self.roots);
+        let mut files = Files::new(&self.reader.index, &self.roots, self.since);
         let work = stop.clone().run_until_cancelled_owned(async move {
             while let Some(batch) = files.next().await? {
                 warmer.warm(batch).await?;
@@ -183,13 +193,14 @@ impl Prefetching {
 struct Files {
     index: Arc<Index>,
     roots: Arc<[Entry]>,
+    since: Option<Instant>,
     position: usize,
     walk: Option<Walk>,
 }
 
 impl Files {
-    fn new(index: &Arc<Index>, roots: &Arc<[Entry]>) -> Self {
-        Self { index: index.clone(), roots: roots.clone(), position: 0, walk: None }
+    fn new(index: &Arc<Index>, roots: &Arc<[Entry]>, since: Option<Instant>) -> Self {
+        Self { index: index.clone(), roots: roots.clone(), since, position: 0, walk: None }
     }
 
     async fn next(&mut self) -> Result<Option<Vec<Entry>>, IndexError> {
@@ -203,7 +214,7 @@ impl Files {
             let rest = &self.roots[self.position..];
             let Some(first) = rest.first() else { return Ok(None) };
             if first.kind == Kind::Dir {
-                self.walk = Some(self.index.files_under(first.id, None));
+                self.walk = Some(self.index.files_under(first.id, self.since));
                 self.position += 1;
                 continue;
             }

@@ -141,6 +141,12 @@ impl Readahead {
             .sum()
     }
 
+    /// Whether a stream has yet to read some of `range`, counting requests that were overtaken.
+    pub fn awaits(&self, range: Range<u64>) -> bool {
+        let mut live = self.streams.iter().filter(|stream| self.is_live(stream));
+        live.any(|stream| range.start < stream.ahead && range.end + stream.longest_read_bytes > stream.head)
+    }
+
     fn is_live(&self, stream: &Stream) -> bool {
         stream.ahead > stream.head && self.clock - stream.last_use < 256
     }

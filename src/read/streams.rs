@@ -2,8 +2,8 @@
 //!
 //! - Under the no-open fast path there is no open or release, so the table is bounded and the least recently
 //!   read file drops out. That costs its streams their width and nothing else.
-//! - All windows together stay within half of the RAM tier. A block that the disk refuses is then still
-//!   there when its reader arrives, although the blocks read meanwhile pass through the same tier.
+//! - All windows together fit the RAM budget, since the disk may refuse any of their blocks.
+//! - Lock order: a file's policy, then its parked units or the windows.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -106,8 +106,9 @@ impl Reader {
         }
         let was_cold = subject.was_cold.load(Relaxed);
         if was_cold {
-            let ahead_bytes = file.policy.lock().ahead_bytes();
-            self.streams.windows.lock().set(subject.entry, ahead_bytes, now);
+            let policy = file.policy.lock();
+            subject.parked.retain(|unit| policy.awaits(unit));
+            self.streams.windows.lock().set(subject.entry, policy.ahead_bytes(), now);
         }
         self.auto.keep_awake();
         if advice.read_through {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tokio::sync::OnceCell;
 
+use super::parked::Parked;
 use super::{ReadError, Target, figures};
 use crate::cache::Item;
 use crate::manifest::Digest;
@@ -49,6 +50,7 @@ pub struct Subject {
     pub was_refused: AtomicBool,
     /// An offset that the cache was last seen to lack. While it does, the file is not whole.
     pub known_gap: AtomicU64,
+    pub parked: Parked,
 }
 
 impl Subject {
@@ -58,8 +60,8 @@ impl Subject {
             Proof::Chunks { chunk_bytes, .. } => (entry.strict(), chunk_bytes.max(block_bytes)),
             Proof::None | Proof::Deferred(_) => (entry, block_bytes),
         };
-        let (seen_etag, was_cold, was_refused, known_gap) = Default::default();
-        Self { target, entry, view, proof, unit_bytes, seen_etag, was_cold, was_refused, known_gap }
+        let (seen_etag, was_cold, was_refused, known_gap, parked) = Default::default();
+        Self { target, entry, view, proof, unit_bytes, seen_etag, was_cold, was_refused, known_gap, parked }
     }
 
     pub fn size(&self) -> u64 {

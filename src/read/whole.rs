@@ -129,6 +129,7 @@ impl Reader {
         let is_right = matches!(subject.proof, Proof::Deferred(expected) if expected == digest.0);
 
         self.flights.settle(subject).await;
+        subject.parked.retain(|_| is_right);
         let cache = self.cache.clone();
         blocking(move || if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) })
             .await?;

@@ -84,7 +84,12 @@ fn with_no_room_on_disk_nothing_read_ahead_is_lost_before_its_use() {
             let file = File::open(mount.join(format!("shard{at}"))).unwrap();
             for offset in (0..shards[at].len()).step_by(MIB) {
                 assert_range(&file, &shards[at], offset, MIB);
-                std::thread::sleep(Duration::from_millis(10));
+                // One reader is much slower than the others, whose blocks then flood the RAM tier.
+                std::thread::sleep(Duration::from_millis(if at == 0 && offset == 8 * MIB {
+                    1500
+                } else {
+                    5
+                }));
             }
         });
         let total: usize = shards.iter().map(Vec::len).sum();
