@@ -29,16 +29,6 @@ pub enum IndexError {
     Closed,
 }
 
-impl IndexError {
-    /// The failed request behind this error, if there is one.
-    pub fn store_error(&self) -> Option<&StoreError> {
-        match self {
-            Self::Store(cause) => Some(cause),
-            _ => None,
-        }
-    }
-}
-
 impl From<ManifestError> for IndexError {
     fn from(error: ManifestError) -> Self {
         match error {

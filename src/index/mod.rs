@@ -138,10 +138,6 @@ impl Index {
         Some(self.record(id)?.parent.max(NodeId::ROOT))
     }
 
-    pub fn name(&self, id: NodeId) -> Option<&str> {
-        Some(self.record(id)?.name)
-    }
-
     pub fn path(&self, id: NodeId) -> Option<String> {
         let mut path = self.tree.nodes.key(self.record(id)?.id).ok()?;
         path.truncate(path.trim_end_matches('/').len());

@@ -6,7 +6,7 @@ import secrets
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,10 +60,7 @@ def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Any]:
     )
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
         try:
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            while not answers(client):
-                assert server.poll() is None and time.monotonic() < deadline, "MinIO did not start"
-                time.sleep(0.1)
+            wait_until("MinIO answers", lambda: answers(client))
             yield client
         finally:
             server.kill()
@@ -82,10 +79,8 @@ class Bucket:
 
     def __init__(self, client: Any, scratch: Path) -> None:
         self.client, self.scratch, self.name = client, scratch, f"test-{secrets.token_hex(4)}"
-        self.point = scratch / "mount"
         self.mounts = itertools.count()
         client.create_bucket(Bucket=self.name)
-        self.point.mkdir()
 
     def url(self, prefix: str) -> str:
         return f"s3://{self.name}/{prefix}"
@@ -106,33 +101,51 @@ class Bucket:
             key.removeprefix(f"{prefix}/") for key in keys if key[-1] != "/" and "/.warmfs/" not in key
         )
 
-    def mount(self, options: str) -> AbstractContextManager[Path]:
+    def mount(self, options: str, name: str = "mount") -> AbstractContextManager[Path]:
         """Mounts the prefix `job`."""
-        return self.mount_sources([self.url("job")], options)
+        return self.mount_sources([self.url("job")], options, name)
 
     @contextmanager
-    def mount_sources(self, sources: list[str], options: str = "") -> Iterator[Path]:
-        """Every mount has the same mount point, and an empty cache and spool."""
+    def mount_sources(self, sources: list[str], options: str = "", name: str = "mount") -> Iterator[Path]:
+        """Every mount has an empty cache and spool. `name` picks the mount point."""
+        top = self.scratch / name
+        top.mkdir(exist_ok=True)
         state = self.scratch / f"state-{next(self.mounts)}"
         state.mkdir()
         settings = [f"endpoint={self.client.meta.endpoint_url}", f"log_file={state}/log"]
         settings += [f"cache_dir={state}/cache", f"spool_dir={state}/spool", *filter(None, [options])]
-        warmfs("mount", *sources, str(self.point), "-o", ",".join(settings))
+        warmfs("mount", *sources, str(top), "-o", ",".join(settings))
         try:
-            yield self.point
-            warmfs("unmount", str(self.point))
+            yield top
+            if mounts_under(top):
+                warmfs("unmount", str(top))
         except BaseException:
             # The traceback keeps files open, so only a lazy unmount can succeed.
-            for line in Path("/proc/self/mounts").read_text().splitlines():
-                if Path(point := line.split()[1]).is_relative_to(self.point):
-                    subprocess.run(["fusermount3", "-uz", point], check=False)
+            detach(top)
             raise
         finally:
             print(*(log.read_text() for log in state.glob("log")))
 
 
-def warmfs(*arguments: str) -> None:
-    subprocess.run([os.environ["WARMFS"], *arguments], check=True, timeout=PATIENCE_SECONDS)
+def warmfs(*arguments: str) -> str:
+    return subprocess.check_output([os.environ["WARMFS"], *arguments], text=True, timeout=PATIENCE_SECONDS)
+
+
+def mounts_under(top: Path) -> list[Path]:
+    points = (Path(line.split()[1]) for line in Path("/proc/self/mounts").read_text().splitlines())
+    return [point for point in points if point.is_relative_to(top)]
+
+
+def detach(top: Path) -> None:
+    for point in mounts_under(top):
+        subprocess.run(["fusermount3", "-uz", point], check=False)
+
+
+def wait_until(what: str, condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting: {what}"
+        time.sleep(0.05)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Saves or checks a distributed checkpoint with two gloo ranks: `ranks.py MODE DIRECTORY`."""
+"""Saves or checks a distributed checkpoint with two gloo ranks: `ranks.py MODE DIRECTORY0 DIRECTORY1`."""
 
 import sys
 import tempfile
@@ -14,7 +14,8 @@ def state_of(rank: int) -> dict[str, torch.Tensor]:
     return {f"shard{rank}": torch.rand(500_000, generator=torch.Generator().manual_seed(rank))}
 
 
-def run(rank: int, mode: str, directory: str, meeting: str) -> None:
+def run(rank: int, mode: str, directories: list[str], meeting: str) -> None:
+    directory = directories[rank]
     dist.init_process_group("gloo", init_method=f"file://{meeting}/ranks", rank=rank, world_size=RANKS)
     if mode == "save":
         dcp.save(state_of(rank), checkpoint_id=directory)
@@ -32,4 +33,6 @@ def run(rank: int, mode: str, directory: str, meeting: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.start_processes(run, (*sys.argv[1:], scratch), RANKS, start_method="fork")
+        torch.multiprocessing.start_processes(
+            run, (sys.argv[1], sys.argv[2:], scratch), RANKS, start_method="fork"
+        )

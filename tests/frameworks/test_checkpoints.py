@@ -1,6 +1,9 @@
 """Each client saves on one mount, and resumes on another whose cache is empty."""
 
 import gc
+import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +14,13 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from conftest import Bucket
+from conftest import Bucket, detach, wait_until, warmfs
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 type State = dict[str, torch.Tensor]
+
+DISTRIBUTED_FILES = ["step-1/.metadata", "step-1/__0_0.distcp", "step-1/__1_0.distcp"]
 
 
 def tensors(seed: int) -> State:
@@ -47,14 +52,36 @@ def test_safetensors(bucket: Bucket, rw: str) -> None:
         assert_equal(safetensors.torch.load_file(top / "model.safetensors"), tensors(2))
 
 
+def ranks(mode: str, *tops: Path) -> list[str | Path]:
+    return [sys.executable, Path(__file__).with_name("ranks.py"), mode, *(top / "step-1" for top in tops)]
+
+
 @pytest.mark.parametrize("mode", ["save", "async_save"])
 def test_distributed_checkpoint(bucket: Bucket, mode: str) -> None:
-    ranks = [sys.executable, str(Path(__file__).with_name("ranks.py"))]
     with bucket.mount("rw") as top:
-        subprocess.run([*ranks, mode, top / "step-1"], check=True)
-    assert bucket.files() == ["step-1/.metadata", "step-1/__0_0.distcp", "step-1/__1_0.distcp"]
+        subprocess.run(ranks(mode, top, top), check=True)
+    assert bucket.files() == DISTRIBUTED_FILES
     with bucket.mount("ro") as top:
-        subprocess.run([*ranks, "load", top / "step-1"], check=True)
+        subprocess.run(ranks("load", top, top), check=True)
+
+
+def test_two_nodes_store_the_metadata_after_both_shards(bucket: Bucket) -> None:
+    states: set[tuple[str, ...]] = set()
+
+    def is_committed() -> bool:
+        states.add(state := tuple(bucket.files()))
+        return "step-1/.metadata" in state
+
+    with (
+        bucket.mount("rw,writers=many", "fast") as fast,
+        bucket.mount("rw,writers=many,upload_limit=200K", "slow") as slow,
+    ):
+        with subprocess.Popen(ranks("save", fast, slow)) as job:
+            wait_until("the metadata is stored", is_committed)
+        assert job.returncode == 0
+        assert [list(state) for state in states if "step-1/.metadata" in state] == [DISTRIBUTED_FILES]
+        assert ("step-1/__0_0.distcp",) in states, "the slow node was not behind"
+        subprocess.run(ranks("load", fast, slow), check=True)
 
 
 def language_model() -> Any:
@@ -91,6 +118,25 @@ def test_hugging_face_trainer(bucket: Bucket, rw: str, tmp_path: Path) -> None:
         gc.collect()
     local = tmp_path / "local"
     assert bucket.files() == sorted(str(path.relative_to(local)) for path in local.glob("checkpoint-10/*"))
+
+
+def test_trainer_resumes_after_the_loss_of_its_node(bucket: Bucket, tmp_path: Path) -> None:
+    expected = run_trainer(tmp_path / "local", steps=6)
+    with bucket.mount("rw") as top:
+        run_trainer(top, steps=2)
+    with bucket.mount("rw,upload_limit=4K") as top:
+        daemon = json.loads(warmfs("status", str(top), "--json"))["pid"]
+        run_trainer(top, steps=4, resume=True)
+        wait_until("an upload", lambda: any(path.startswith("checkpoint-4/") for path in bucket.files()))
+        os.kill(daemon, signal.SIGKILL)
+        detach(top)
+    assert "checkpoint-4/trainer_state.json" not in bucket.files()
+    # No later mount sees that spool.
+    with bucket.mount("rw") as top:
+        assert sorted(path.name for path in top.iterdir()) == [".incomplete-checkpoint-4", "checkpoint-2"]
+        assert_equal(run_trainer(top, steps=6, resume=True), expected)
+        gc.collect()
+    assert "checkpoint-6/trainer_state.json" in bucket.files()
 
 
 def test_save_pretrained_in_shards(bucket: Bucket, rw: str) -> None:
