@@ -1,8 +1,8 @@
 //! The readahead policy for one file. It does no I/O: reads go in, byte ranges to fetch come out.
 //!
 //! - A stream is a run of reads that cover their span densely, in roughly rising order.
-//! - A stream's window is at most half of what it has read, unless there is reason to expect more: it
-//!   is the file's only stream and began at byte 0, or the file's other streams ran longer.
+//! - A stream's window is at most half of what it has read, unless there is reason to expect more: the
+//!   file is being read through from byte 0, or the file's other streams ran longer.
 
 use std::ops::Range;
 
@@ -177,8 +177,15 @@ impl Readahead {
 
     /// How long the stream is likely to get: column chunks, like tensors, resemble each other.
     fn expected_bytes(&self, at: usize) -> u64 {
-        if let [only] = &self.streams[..] {
-            return if only.start == 0 { self.size } else { 0 };
+        // Judged over all streams, because on a busy machine a request can be late enough to start its own.
+        let front = self.streams.iter().map(|stream| stream.head).max().unwrap_or(0);
+        let read_bytes: u64 = self.streams.iter().map(|stream| stream.read_bytes).sum();
+        let is_pass = self.streams.iter().any(|stream| stream.start == 0) && read_bytes >= front / 4 * 3;
+        if is_pass && (self.streams[at].head == front || self.streams[at].start == 0) {
+            return self.size;
+        }
+        if self.streams.len() == 1 {
+            return 0;
         }
         let mut runs = [0; MAX_STREAMS];
         let others = self.streams.iter().enumerate().filter(|(other, _)| *other != at);
@@ -268,6 +275,16 @@ mod tests {
             assert_eq!(file.policy.streams.len(), 1);
             assert!(file.misses <= 3 && file.widest >= LIMIT, "{} misses", file.misses);
         }
+    }
+
+    #[test]
+    fn a_very_late_request_does_not_narrow_the_window() {
+        let mut file = Simulation::new(1024 * MIB);
+        file.read(0..MIB);
+        file.read(MIB + REQUEST..4 * MIB);
+        file.read(MIB..MIB + REQUEST);
+        file.read(4 * MIB..40 * MIB);
+        assert_eq!((file.policy.streams.len(), file.widest), (2, LIMIT));
     }
 
     #[test]
