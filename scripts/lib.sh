@@ -117,3 +117,15 @@ need_python() {
     say "Installing ${packages[*]}"
     "$PYTHON" -m pip install --quiet --no-compile "${packages[@]}" >&2
 }
+
+# Exports WARMFS, the binary to test: the one that the caller named, or else a debug build.
+need_warmfs() {
+    if [[ -z ${WARMFS-} ]]; then
+        need_toolchain
+        cargo build --locked --bin warmfs
+        WARMFS=${CARGO_TARGET_DIR:-target}/debug/warmfs
+    fi
+    [[ -x $WARMFS ]] || die "WARMFS is not a program: $WARMFS"
+    WARMFS=$(realpath "$WARMFS")
+    export WARMFS
+}
