@@ -2,7 +2,6 @@
 //!
 //! The product is the `warmfs` command; this library exports only its entry point.
 //! `docs/architecture.md` describes the modules, each of which uses only those below it.
-#![allow(dead_code, unused_imports)]
 
 mod cache;
 mod cli;

@@ -13,11 +13,24 @@ pub struct Inherited {
 pub fn prepare() -> Inherited {
     // The spool probes for writers with leases, and a broken lease sends SIGIO. Rust ignores SIGPIPE itself.
     ignore(Signal::SIGIO);
+    #[cfg(target_env = "gnu")]
+    restrain_malloc();
     let descriptor_limits = getrlimit(Resource::RLIMIT_NOFILE).ok();
     if let Some((_, hard)) = descriptor_limits {
         _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
     Inherited { descriptor_limits }
+}
+
+/// Left alone, glibc gives each of our many threads an arena, and lets each keep up to 64 MiB that is free.
+#[cfg(target_env = "gnu")]
+fn restrain_malloc() {
+    // SAFETY: these only change malloc's policy.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 4);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
 }
 
 pub fn ignore(which: Signal) {

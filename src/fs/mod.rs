@@ -34,7 +34,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub use attr::{Attr, AttrChange, Space};
+pub use attr::{Attr, AttrChange};
 pub use create::Creator;
 pub use error::{FsError, OpenError, Result};
 pub use handle::{HandleId, Io, OpenMode, Opened};

@@ -83,10 +83,6 @@ impl Listing {
         (self.summary.files + self.summary.dirs) as usize
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
     /// `None` only past the end.
     pub fn get(&self, position: usize) -> Option<(&str, Entry)> {
         let record = (position < self.len()).then(|| self.record(position))?.ok()?;

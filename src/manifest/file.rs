@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, Head, MANIFEST_NAME};
-use crate::store::{HIDDEN_DIR, ObjectRef};
+use crate::store::HIDDEN_DIR;
 
 /// S3's limit on a key.
 const MAX_PATH_BYTES: usize = 1024;
@@ -59,17 +59,6 @@ impl Chunks {
 impl File {
     pub fn is_directory(&self) -> bool {
         self.path.ends_with('/')
-    }
-
-    /// The object that holds this file in the revision at `prefix`.
-    pub fn object(&self, prefix: &str) -> ObjectRef {
-        ObjectRef {
-            key: format!("{prefix}{}", self.path),
-            size: self.size,
-            etag: self.etag.clone(),
-            version_id: self.version_id.clone(),
-            sha256: Some(self.sha256.0),
-        }
     }
 
     /// Brings an entry as it was written into its one spelling, or says what is wrong with it.

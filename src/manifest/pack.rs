@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Digest;
-use crate::store::{HIDDEN_DIR, ObjectRef};
+use crate::store::HIDDEN_DIR;
 
 const TAR_BLOCK: usize = 512;
 
@@ -24,16 +24,6 @@ impl Pack {
     /// Its key below the revision's prefix.
     pub fn path(&self) -> String {
         format!("{HIDDEN_DIR}/packs/{}.tar", self.sha256)
-    }
-
-    pub fn object(&self, prefix: &str) -> ObjectRef {
-        ObjectRef {
-            key: format!("{prefix}{}", self.path()),
-            size: self.size,
-            etag: self.etag.clone(),
-            version_id: self.version_id.clone(),
-            sha256: Some(self.sha256.0),
-        }
     }
 }
 

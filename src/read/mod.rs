@@ -36,7 +36,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use error::{PrefetchError, ReadError};
-pub use prefetch::{PrefetchPlan, Prefetching};
+pub use prefetch::PrefetchPlan;
 pub use request::*;
 
 use self::auto::Auto;

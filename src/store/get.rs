@@ -131,11 +131,6 @@ struct Reply {
 }
 
 impl Body {
-    /// The ETag of the version being read, also when none was asked for.
-    pub fn etag(&self) -> Option<&str> {
-        self.object.etag.as_deref()
-    }
-
     /// The next bytes; `None` only after the whole range. Cut and stalled bodies are resumed.
     pub async fn next(&mut self) -> Result<Option<Bytes>, StoreError> {
         while !self.left.is_empty() {

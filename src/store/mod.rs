@@ -36,9 +36,8 @@ use crate::config::{Connection, Options};
 pub use error::StoreError;
 pub use get::Body;
 pub use list::{ListPage, ListRequest};
-pub use multipart::{OpenUpload, part_size};
+pub use multipart::part_size;
 pub use object::*;
-pub use probe::ServerInfo;
 pub use put::{Condition, PutOptions, Watch};
 pub use urgency::{Priority, Urgency};
 

@@ -45,7 +45,7 @@ pub use open::{Inherited, LedgerError};
 pub use peers::Peers;
 pub use record::nanos;
 pub use recover::{abandoned, recover};
-pub use report::{LostWriter, Owed, Recovered, Unsynced};
+pub use report::{Owed, Unsynced};
 pub use spool_file::SpoolFile;
 
 use crate::cache::{Cache, Group, Item};

@@ -70,16 +70,23 @@ fn time_shards(dir: &Path, count: usize, size: usize) -> f64 {
 
 /// Writes the shards locally and through a mount. The uploads are abandoned: they are another row's.
 fn shards_against_local(bench: &Bench, row: &str, link: Link, count: usize, size: usize) {
-    // The first large write after a pause is slower, whichever column makes it.
-    let local = || time_shards(&bench.machine(link).dir("local"), count, size);
-    local();
-    bench.sheet.add(row, LOCAL, local());
     let machine = bench.machine(link);
     let (mount, dir) = match row {
         "plain-write" => (bench.mount(&machine, &bench.new_output(), "rw,fast_path=off"), ""),
         _ => (bench.mount_job(&machine, "").0, "out"),
     };
-    bench.record(row, time_shards(&mount.join(dir), count, size), &mount);
+    bench.against_local(row, &machine.dir("local"), &mount, dir, |dir| {
+        let seconds = time_shards(dir, count, size);
+        for (name, _) in loads::sizes_in(dir) {
+            std::fs::remove_file(dir.join(name)).expect("removing a shard");
+        }
+        // The mount frees its spool in the background, which must not fall into the next sample.
+        rig::wait_until("the spool is empty", || {
+            let mounts = mount.status()["mounts"].take();
+            mounts.as_array().into_iter().flatten().all(|mount| mount["uploads"]["spool_bytes"] == 0)
+        });
+        seconds
+    });
 }
 
 fn close(bench: &Bench) {

@@ -27,7 +27,7 @@ use crate::metrics::Gauge;
 use crate::store::Store;
 pub use publish::publish;
 pub use seal::seal;
-pub use verify::{Report, verify_directory, verify_store};
+pub use verify::{verify_directory, verify_store};
 
 /// What a new revision gets beside its files.
 #[derive(Clone, Debug, Default)]
