@@ -18,7 +18,8 @@ for store; do
     *) die "no such store: $store" ;;
     esac
     say "Testing on $store"
-    WARMFS_TEST_STORE=$store scripts/test.sh --test stores everyday:: || failed+=("$store")
+    WARMFS_TEST_STORE=$store scripts/test.sh --test stores --test reads --test writes -- \
+        everyday:: basics:: posix:: model:: order:: || failed+=("$store")
 done
 
 ((${#failed[@]} == 0)) || die "failed on ${failed[*]}"
