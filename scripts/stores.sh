@@ -11,15 +11,23 @@ source "$(dirname "$0")/lib.sh"
 
 failed=()
 for store; do
+    tests=(everyday:: basics:: posix:: order::)
     case $store in
-    minio) ;;
-    garage) need_conda stores 'garage=garage>=2' ;;
-    seaweedfs) need_conda stores 'weed=seaweedfs>=4.18' ;;
+    minio) tests+=(model::) ;;
+    garage)
+        need_conda stores 'garage=garage>=2'
+        # That test makes keys of 1,000 bytes, to which Garage answers 503.
+        tests+=(model:: --skip refusals_have_the_errno)
+        ;;
+    seaweedfs)
+        # No model test: SeaweedFS refuses a file where there has just been a directory.
+        need_conda stores 'weed=seaweedfs>=4.18'
+        ;;
     *) die "no such store: $store" ;;
     esac
     say "Testing on $store"
-    WARMFS_TEST_STORE=$store scripts/test.sh --test stores --test reads --test writes -- \
-        everyday:: basics:: posix:: model:: order:: || failed+=("$store")
+    WARMFS_TEST_STORE=$store scripts/test.sh --test stores --test reads --test writes -- "${tests[@]}" ||
+        failed+=("$store")
 done
 
 ((${#failed[@]} == 0)) || die "failed on ${failed[*]}"
