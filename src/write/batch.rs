@@ -51,8 +51,9 @@ impl Batch {
         self.by_key.get(key).and_then(|(phase, seq)| self.phases[*phase as usize].get_mut(seq))
     }
 
-    pub fn has_prefix(&self, prefix: &str) -> bool {
-        with_prefix(&self.by_key, prefix).next().is_some()
+    /// The changes to the directory at `path` and to all in it.
+    pub fn below(&self, path: &str) -> impl Iterator<Item = &Op> + use<'_> {
+        below(&self.by_key, path).filter_map(|(phase, seq)| self.phases[*phase as usize].get(seq))
     }
 
     /// The key must be free.
@@ -71,7 +72,8 @@ impl Batch {
     }
 }
 
-pub fn with_prefix<'a, T>(map: &'a BTreeMap<Key, T>, prefix: &'a str) -> impl Iterator<Item = &'a T> {
-    let from = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-    from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(_, value)| value)
+pub fn below<'a, T>(map: &'a BTreeMap<Key, T>, path: &str) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    // `0` is the character after `/`.
+    let (from, to) = (format!("{path}/"), format!("{path}0"));
+    map.range::<str, _>((Bound::Included(&*from), Bound::Excluded(&*to))).map(|(_, value)| value)
 }

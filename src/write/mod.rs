@@ -154,14 +154,13 @@ impl Ledger {
     /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.
     pub fn was_settled(&self, path: &str, time: Instant) -> bool {
         let state = self.state.lock();
-        let below = key_of(path, Kind::Dir);
         let is_busy = |key: Key| {
             state.queue.get(&key).is_some() || state.recent.get(&key).is_some_and(|&at| at >= time)
         };
         !(is_busy(key_of(path, Kind::File))
             || is_busy(key_of(path, Kind::Symlink))
-            || state.queue.has_prefix(&below)
-            || batch::with_prefix(&state.recent, &below).any(|&at| at >= time)
+            || state.queue.has_below(path)
+            || batch::below(&state.recent, path).any(|&at| at >= time)
             || state.drafts.values().any(|draft| is_within(&draft.path, path)))
     }
 

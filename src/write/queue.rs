@@ -44,8 +44,8 @@ pub struct Job {
 pub enum Task {
     Put(Arc<Blob>),
     Delete,
-    /// Delete ahead of its turn: a marker whose files are about to be overwritten, or a file whose name a
-    /// directory has taken.
+    /// Delete ahead of its turn: a marker whose files are about to be overwritten, or what held a name
+    /// that has changed between file and directory.
     Withdraw,
     /// Download what the key holds now, because a renamed or open file would lose it.
     Rescue(Arc<Blob>),
@@ -129,8 +129,8 @@ impl Queue {
         self.open.get(key).or_else(|| self.frozen.get(key))
     }
 
-    pub fn has_prefix(&self, prefix: &str) -> bool {
-        self.open.has_prefix(prefix) || self.frozen.has_prefix(prefix)
+    pub fn has_below(&self, path: &str) -> bool {
+        self.open.below(path).chain(self.frozen.below(path)).next().is_some()
     }
 
     /// Adds a change, and returns it unless it came to nothing.

@@ -1,5 +1,6 @@
 //! One look through the queue for changes that can start.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
@@ -43,14 +44,11 @@ impl<'a> Pass<'a> {
             }
 
             let batch = if frozen { &queue.frozen } else { &queue.open };
-            // Some stores hide or refuse `a/b` while there is an object `a`.
-            let mut above =
-                op.key.match_indices('/').map(|(end, _)| &op.key[..end]).filter(|_| op.blob.is_some());
-            if !frozen && above.clone().any(|key| queue.frozen.get(key).is_some()) {
+            if !frozen && clashes(op, &queue.frozen).next().is_some() {
                 continue;
             }
-            let mut obstacle =
-                above.find_map(|key| batch.get(key).filter(|file| file.blob.is_none() && file.stored));
+            let old_names = clashes(op, batch).filter(|old| old.blob.is_none() && old.stored);
+            let mut obstacle = old_names.min_by_key(|old| (old.phase(), Reverse(old.key.len())));
             if op.overwrites && op.phase() == Phase::Data && op.class == Class::Data {
                 let in_frozen = frozen_markers.get_or_insert_with(|| markers_by_dir(&queue.frozen));
                 if !frozen && in_frozen.contains_key(op.dir()) {
@@ -114,6 +112,13 @@ impl<'a> Pass<'a> {
         self.large += usize::from(is_large(&task));
         self.plan.jobs.push(Job { seq: op.seq, key: op.key.clone(), task, cancel: Arc::default() });
     }
+}
+
+/// For a put, the changes to a file where it needs a directory, and the other way round. Some stores hide,
+/// refuse or misplace one of `a` and `a/b` while they have the other.
+fn clashes<'a>(op: &Op, batch: &'a Batch) -> impl Iterator<Item = &'a Op> {
+    let above = op.key.match_indices('/').filter_map(|(end, _)| batch.get(&op.key[..end]));
+    above.chain(batch.below(&op.key)).take_while(|_| op.blob.is_some())
 }
 
 /// A marker of each directory that has one; a withdrawn one if there is a choice.

@@ -112,6 +112,9 @@ fn the_store_advances_when_saves_outrun_the_link() {
     for _ in 0..200 {
         (0..6).for_each(|_| world.call());
         world.now += 2 * GRACE;
+        for job in world.running.extract_if(.., |job| job.cancel.load(SeqCst)) {
+            world.queue.finish(&job, Err(None), world.now);
+        }
         world.plan();
         world.finish(0, true);
     }
