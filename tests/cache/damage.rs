@@ -49,7 +49,8 @@ fn survives(harm: impl Fn(&Path)) {
         files.warm(&mount);
         assert_eq!(files.fetched(&rig, &mount), 0);
         harm(&blocks);
-        assert!(files.fetched(&rig, &mount) > 0, "the harm went unnoticed");
+        // A deleted file goes on giving right bytes for as long as the daemon has it open.
+        rig::wait_until("the harm is noticed", || files.fetched(&rig, &mount) > 0);
         comes_back(&rig, mount, &files);
 
         harm(&blocks);
