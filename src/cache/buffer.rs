@@ -66,7 +66,9 @@ impl Buffer {
     pub(super) fn aligned(len: usize) -> Self {
         let class = len.max(MAPPED_MIN).next_power_of_two();
         let reused = SPARE.lock().take(class);
-        Self::over(reused.or_else(|| MmapMut::map_anon(class).ok()).map(Memory::Pooled), len)
+        // One call for all its pages costs much less than a fault for each.
+        let fresh = || memmap2::MmapOptions::new().len(class).populate().map_anon().ok();
+        Self::over(reused.or_else(fresh).map(Memory::Pooled), len)
     }
 
     /// A copy that takes no more memory than its length, for bytes that will be kept.

@@ -95,8 +95,8 @@ fn config(fs: &Fs, options: &Options) -> Config {
         config.mount_options.push(MountOption::DefaultPermissions);
         config.acl = SessionACL::All;
     }
-    // More threads than cores, since a hit may wait for the cache drive.
-    config.n_threads = Some((2 * std::thread::available_parallelism().map_or(1, usize::from)).clamp(4, 32));
+    // With more threads than cores, each request wakes a sleeping one where a running one would have done.
+    config.n_threads = Some(std::thread::available_parallelism().map_or(1, usize::from).clamp(2, 32));
     config.clone_fd = true;
     config
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant, SystemTime};
 use super::blob::Blob;
 use super::janitor::Chore;
 use super::op::{Class, Op, Phase, Seq, key_of, split};
-use super::queue::SHORT_SAVE;
 use super::record::{Draft, Record};
 use super::spool_file::SpoolFile;
 use super::{Ledger, State};
@@ -125,8 +124,7 @@ impl Change<'_> {
             op.quiet_until = last + if is_live { self.ledger.options.live_interval } else { REWRITE_PAUSE };
         }
         if spooled == Some(false) {
-            // By then small files are in the store, and most saves are over.
-            self.state.unsynced.push_back((self.now + SHORT_SAVE, Arc::downgrade(new.blob)));
+            self.state.unsynced.push_back((Some(self.now), Arc::downgrade(new.blob)));
         }
         if class == Class::Data {
             (self.state.last_close, self.state.last_dir) = (Some(self.now), Some(op.dir().into()));
@@ -138,7 +136,7 @@ impl Change<'_> {
 
     /// The program has asked for `blob` to be on disk.
     pub fn sync_soon(&mut self, blob: &Arc<Blob>) {
-        self.state.unsynced.push_front((self.now, Arc::downgrade(blob)));
+        self.state.unsynced.push_front((None, Arc::downgrade(blob)));
         self.ledger.sync_work.notify_one();
     }
 

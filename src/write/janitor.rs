@@ -3,17 +3,20 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::Ledger;
 use super::blob::Blob;
 use super::change::REWRITE_PAUSE;
+use super::queue::SHORT_SAVE;
 use super::record::Record;
 use super::spool_file::checksum;
 use crate::cache::Hold;
 use crate::store::ObjectRef;
 
 const TICK: Duration = Duration::from_millis(100);
+const LONGEST_UNSYNCED: Duration = Duration::from_secs(10);
 /// A checkpoint with more files than this is kept in part.
 const MOST_HOLDS: usize = 4096;
 
@@ -149,11 +152,19 @@ impl Ledger {
 
     /// Most trainers never call fsync, so closed files are synced for them.
     pub(super) async fn sync_closed_files(self: Arc<Self>) {
+        let (mut sent_bytes, mut flowed_at) = (0, None);
         loop {
             let _ = tokio::time::timeout(2 * TICK, self.sync_work.notified()).await;
+            if std::mem::replace(&mut sent_bytes, self.sent_bytes.load(SeqCst)) < sent_bytes {
+                flowed_at = Some(Instant::now());
+            }
+            // A file that is about to be in the store need never reach the drive.
+            let is_flowing = flowed_at.is_some_and(|at| at.elapsed() < SHORT_SAVE);
+            let delay = if is_flowing { LONGEST_UNSYNCED } else { SHORT_SAVE };
             let due: Vec<_> = {
                 let unsynced = &mut self.state.lock().unsynced;
-                let count = unsynced.iter().take_while(|(at, _)| *at <= Instant::now()).count();
+                let count =
+                    unsynced.iter().take_while(|(at, _)| at.is_none_or(|at| at.elapsed() >= delay)).count();
                 unsynced.drain(..count).filter_map(|(_, blob)| blob.upgrade()).collect()
             };
             if !due.is_empty()

@@ -113,8 +113,8 @@ struct State {
     /// The newest fault that a running request is still retrying.
     retrying: Option<(Key, String)>,
     note: note::NoteState,
-    /// Closed files that are not known to be on disk, with the time from which they are synced.
-    unsynced: VecDeque<(Instant, Weak<Blob>)>,
+    /// Closed files that are not known to be on disk, with the time of the close; none means "at once".
+    unsynced: VecDeque<(Option<Instant>, Weak<Blob>)>,
     chores: Vec<janitor::Chore>,
     kept: janitor::Kept,
 }

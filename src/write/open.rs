@@ -135,7 +135,7 @@ impl Ledger {
             };
             let now = Instant::now();
             for op in ops {
-                state.unsynced.extend(op.blob.as_deref().map(|blob| (now, Arc::downgrade(blob))));
+                state.unsynced.extend(op.blob.as_deref().map(|blob| (None, Arc::downgrade(blob))));
                 state.queue.push(op, now);
             }
             state.queue.hurry(last_seq, now);

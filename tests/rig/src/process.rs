@@ -43,8 +43,16 @@ fn spawn_tied(mut command: Command) -> io::Result<Child> {
         });
         sender
     });
-    // SAFETY: prctl is async-signal-safe and the closure allocates nothing.
-    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    let prepare = || {
+        // A test run that was started in the background inherits these as ignored.
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+            // SAFETY: no handler is installed.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+        Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+    };
+    // SAFETY: both calls are async-signal-safe, and the closure allocates nothing.
+    unsafe { command.pre_exec(prepare) };
     let (answer, child) = mpsc::channel();
     PARENT.send((command, answer)).map_err(io::Error::other)?;
     child.recv().map_err(io::Error::other)?
