@@ -79,7 +79,10 @@ impl Reply {
         let mut page = format!("<ListBucketResult><KeyCount>{listed}</KeyCount>");
         let _ = write!(page, "<IsTruncated>{}</IsTruncated>", next < end);
         if next < end {
-            let _ = write!(page, "<NextContinuationToken>{next}</NextContinuationToken>");
+            // Even an empty page must not repeat its token.
+            let given = parameter("continuation-token");
+            let token = if given.parse() == Ok(next) { format!("0{given}") } else { next.to_string() };
+            let _ = write!(page, "<NextContinuationToken>{token}</NextContinuationToken>");
         }
         if url_encoded {
             page.push_str("<EncodingType>url</EncodingType>");
