@@ -152,10 +152,11 @@ impl Ledger {
 
     /// Most trainers never call fsync, so closed files are synced for them.
     pub(super) async fn sync_closed_files(self: Arc<Self>) {
-        let (mut sent_bytes, mut flowed_at) = (0, None);
+        let (mut sent, mut flowed_at) = ((0, 0), None);
         loop {
             let _ = tokio::time::timeout(2 * TICK, self.sync_work.notified()).await;
-            if std::mem::replace(&mut sent_bytes, self.sent_bytes.load(SeqCst)) < sent_bytes {
+            let files_and_parts = (self.state.lock().delivered, self.sent_bytes.load(SeqCst));
+            if std::mem::replace(&mut sent, files_and_parts) < sent {
                 flowed_at = Some(Instant::now());
             }
             // A file that is about to be in the store need never reach the drive.

@@ -131,7 +131,8 @@ impl Spool {
         if metadata.uid() != me && metadata.mode() & libc::S_ISVTX == 0 {
             return Err(SpoolError::NotOurs(root.to_owned()));
         }
-        if metadata.mode() & libc::S_ISVTX == 0 {
+        // A directory that holds other things is not ours to close; each spool in it is private anyway.
+        if metadata.mode() & libc::S_ISVTX == 0 && fs::read_dir(root).map_err(at(root))?.next().is_none() {
             fs::set_permissions(root, fs::Permissions::from_mode(0o700)).map_err(at(root))?;
         }
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
