@@ -113,7 +113,7 @@ fn a_deleted_cache_dir_is_made_again_by_the_running_mount() {
     let mount = rig.mount("data", "prefetch=off");
     before.warm(&mount);
     rig::wait_until("the directory is removed", || fs::remove_dir_all(rig.cache_dir()).is_ok());
-    assert!(before.fetched(&rig, &mount) > 0);
+    rig::wait_until("the loss is noticed", || before.fetched(&rig, &mount) > 0);
     rig::wait_until("the cache is back", || rig.cache_dir().join("blocks/ledger").exists());
     after.read(&mount);
     assert_eq!(after.fetched(&rig, &mount.remount()), 0);

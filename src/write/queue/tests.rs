@@ -116,7 +116,11 @@ fn the_store_advances_when_saves_outrun_the_link() {
             world.queue.finish(&job, Err(None), world.now);
         }
         world.plan();
+        // The link carries one of the three files of each save. Deletes cost it nothing.
         world.finish(0, true);
+        while let Some(delete) = world.running.iter().position(|job| matches!(job.task, Task::Delete)) {
+            world.finish(delete, true);
+        }
     }
     assert!(world.newest_whole > Some(150), "{:?}", world.newest_whole);
     assert!(world.queue.ops().count() < 30);
