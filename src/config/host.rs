@@ -1,4 +1,4 @@
-//! What defaults take from this machine and this process.
+//! Facts about this machine and this process: what defaults take from them, and what identifies them.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -53,6 +53,16 @@ impl Host {
     fn homeless(&self) -> PathBuf {
         format!("/var/tmp/warmfs-{}", self.uid).into()
     }
+}
+
+/// Empty if it can't be read.
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
+}
+
+/// Differs after each boot. It keeps the kernel's newline, which the cache's stored fingerprints include.
+pub fn boot_id() -> Option<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
 /// The bytes of memory that this process may use: the machine's, or its cgroup's if that is less.

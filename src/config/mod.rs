@@ -20,6 +20,7 @@ mod units;
 mod values;
 
 pub use error::ConfigError;
+pub use host::{boot_id, host_name};
 pub use options::*;
 pub use patterns::Patterns;
 pub use plan::{MountPlan, MountSpec};

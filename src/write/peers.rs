@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::note::{BEAT, FORMAT, Note, OwedFile, notes_dir};
 use super::op::{Seq, is_within, split};
 use super::report::LostWriter;
-use crate::config::Location;
+use crate::config::{Location, host_name};
 use crate::store::{Listed, PutOptions, Store, StoreError};
 
 const SILENCE: Duration = Duration::from_secs(10);
@@ -60,12 +60,11 @@ pub(super) async fn load_note(store: &Store, key: &str) -> Result<Option<(Note, 
 
 impl Peers {
     pub fn new(store: Store, location: &Location) -> Arc<Self> {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
         let prefix = format!("{}{}", location.prefix, notes_dir());
         Arc::new(Self {
             store,
             prefix,
-            host,
+            host: host_name(),
             own_key: None.into(),
             seen: Mutex::default(),
             reading: None.into(),

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Connection, Location, UploadChecksum, Writers};
+use crate::config::{Connection, Location, UploadChecksum, Writers, boot_id};
 
 const FORMAT: u64 = 1;
 const HEADER: &str = "spool.json";
@@ -194,7 +194,7 @@ impl Spool {
 
     /// Changes whenever writes that were never synced may have been lost.
     pub fn epoch(&self) -> String {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let boot = boot_id().unwrap_or_default();
         format!("{}/{}", boot.trim(), self.lock.metadata().map_or(0, |metadata| metadata.dev()))
     }
 

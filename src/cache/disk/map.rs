@@ -11,6 +11,7 @@ use bytes::{Buf, BufMut};
 use super::layout::Header;
 use crate::cache::checksum::{GRAIN, SUM_BYTES, Sum, seal, unseal};
 use crate::cache::item::Key;
+use crate::config::boot_id;
 
 const STATE_BYTES: usize = 64;
 const SUMS_AT: u64 = Header::BYTES + STATE_BYTES as u64;
@@ -18,10 +19,8 @@ const SUMS_AT: u64 = Header::BYTES + STATE_BYTES as u64;
 pub const BATCH_GRAINS: u64 = 16 << 10;
 
 /// Without a boot id every daemon counts as a new boot, which costs only a second check.
-static BOOT: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    std::fs::read("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| fastrand::u128(..).to_le_bytes().into())
-});
+static BOOT: LazyLock<Vec<u8>> =
+    LazyLock::new(|| boot_id().map_or_else(|| fastrand::u128(..).to_le_bytes().into(), String::into_bytes));
 
 pub fn file_bytes(size: u64) -> u64 {
     sums_range(&(0..size.div_ceil(GRAIN))).end

@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 use tokio_util::sync::CancellationToken;
 
 use super::Progress;
-use crate::config::{Location, Options};
+use crate::config::{Location, Options, boot_id, host_name};
 use crate::manifest::{self, Digest, Head, Holder, Input, MANIFEST_NAME, MAX_HEAD_BYTES};
 use crate::store::{Condition, PutOptions, Store, StoreError};
 
@@ -86,7 +86,7 @@ impl Vacancy {
         let holder = Holder {
             id: format!("{:032x}", fastrand::u128(..)),
             command: command.to_owned(),
-            host: read_line("/proc/sys/kernel/hostname").unwrap_or_default(),
+            host: host_name(),
             machine: machine().unwrap_or_default(),
             pid: std::process::id(),
             beat: 0,
@@ -253,9 +253,5 @@ fn is_gone(holder: &Holder) -> bool {
 
 fn machine() -> Option<String> {
     let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;
-    Some(format!("{} {}", read_line("/proc/sys/kernel/random/boot_id")?, namespace.display()))
-}
-
-fn read_line(path: &str) -> Option<String> {
-    Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
+    Some(format!("{} {}", boot_id()?.trim(), namespace.display()))
 }
