@@ -17,6 +17,7 @@ mod index;
 mod manifest;
 mod metrics;
 mod ops;
+mod path;
 mod read;
 mod store;
 mod write;

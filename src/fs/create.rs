@@ -8,11 +8,12 @@ use bytes::Bytes;
 use super::attr::node_attr;
 use super::lookup::Probe;
 use super::node::{Node, NodeState, Owner};
-use super::tree::{Child, Use, join};
+use super::tree::{Child, Use};
 use super::{Attr, Fs, FsError, OpenMode, Opened, Result};
 use crate::index::{Kind, NodeId};
+use crate::path::{join, split};
 use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
-use crate::write::{Blob, key_of, split};
+use crate::write::{Blob, key_of};
 
 const MOST_NAME_BYTES: usize = 255;
 const MOST_KEY_BYTES: usize = 1024;

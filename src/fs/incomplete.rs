@@ -6,11 +6,10 @@
 use std::time::Instant;
 
 use super::lookup::PATIENCE;
-use super::tree::join;
 use super::{Fs, FsError, Result};
 use crate::config::Access;
 use crate::index::Kind;
-use crate::write::{is_within, split};
+use crate::path::{is_within, join, rebase, split};
 
 #[derive(Clone)]
 pub struct Alias {
@@ -84,7 +83,7 @@ impl Fs {
             }
             for dir in tree.dirs_with_slots(&alias.shown) {
                 for (name, slot) in tree.slots_in(&dir) {
-                    let path = super::rename::rebase(&join(&dir, name), &alias.shown, &alias.real);
+                    let path = rebase(&join(&dir, name), &alias.shown, &alias.real);
                     slot.iter().for_each(|node| node.state.lock().path = Some(path.clone()));
                 }
             }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::node::Node;
-use super::tree::{Child, Slot, Tree, join};
+use super::tree::{Child, Slot, Tree};
 use super::{Attr, Fs, FsError, Result};
 use crate::config::{Access, Consistency, Writers};
 use crate::index::{Entry, IndexError, Kind, NodeId};
-use crate::write::{is_within, key_of};
+use crate::path::{is_within, join, split};
+use crate::write::key_of;
 
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// How long a writable mount waits for a newer listing when it has an expired one.
@@ -88,7 +89,7 @@ impl Fs {
     /// Returns once what other nodes have closed at `path` is in the store.
     pub(super) async fn wait_for_peers(&self, path: &str) -> Result<()> {
         if self.has_peers() {
-            let siblings = format!("{}/", crate::write::split(path).0);
+            let siblings = format!("{}/", split(path).0);
             self.peers.wait_for(|owed| owed == path || owed == siblings, true).await?;
         }
         Ok(())
@@ -166,7 +167,7 @@ impl Fs {
         entry: Option<Entry>,
         since: Option<Instant>,
     ) -> bool {
-        let (dir, name) = crate::write::split(path);
+        let (dir, name) = split(path);
         let Some(slot) = tree.slot(dir, name).filter(|_| since.is_some()) else { return false };
         let (agrees, is_hiding) = (self.agrees(path, slot, entry), slot.is_none());
         let is_dropped = (is_hiding || !agrees) && self.is_settled(tree, path, since);
@@ -216,7 +217,7 @@ impl Fs {
     /// Fails with `Stale` unless the store still has this version under the node's name.
     pub(super) async fn revalidate(&self, id: NodeId) -> Result<()> {
         let Ok(path) = self.tree.lock().path_of(id) else { return Ok(()) };
-        let (dir, name) = crate::write::split(&path);
+        let (dir, name) = split(&path);
         self.wait_for_peers(&path).await?;
         let parent = self.tree.lock().dir_id(dir).ok_or(FsError::Stale)?;
         match self.find(parent, name, Some(Instant::now())).await? {

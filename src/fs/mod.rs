@@ -41,8 +41,9 @@ pub use handle::{HandleId, Io, OpenMode, Opened};
 
 use crate::config::{Access, Connection, Consistency, FastPath, Location, Options};
 use crate::index::{Index, IndexStats, Kind, NodeId, Revision};
+use crate::path::split;
 use crate::read::Reader;
-use crate::write::{Ledger, Owed, Peers, Unsynced, split};
+use crate::write::{Ledger, Owed, Peers, Unsynced};
 
 /// What `fs` asks of the kernel.
 pub trait Kernel: Send + Sync {

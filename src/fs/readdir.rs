@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::lookup::{Answer, PATIENCE, made_at};
-use super::tree::{Child, Tree, join};
+use super::tree::{Child, Tree};
 use super::{Attr, Fs, HandleId, Result};
 use crate::config::Consistency;
 use crate::index::{Kind, Listing, NodeId};
-use crate::write::{is_within, split};
+use crate::path::{is_within, join, split};
 
 /// Beyond this many entries a directory is no checkpoint, and isn't searched for markers.
 const MOST_ENTRIES_TO_ORDER: usize = 10_000;

@@ -3,10 +3,9 @@
 use std::time::Instant;
 
 use super::lookup::Answer;
-use super::tree::join;
 use super::{Fs, Result};
 use crate::index::{Kind, NodeId};
-use crate::write::split;
+use crate::path::{join, split};
 
 impl Fs {
     /// Lists all that is known at or below `path` again. For a file, that is its directory.

@@ -7,7 +7,8 @@ use super::readdir::View;
 use super::tree::Tree;
 use super::{Fs, FsError, Result};
 use crate::index::{Kind, NodeId};
-use crate::write::{Change, is_within, split};
+use crate::path::{is_within, split};
+use crate::write::Change;
 
 impl Fs {
     pub async fn remove(&self, parent: NodeId, name: &str, is_rmdir: bool) -> Result<()> {

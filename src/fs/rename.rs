@@ -7,10 +7,10 @@ use std::time::{Instant, SystemTime};
 use super::node::Node;
 use super::readdir::View;
 use super::remove::keep_dir;
-use super::tree::{Child, Tree, join};
+use super::tree::{Child, Tree};
 use super::{Fs, FsError, Result};
 use crate::index::{Kind, NodeId};
-use crate::write::{is_within, split};
+use crate::path::{is_within, join, rebase, split};
 
 /// What the store has in each directory of a subtree.
 pub(super) type Views = HashMap<String, View>;
@@ -170,8 +170,4 @@ impl Fs {
         };
         subtree.into_iter().map(one).collect()
     }
-}
-
-pub(super) fn rebase(path: &str, from: &str, to: &str) -> String {
-    format!("{to}{}", path.strip_prefix(from).unwrap_or_default())
 }

@@ -12,9 +12,10 @@ use super::{Fs, OpenError};
 use crate::cache::Cache;
 use crate::config::{Access, Location, Options, Verify};
 use crate::index::{Index, Kind};
+use crate::path::split;
 use crate::read::Reader;
 use crate::store::{HIDDEN_DIR, PutOptions, Store, StoreError};
-use crate::write::{Inherited, Ledger, Peers, split};
+use crate::write::{Inherited, Ledger, Peers};
 
 /// A store that fails for this long at mount time is reported, not waited for.
 const PATIENCE: Duration = Duration::from_secs(15);

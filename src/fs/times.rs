@@ -11,11 +11,11 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::Fs;
-use super::rename::rebase;
 use crate::index::Kind;
+use crate::path::{is_within, rebase};
 use crate::read::Target;
 use crate::store::{HIDDEN_DIR, Listed};
-use crate::write::{Blob, Inherited, Ledger, Publication, Source, is_within, nanos};
+use crate::write::{Blob, Inherited, Ledger, Publication, Source, nanos};
 
 const FORMAT: u64 = 1;
 const MOST_DIRS: usize = 1000;

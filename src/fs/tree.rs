@@ -17,7 +17,8 @@ use super::times::Times;
 use super::{FsError, Result};
 use crate::config::Options;
 use crate::index::{Entry, Index, Kind, NodeId};
-use crate::write::{Blob, split};
+use crate::path::{is_within, split};
+use crate::write::Blob;
 
 /// The index's ids are all below this.
 const FIRST_OWN_ID: u64 = 1 << 62;
@@ -63,10 +64,6 @@ impl Child {
             Self::Listed(entry) => entry.id,
         }
     }
-}
-
-pub fn join(dir: &str, name: &str) -> String {
-    if dir.is_empty() { name.to_owned() } else { format!("{dir}/{name}") }
 }
 
 /// Keeps a node in the tree, so that one id never has two.
@@ -152,7 +149,7 @@ impl Tree {
         let from_dir = self.slots.range(dir.to_owned()..).map(|(path, _)| path);
         from_dir
             .take_while(|path| path.starts_with(dir))
-            .filter(|path| crate::write::is_within(path, dir))
+            .filter(|path| is_within(path, dir))
             .cloned()
             .collect()
     }

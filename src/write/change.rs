@@ -5,11 +5,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::blob::Blob;
 use super::janitor::Chore;
-use super::op::{Class, Op, Phase, Seq, key_of, split};
+use super::op::{Class, Op, Phase, Seq, key_of};
 use super::record::{Draft, Record};
 use super::spool_file::SpoolFile;
 use super::{Ledger, State};
 use crate::index::Kind;
+use crate::path::split;
 use crate::store::HIDDEN_DIR;
 
 /// The pause between uploads of a file that keeps changing and is not a live file.

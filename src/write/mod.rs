@@ -40,7 +40,7 @@ use tokio_util::task::TaskTracker;
 
 pub use blob::{Blob, Need, Source};
 pub use change::{Change, Publication};
-pub use op::{Seq, is_within, key_of, split};
+pub use op::{Seq, key_of};
 pub use open::{Inherited, LedgerError};
 pub use peers::Peers;
 pub use record::nanos;
@@ -51,6 +51,7 @@ pub use spool_file::SpoolFile;
 use crate::cache::{Cache, Group, Item};
 use crate::config::{Access, Location, Options};
 use crate::index::Kind;
+use crate::path::{is_within, split};
 use crate::store::{ObjectRef, Store};
 use journal::Journal;
 use op::{Failure, Key, Op};

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::op::{Class, Phase, Seq, key_of, path_of, split};
+use super::op::{Class, Phase, Seq, key_of, path_of};
 use super::record::Record;
 use super::{Ledger, State};
 use crate::config::Writers;
 use crate::index::Kind;
+use crate::path::split;
 use crate::store::{HIDDEN_DIR, StoreError};
 
 pub(super) const FORMAT: u64 = 1;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blob::{Blob, Need};
 use crate::index::Kind;
+use crate::path::split;
 use crate::store::SYMLINK_SUFFIX;
 
 /// A position in the order of closes, renames and deletes.
@@ -27,16 +28,6 @@ pub fn key_of(path: &str, kind: Kind) -> Key {
 pub fn path_of(key: &str) -> (&str, Kind) {
     let dir = key.strip_suffix('/').map(|path| (path, Kind::Dir));
     dir.or(key.strip_suffix(SYMLINK_SUFFIX).map(|path| (path, Kind::Symlink))).unwrap_or((key, Kind::File))
-}
-
-/// The directory and the name of a path.
-pub fn split(path: &str) -> (&str, &str) {
-    path.rsplit_once('/').unwrap_or(("", path))
-}
-
-/// Whether `path` is `dir` or lies below it.
-pub fn is_within(path: &str, dir: &str) -> bool {
-    dir.is_empty() || path.strip_prefix(dir).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,9 +10,10 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::note::{BEAT, FORMAT, Note, OwedFile, notes_dir};
-use super::op::{Seq, is_within, split};
+use super::op::Seq;
 use super::report::LostWriter;
 use crate::config::{Location, host_name};
+use crate::path::{is_within, split};
 use crate::store::{Listed, PutOptions, Store, StoreError};
 
 const SILENCE: Duration = Duration::from_secs(10);

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::blob::{Blob, Places, Spooled};
-use super::op::{Class, Op, Phase, Seq, is_within};
+use super::op::{Class, Op, Phase, Seq};
 use super::record::{BlobRecord, OpRecord, Replayed, SpooledRecord};
 use super::report::{Reason, SetAside};
 use super::spool::{Spool, private_dir};
 use super::spool_file::{SpoolFile, Stamp, checksum};
+use crate::path::is_within;
 use crate::store::{HIDDEN_DIR, ObjectRef};
 
 pub struct Replay<'a> {

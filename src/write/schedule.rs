@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
 use super::janitor::Chore;
-use super::op::{Failure, Op, Phase, is_within, key_of};
+use super::op::{Failure, Op, Phase, key_of};
 use super::queue::{Facts, Job, Plan, Task};
 use super::record::Record;
 use super::transfer::Outcome;
 use super::{KINDS, Ledger, State, figures};
 use crate::config::Writers;
+use crate::path::is_within;
 use crate::store::StoreError;
 
 /// A pass looks at every waiting change, so a storm of closes must not cause one each.

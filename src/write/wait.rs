@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::op::{Class, Op, Phase, Seq, is_within};
+use super::op::{Class, Op, Phase, Seq};
 use super::queue::GRACE;
 use super::report::{Failed, MOST_NAMES, Owed, Unsynced};
 use super::{Ledger, State};
+use crate::path::is_within;
 use crate::store::HIDDEN_DIR;
 
 fn is_bookkeeping(op: &Op) -> bool {
