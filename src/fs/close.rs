@@ -1,22 +1,16 @@
-//! Deciding when a file is finished: flush, release, fsync, and uploads of files that stay open.
+//! Deciding when a file is finished: flush and release.
 //!
 //! FLUSH comes at the close of any copy of a descriptor, a forked child's too, and RELEASE a moment after the
 //! last. So a flush only holds back `sync`, markers and deletes. The hold ends with the release, which
 //! publishes the file, or with proof that the file is still open.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::handle::RELEASE_LAG;
 use super::node::{Flushed, Node, NodeState};
 use super::{Fs, FsError, HandleId, Result};
-use crate::config::Fsync;
 use crate::index::{Kind, NodeId};
 use crate::write::Blob;
-
-const TICK: Duration = Duration::from_millis(100);
-/// A large live file is uploaded less often, so that its uploads average no more than this.
-const LIVE_BYTES_PER_SECOND: u64 = 10 << 20;
 
 impl Fs {
     pub async fn flush(&self, id: HandleId) -> Result<()> {
@@ -53,6 +47,16 @@ impl Fs {
             draft.flushed_at = None;
             ledger.change(|change| change.lift_hold(&draft.file));
         }
+    }
+
+    /// Forgets the overdue flushes of handles that prove to be open. Returns whether other overdue ones remain.
+    pub(super) fn review_flushes(&self, node: &Node, path: &str, len: u64) -> bool {
+        let mut overdue = node.state.lock().flushed.clone();
+        overdue.retain(|flushed| flushed.at.elapsed() > RELEASE_LAG);
+        let is_open = |flushed: &Flushed| len > flushed.len || has_open(flushed.opener, node.id, path);
+        let (open, closed): (Vec<_>, Vec<_>) = overdue.into_iter().partition(is_open);
+        self.unflush(&mut node.state.lock(), |flushed| open.contains(flushed));
+        !closed.is_empty()
     }
 
     pub async fn release(&self, id: HandleId) {
@@ -128,103 +132,6 @@ impl Fs {
         self.drafts.lock().remove(&node.id);
         node.draft_ended.notify_waiters();
         false
-    }
-
-    /// Publishes a draft as it stands. The caller has the node's turn.
-    async fn snapshot_draft(&self, node: &Node, as_closed: bool) -> Result<()> {
-        let ledger = self.ledger()?;
-        let draft = node.state.lock().draft.as_ref().map(|it| (it.file.clone(), it.is_direct, it.is_dirty));
-        let Some((own, is_direct, is_dirty)) = draft.filter(|&(.., is_dirty)| is_dirty || as_closed) else {
-            return Ok(());
-        };
-        let (stamp, mtime) = own.look()?;
-        let blob = if is_direct {
-            // We can't keep the kernel from changing those bytes.
-            let copy = ledger.create_file()?;
-            self.copy(own.open_to_read()?, &copy, stamp.len).await?;
-            Blob::spooled(copy.clone(), copy.look()?.0)
-        } else {
-            Blob::spooled(own.clone(), stamp)
-        };
-        let state = &mut *node.state.lock();
-        if let Some(draft) = &mut state.draft {
-            (draft.is_dirty, draft.snapshot_at) = (is_direct, Instant::now());
-            draft.floor = if is_direct { draft.floor } else { stamp.len };
-        }
-        (state.blob, state.mtime) = (if is_dirty { Some(blob) } else { state.blob.take() }, mtime);
-        state.flushed.retain(|_| !as_closed);
-        ledger.change(|change| {
-            let first = as_closed.then(|| change.lift_hold(&own)).flatten();
-            state.publish(change, Kind::File, first, !as_closed);
-        });
-        Ok(())
-    }
-
-    pub async fn fsync(&self, id: HandleId) -> Result<()> {
-        let Some(ledger) = &self.ledger else { return Ok(()) };
-        let handle = self.handle(id)?;
-        let is_remote = self.options.fsync == Fsync::Remote;
-        if is_remote {
-            let _turn = handle.node.turn.lock().await;
-            self.snapshot_draft(&handle.node, false).await?;
-        }
-        let (path, draft, blob) = {
-            let state = &mut *handle.node.state.lock();
-            state.draft.iter_mut().for_each(|draft| draft.was_fsynced = true);
-            (state.path.clone(), state.draft.as_ref().map(|draft| draft.file.clone()), state.blob.clone())
-        };
-        let sync = ledger.blocking(move |ledger| {
-            draft.map_or(Ok(()), |file| file.open_to_read()?.sync_all())?;
-            ledger.sync_blobs(blob.as_slice())
-        });
-        sync.await?;
-        match path.filter(|_| is_remote) {
-            Some(path) => Ok(ledger.sync(&path).await?),
-            None => Ok(()),
-        }
-    }
-
-    pub async fn fsync_dir(&self, id: NodeId) -> Result<()> {
-        let Some(ledger) = &self.ledger else { return Ok(()) };
-        ledger.blocking(|ledger| ledger.sync_all()).await?;
-        let path = self.tree.lock().path_of(id);
-        match path.ok().filter(|_| self.options.fsync == Fsync::Remote) {
-            Some(path) => Ok(self.sync(&path).await?),
-            None => Ok(()),
-        }
-    }
-
-    pub(super) async fn tend_drafts(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(TICK).await;
-            let nodes: Vec<_> = self.drafts.lock().values().cloned().collect();
-            for node in nodes {
-                if let Err(error) = self.tend(&node).await {
-                    tracing::warn!("cannot upload an open file: {error}");
-                }
-            }
-        }
-    }
-
-    async fn tend(&self, node: &Node) -> Result<()> {
-        let Ok(_turn) = node.turn.try_lock() else { return Ok(()) };
-        self.end_draft_if_closed(node);
-        let (path, file, snapshot_at, mut overdue) = {
-            let state = node.state.lock();
-            let (Some(path), Some(draft)) = (&state.path, &state.draft) else { return Ok(()) };
-            (path.clone(), draft.file.clone(), draft.snapshot_at, state.flushed.clone())
-        };
-        let len = file.look()?.0.len;
-        overdue.retain(|flushed| flushed.at.elapsed() > RELEASE_LAG);
-        let is_open = |flushed: &Flushed| len > flushed.len || has_open(flushed.opener, node.id, &path);
-        let (open, closed): (Vec<_>, Vec<_>) = overdue.into_iter().partition(is_open);
-        self.unflush(&mut node.state.lock(), |flushed| open.contains(flushed));
-        let interval = self.options.live_interval.max(Duration::from_secs(len / LIVE_BYTES_PER_SECOND));
-        if self.ledger()?.is_live(&path) && (!closed.is_empty() || snapshot_at.elapsed() >= interval) {
-            // A log that a child has inherited may never be released, so what it has so far ends its hold.
-            self.snapshot_draft(node, !closed.is_empty()).await?;
-        }
-        Ok(())
     }
 }
 

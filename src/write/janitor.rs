@@ -69,15 +69,6 @@ impl Ledger {
         }
     }
 
-    pub(super) async fn abort_strays_often(self: Arc<Self>) {
-        loop {
-            if let Err(error) = self.abort_strays().await {
-                tracing::warn!("cannot abort an abandoned multipart upload: {error}");
-            }
-            tokio::time::sleep(Duration::from_secs(10)).await;
-        }
-    }
-
     /// Blocking.
     pub(super) fn tidy(&self) -> io::Result<()> {
         let _tidying = self.tidying.lock();

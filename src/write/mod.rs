@@ -24,6 +24,7 @@ mod room;
 mod schedule;
 mod spool;
 mod spool_file;
+mod strays;
 mod transfer;
 mod wait;
 

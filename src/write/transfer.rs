@@ -136,44 +136,6 @@ impl Ledger {
         change(blob);
         self.commit(state, vec![Record::blob(blob)]);
     }
-
-    /// Aborts the multipart uploads that a crash or a failed abort left open.
-    pub(super) async fn abort_strays(&self) -> Result<(), StoreError> {
-        loop {
-            let Some((number, upload)) = ({
-                let state = self.state.lock();
-                state.stray_multiparts.last().map(|&number| (number, state.multiparts.get(&number).cloned()))
-            }) else {
-                return Ok(());
-            };
-            match upload {
-                Some(Multipart { key, id: Some(id) }) => self.store.abort_upload(&key, &id).await?,
-                Some(Multipart { key, id: None }) => self.abort_unnamed(&key).await?,
-                None => {}
-            }
-            let state = &mut *self.state.lock();
-            state.stray_multiparts.retain(|&stray| stray != number);
-            state.multiparts.remove(&number);
-            self.commit(state, vec![Record::MultipartEnded(number)]);
-        }
-    }
-
-    /// No part is sent before the id is journalled, so an upload of ours whose id we never learnt has none.
-    async fn abort_unnamed(&self, key: &str) -> Result<(), StoreError> {
-        let uploads = match self.store.list_uploads(key).await {
-            // Without the permission to list them there is nothing more to try.
-            Err(StoreError::Denied { .. } | StoreError::Refused { .. }) => return Ok(()),
-            uploads => uploads?,
-        };
-        for upload in uploads.iter().filter(|upload| upload.key == key) {
-            let in_use =
-                self.state.lock().multiparts.values().any(|ours| ours.id.as_ref() == Some(&upload.id));
-            if !in_use && !self.store.has_parts(key, &upload.id).await? {
-                self.store.abort_upload(key, &upload.id).await?;
-            }
-        }
-        Ok(())
-    }
 }
 
 /// Follows one upload or copy.
