@@ -84,7 +84,7 @@ impl Fs {
         let file =
             handle.node.state.lock().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
         let growth = end_of(offset, data.len() as u64).ok()?.saturating_sub(file.counted_bytes());
-        (growth == 0 || ledger.spool_fill().1 >= growth).then_some(())?;
+        (growth == 0 || ledger.room() >= growth).then_some(())?;
         self.write_draft(&handle.node, &file, offset, data, (!by_mapping).then_some(id)).ok()
     }
 

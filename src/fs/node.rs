@@ -87,16 +87,14 @@ pub struct Flushed {
 
 impl Draft {
     pub fn new(file: Arc<SpoolFile>, floor: u64) -> Self {
-        let snapshot_at = Instant::now();
-        let (is_direct, is_mappable, was_fsynced) = (false, false, false);
         Self {
             file,
             floor,
             is_dirty: true,
-            is_direct,
-            is_mappable,
-            was_fsynced,
-            snapshot_at,
+            is_direct: false,
+            is_mappable: false,
+            was_fsynced: false,
+            snapshot_at: Instant::now(),
             flushed_at: None,
         }
     }

@@ -31,7 +31,7 @@ impl Batch {
     }
 
     /// Oldest first.
-    pub fn phase(&self, phase: Phase) -> impl DoubleEndedIterator<Item = &Op> {
+    pub fn phase(&self, phase: Phase) -> impl Iterator<Item = &Op> {
         self.phases[phase as usize].values()
     }
 

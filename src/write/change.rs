@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::blob::Blob;
 use super::janitor::Chore;
-use super::op::{Class, Op, Phase, Seq, key_of};
+use super::op::{Class, Op, Seq, key_of};
 use super::record::{Draft, Record};
 use super::spool_file::SpoolFile;
 use super::{Ledger, State};
@@ -57,7 +57,7 @@ impl Ledger {
             Kind::Symlink => Class::Link,
             Kind::File if dir == HIDDEN_DIR => Class::Snapshot,
             Kind::File if self.options.commit_markers.matches(name) => Class::Marker,
-            Kind::File if self.options.live_files.matches(name) => Class::Live,
+            Kind::File if self.is_live(path) => Class::Live,
             Kind::File => Class::Data,
         }
     }
@@ -174,7 +174,7 @@ impl Change<'_> {
         (op.stored, op.overwrites) = (old.is_some(), old.is_some());
         op.displaced
             .extend(old.filter(|old| new.is_none_or(|new| !Arc::ptr_eq(old, new))).map(Arc::downgrade));
-        if op.phase() != Phase::Data {
+        if op.is_barrier() {
             op.follows = self.state.last_dir.clone();
         }
         op

@@ -131,7 +131,7 @@ impl Ledger {
         self.journal.rewrite(|write| {
             let state = self.state.lock();
             let start = Record::Start { epoch: self.spool.epoch(), next_file: self.spool.next_file_id() };
-            let mut records = vec![start, Record::Noted(state.note.covered_dirs())];
+            let mut records = vec![start, Record::Noted(state.note.listed_dirs())];
             records.extend(state.last_cancel.map(Record::Cancelled));
             records.extend(state.drafts.iter().map(|(&file, draft)| Record::Draft(file, draft.clone())));
             records
@@ -169,8 +169,7 @@ impl Ledger {
 
     /// Blocking. Makes every closed file, and the journal, survive a power loss.
     pub fn sync_all(&self) -> io::Result<()> {
-        let blobs: Vec<_> =
-            self.state.lock().queue.ops().filter_map(|op| op.blob.as_deref().cloned()).collect();
+        let blobs = self.state.lock().queue.blobs();
         self.sync_blobs(&blobs)
     }
 

@@ -10,6 +10,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crc_fast::crc32_iscsi;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
 
@@ -19,17 +20,13 @@ use super::record::{Record, Replayed};
 const RESERVE_BYTES: u64 = 256 << 10;
 const REWRITE_BYTES: u64 = 4 << 20;
 
-fn crc(bytes: &[u8]) -> u32 {
-    crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, bytes) as u32
-}
-
 pub fn encode(records: &[Record]) -> Vec<u8> {
     let mut frame = vec![0; 8];
     // Writing plain data to memory cannot fail.
     let _ = serde_json::to_writer(&mut frame, records);
     let (head, body) = frame.split_at_mut(8);
     head[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
-    head[4..].copy_from_slice(&crc(body).to_le_bytes());
+    head[4..].copy_from_slice(&crc32_iscsi(body).to_le_bytes());
     frame
 }
 
@@ -47,7 +44,7 @@ fn frame(bytes: &[u8]) -> Option<(Vec<Record>, &[u8])> {
     let (len, rest) = bytes.split_first_chunk()?;
     let (sum, rest) = rest.split_first_chunk()?;
     let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
-    (crc(body) == u32::from_le_bytes(*sum)).then_some(())?;
+    (crc32_iscsi(body) == u32::from_le_bytes(*sum)).then_some(())?;
     Some((serde_json::from_slice(body).ok()?, rest))
 }
 
@@ -115,8 +112,8 @@ impl Journal {
         }
     }
 
-    /// Fails if records are missing from the file.
-    pub fn check(&self) -> io::Result<Arc<File>> {
+    /// Fails if records are missing from it.
+    pub fn file(&self) -> io::Result<Arc<File>> {
         let logs = self.logs.lock();
         let file = logs.current.as_ref().map(|log| log.file.clone());
         file.ok_or_else(|| io::Error::from_raw_os_error(logs.errno.unwrap_or(libc::EIO)))
@@ -125,7 +122,7 @@ impl Journal {
     /// Blocking.
     pub fn sync(&self) -> io::Result<()> {
         let _syncing = self.syncing.lock();
-        let file = self.check()?;
+        let file = self.file()?;
         if !std::mem::take(&mut self.logs.lock().unsynced) {
             return Ok(());
         }

@@ -41,6 +41,7 @@ use tokio_util::task::TaskTracker;
 
 pub use blob::{Blob, Need, Source};
 pub use change::{Change, Publication};
+pub use note::notes_dir;
 pub use op::{Seq, key_of};
 pub use open::{Inherited, LedgerError};
 pub use peers::Peers;
@@ -150,7 +151,7 @@ impl Ledger {
 
     /// Fails if a crash now would lose changes.
     pub fn check_journal(&self) -> io::Result<()> {
-        self.journal.check().map(drop)
+        self.journal.file().map(drop)
     }
 
     /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.

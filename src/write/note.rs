@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::op::{Class, Phase, Seq, key_of, path_of};
 use super::record::Record;
+use super::spool::Spool;
 use super::{Ledger, State};
 use crate::config::Writers;
 use crate::index::Kind;
@@ -25,8 +26,12 @@ const LINGER: Duration = Duration::from_secs(5);
 /// Beyond this many files, the note lists their directories instead.
 const MOST_FILES: usize = 256;
 
-pub(super) fn notes_dir() -> String {
+pub fn notes_dir() -> String {
     format!("{HIDDEN_DIR}/owed/")
+}
+
+pub(super) fn note_path(spool: &Spool) -> String {
+    format!("{}{}.json", notes_dir(), spool.id())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,7 +86,7 @@ impl NoteState {
         self.dirs.contains(dir)
     }
 
-    pub fn covered_dirs(&self) -> BTreeSet<String> {
+    pub fn listed_dirs(&self) -> BTreeSet<String> {
         self.dirs.clone()
     }
 
@@ -99,10 +104,6 @@ impl NoteState {
 }
 
 impl Ledger {
-    pub(super) fn note_name(&self) -> String {
-        format!("{}{}.json", notes_dir(), self.spool.id())
-    }
-
     fn is_shared(&self, path: &str) -> bool {
         self.options.writers == Writers::Many && split(path).0 != HIDDEN_DIR && !self.is_live(path)
     }
@@ -211,7 +212,7 @@ impl Ledger {
             // Recovery takes a directory that the journal lists and the note doesn't for taken over.
             let _ = self.blocking(|ledger| ledger.journal.sync()).await;
         }
-        super::peers::store_note(&self.store, &self.whole_key(&self.note_name()), &note).await?;
+        super::peers::store_note(&self.store, &self.whole_key(&note_path(&self.spool)), &note).await?;
         let state = &mut *self.state.lock();
         let grew = state.note.dirs != note.checkpoints;
         self.commit(state, grew.then(|| Record::Noted(note.checkpoints.clone())).into_iter().collect());

@@ -126,6 +126,11 @@ impl Op {
         }
     }
 
+    /// Whether it is a marker or a delete, and so waits for the files closed before it.
+    pub fn is_barrier(&self) -> bool {
+        self.phase() != Phase::Data
+    }
+
     pub fn bytes(&self) -> u64 {
         self.blob.as_ref().map_or(0, |blob| blob.len())
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::blob::Blob;
 use super::journal::{self, Journal};
-use super::note::{NoteState, notes_dir};
+use super::note::{NoteState, note_path};
 use super::op::{Seq, path_of};
 use super::peers::{Peers, load_note};
 use super::recover::deliver;
@@ -111,7 +111,7 @@ impl Ledger {
         let Setting { store, location, options, cache, peers } = setting;
         let dir = spool.dir().to_owned();
         let replayed = journal::read(&dir).map_err(at(&dir))?;
-        let note_key = format!("{}{}{}.json", location.prefix, notes_dir(), spool.id());
+        let note_key = format!("{}{}", location.prefix, note_path(&spool));
         let may_have_note = !is_new && options.access != Access::Overlay;
         let note =
             if may_have_note { load_note(&store, &note_key).await? } else { None }.map(|(note, _)| note);
@@ -203,7 +203,7 @@ impl Ledger {
         let finish = self.blocking(|ledger| {
             let tidied = ledger.tidy();
             let state = ledger.state.lock();
-            let blobs: Vec<_> = state.queue.ops().filter_map(|op| op.blob.as_deref().cloned()).collect();
+            let blobs = state.queue.blobs();
             let owes_nothing = state.queue.ops().next().is_none() && state.drafts.is_empty();
             let is_done = owes_nothing && state.multiparts.is_empty() && state.note.is_absent();
             drop(state);

@@ -10,6 +10,10 @@
 //!
 //! Data in the open batch starts at once, unless the frozen batch is in its way.
 
+mod pass;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -18,6 +22,7 @@ use std::time::{Duration, Instant};
 use super::batch::Batch;
 use super::blob::Blob;
 use super::op::{Class, Failure, Key, Op, Phase, Seq};
+use pass::Pass;
 
 /// Temporary names are gone, and a prune is complete, within this.
 pub const GRACE: Duration = Duration::from_millis(400);
@@ -63,7 +68,7 @@ impl Task {
 #[derive(Default)]
 pub struct Plan {
     pub jobs: Vec<Job>,
-    /// The frozen batch with this number waits for [`Queue::clear`] to enter this phase.
+    /// The frozen batch with this number waits for [`Queue::grant_clearance`] to enter this phase.
     pub clearance: Option<(u64, Phase)>,
     pub wake_at: Option<Instant>,
 }
@@ -120,6 +125,11 @@ impl Queue {
         self.frozen.ops().chain(self.open.ops())
     }
 
+    /// The content of every put.
+    pub fn blobs(&self) -> Vec<Arc<Blob>> {
+        self.ops().filter_map(|op| op.blob.as_deref().cloned()).collect()
+    }
+
     pub fn frozen_ops(&self) -> impl Iterator<Item = &Op> {
         self.frozen.ops()
     }
@@ -135,7 +145,7 @@ impl Queue {
 
     /// Adds a change, and returns it unless it came to nothing.
     pub fn push(&mut self, mut op: Op, now: Instant) -> Option<&Op> {
-        let (first, seq, key, is_barrier) = (op.first, op.seq, op.key.clone(), op.phase() != Phase::Data);
+        let (first, seq, key, is_barrier) = (op.first, op.seq, op.key.clone(), op.is_barrier());
         if let Some(older) = self.open.remove(&key) {
             self.replace(&mut op, older);
         } else if let Some(frozen) = self.frozen.get(&key) {
@@ -174,7 +184,7 @@ impl Queue {
     /// Puts the frozen batch back into the open one. The newer changes can then replace those that are stuck.
     pub fn thaw(&mut self, now: Instant) {
         for op in self.frozen.take_if(|_| true) {
-            if op.phase() != Phase::Data {
+            if op.is_barrier() {
                 self.extend_burst(op.first, now);
                 self.extend_burst(op.seq, now);
             }
@@ -197,7 +207,7 @@ impl Queue {
     }
 
     pub fn resume(&mut self, now: Instant) {
-        let barriers = self.open.ops().filter(|op| op.phase() != Phase::Data);
+        let barriers = self.open.ops().filter(|op| op.is_barrier());
         for seq in barriers.flat_map(|op| [op.first, op.seq]).collect::<Vec<_>>() {
             self.extend_burst(seq, now);
         }
@@ -235,7 +245,7 @@ impl Queue {
         self.batch_number == batch_number
     }
 
-    pub fn clear(&mut self, batch_number: u64, phase: Phase) {
+    pub fn grant_clearance(&mut self, batch_number: u64, phase: Phase) {
         if self.is_current(batch_number) {
             self.cleared = Some(phase);
         }
@@ -260,7 +270,7 @@ impl Queue {
         }
         let due = |op: &Op| op.first <= burst.last && op.class != Class::Snapshot && !(facts.is_parked)(op);
         self.open.take_if(due).into_iter().for_each(|op| self.frozen.insert(op));
-        let barriers = self.frozen.ops().filter(|op| op.phase() != Phase::Data);
+        let barriers = self.frozen.ops().filter(|op| op.is_barrier());
         self.frozen_follows = barriers.max_by_key(|op| op.seq).and_then(|op| op.follows.clone());
         (self.burst, self.asked, self.cleared) = (None, None, None);
         self.batch_number += 1;
@@ -353,9 +363,3 @@ impl Plan {
         self.wake_at = Some(self.wake_at.map_or(time, |earlier| earlier.min(time)));
     }
 }
-
-mod pass;
-use pass::Pass;
-
-#[cfg(test)]
-mod tests;

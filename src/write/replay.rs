@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::blob::{Blob, Places, Spooled};
-use super::op::{Class, Op, Phase, Seq};
+use super::op::{Class, Op, Seq};
 use super::record::{BlobRecord, OpRecord, Replayed, SpooledRecord};
 use super::report::{Reason, SetAside};
 use super::spool::{Spool, private_dir};
@@ -19,7 +19,7 @@ use super::spool_file::{SpoolFile, Stamp, checksum};
 use crate::path::is_within;
 use crate::store::{HIDDEN_DIR, ObjectRef};
 
-pub struct Replay<'a> {
+struct Replay<'a> {
     spool: &'a Arc<Spool>,
     journal: &'a Replayed,
     /// Whether every checksum is compared now, rather than before its upload.
@@ -102,9 +102,8 @@ impl Replay<'_> {
 
         // A delete after the hold may have cancelled the upload that an earlier marker or delete counted on.
         let hold = hold.map(|hold| if journal.last_cancel > Some(hold) { Seq(0) } else { hold });
-        let (held, mut ops): (Vec<_>, Vec<_>) = ops
-            .into_iter()
-            .partition(|(op, _)| op.phase() != Phase::Data && hold.is_some_and(|hold| op.seq > hold));
+        let (held, mut ops): (Vec<_>, Vec<_>) =
+            ops.into_iter().partition(|(op, _)| op.is_barrier() && hold.is_some_and(|hold| op.seq > hold));
         for (op, record) in &held {
             let reason = if op.blob.is_some() { Reason::HeldBack } else { Reason::DeleteHeldBack };
             self.shelve(op.path(), reason, self.file_of(record))?;

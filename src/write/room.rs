@@ -25,14 +25,19 @@ impl Ledger {
         (used, allowed.min(free.saturating_sub(DRIVE_RESERVE)))
     }
 
+    /// How many more bytes fit.
+    pub fn room(&self) -> u64 {
+        self.spool_fill().1
+    }
+
     pub fn has_ample_room(&self) -> bool {
         let largest = self.state.lock().largest_file;
-        self.spool_fill().1 >= AMPLE.max(largest.saturating_mul(4))
+        self.room() >= AMPLE.max(largest.saturating_mul(4))
     }
 
     /// Returns when `bytes` more fit. Fails with `ENOSPC` when waiting can't help.
     pub async fn room_for(self: &Arc<Self>, bytes: u64) -> io::Result<()> {
-        if self.spool_fill().1 >= bytes {
+        if self.room() >= bytes {
             return Ok(());
         }
         let began = Instant::now();
@@ -87,7 +92,7 @@ impl Ledger {
                 cache.give_way(self.spool.dir(), bytes.max(GIVE_WAY));
             }
         }
-        self.spool_fill().1 >= bytes
+        self.room() >= bytes
     }
 
     pub(super) fn warn_when_full(&self, was_full: &mut bool) {

@@ -31,8 +31,7 @@ impl Ledger {
                 jobs.spawn(self.clone().transfer(job));
             }
             if let Some((batch, phase)) = plan.clearance {
-                self.tasks
-                    .spawn(self.stop.clone().run_until_cancelled_owned(self.clone().clear(batch, phase)));
+                self.spawn(self.clone().seek_clearance(batch, phase));
             }
             self.progress.notify_waiters();
             tokio::time::sleep(PASS_PAUSE).await;
@@ -145,7 +144,7 @@ impl Ledger {
     }
 
     /// Lets the frozen batch enter `phase` once other nodes and our note are ready for that.
-    async fn clear(self: Arc<Self>, batch: u64, phase: Phase) {
+    async fn seek_clearance(self: Arc<Self>, batch: u64, phase: Phase) {
         while self.state.lock().queue.is_current(batch) {
             let ready = async {
                 if self.options.writers == Writers::Many {
@@ -191,7 +190,7 @@ impl Ledger {
         } else if !ready || queue.frozen_ops().any(|op| is_lost_marker(op, &lost)) {
             queue.thaw(now);
         } else {
-            queue.clear(batch, phase);
+            queue.grant_clearance(batch, phase);
         }
         state.stall = None;
         self.commit(state, Vec::new());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use super::note::note_path;
 use super::op::{Class, Op, Phase, Seq};
 use super::queue::GRACE;
 use super::report::{Failed, MOST_NAMES, Owed, Unsynced};
@@ -64,7 +65,7 @@ impl Ledger {
 
     fn is_stuck(&self, state: &State, path: &str, through: Seq, began: Instant) -> bool {
         let failed = |op: &Op| op.failure.as_ref().is_some_and(|failure| failure.at >= began);
-        let has_barrier = || state.owed(path, through).any(|op| op.phase() != Phase::Data || op.overwrites);
+        let has_barrier = || state.owed(path, through).any(|op| op.is_barrier() || op.overwrites);
         let is_out_of_reach = state.unreachable_at.is_some_and(|at| at >= began);
         (is_out_of_reach || !state.queue.is_advancing())
             && (state.stall.as_ref().is_some_and(|stall| stall.at >= began)
@@ -91,7 +92,7 @@ impl Ledger {
             state.held(path, through).map(|held| format!("{held} (closed, but still mapped or inherited)"));
         let mut files: Vec<_> = ops.iter().map(name).chain(held).collect();
         if files.is_empty() && !state.note.is_absent() {
-            files.push(self.note_name());
+            files.push(note_path(&self.spool));
         }
         let count = files.len() as u64;
         files.truncate(MOST_NAMES);
@@ -135,7 +136,7 @@ impl Ledger {
                     let failed = || Failed { path: op.path().to_owned(), cause: cause.clone() };
                     owed.failures.extend((owed.failures.len() < MOST_NAMES).then(failed));
                 }
-                None => barriers += u64::from(op.phase() != Phase::Data),
+                None => barriers += u64::from(op.is_barrier()),
             }
         }
         owed.oldest_seconds = oldest.as_secs_f64();

@@ -76,7 +76,7 @@ pub async fn sha256(store: &Store, object: &ObjectRef, read: impl Fn(u64)) -> an
 
 /// A writing mount keeps a note for as long as the prefix lacks files that were closed.
 pub fn refuse_if_owed(listing: &[Listed], location: &Location) -> anyhow::Result<()> {
-    let notes_dir = format!("/{HIDDEN_DIR}/owed/");
+    let notes_dir = format!("/{}", crate::write::notes_dir());
     let is_note = |key: &&str| key.contains(&notes_dir) || key.starts_with(&notes_dir[1..]);
     match some_of(listing.iter().map(|listed| listed.key.as_str()).filter(is_note)) {
         None => Ok(()),

@@ -49,7 +49,7 @@ impl World {
         };
         let plan = self.queue.plan(&facts);
         self.running.extend(plan.jobs);
-        plan.clearance.into_iter().for_each(|(batch, phase)| self.queue.clear(batch, phase));
+        plan.clearance.into_iter().for_each(|(batch, phase)| self.queue.grant_clearance(batch, phase));
     }
 
     fn finish(&mut self, which: usize, succeeds: bool) {
