@@ -1,8 +1,7 @@
 //! POSIX semantics: names, handles, and this mount's writes laid over the index.
 //!
 //! - A file or directory has heap state (a node) only while it is open or once it has been changed.
-//! - Every call first awaits what it needs from the store, then makes its change without awaiting. So a call
-//!   can be abandoned at any await.
+//! - A call awaits before or after its change, never in the middle of it. So it can be abandoned at any await.
 //! - Lock order: a node's turn, the tree, nodes' states, the ledger. Only the turn is held across an await,
 //!   and several states only under the tree.
 

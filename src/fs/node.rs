@@ -60,8 +60,9 @@ pub struct Draft {
     pub file: Arc<SpoolFile>,
     /// Closed versions share the bytes below this, so those must not change.
     pub floor: u64,
-    /// Changed since the last snapshot. Always true once the kernel writes the file itself.
+    /// Changed since the last snapshot. Always true while `is_direct`.
     pub is_dirty: bool,
+    /// The kernel writes the file itself, by passthrough.
     pub is_direct: bool,
     /// A mapping may be writing it, also after the last release.
     pub is_mappable: bool,

@@ -106,6 +106,7 @@ struct State {
     /// Of the last file closed that is not a live file or a marker: when, and in which directory.
     last_close: Option<Instant>,
     last_dir: Option<Key>,
+    /// The last delete that cancelled an upload.
     last_cancel: Option<Seq>,
     largest_file: u64,
     delivered: u64,

@@ -123,7 +123,7 @@ pub struct Recovered {
     /// Uploads, renames and deletes that were finished.
     pub delivered: u64,
     pub set_aside: Vec<SetAside>,
-    /// One for each spool that could not be finished.
+    /// Why spools could not be finished.
     pub errors: Vec<String>,
 }
 

@@ -74,7 +74,7 @@ pub async fn sha256(store: &Store, object: &ObjectRef, read: impl Fn(u64)) -> an
     Ok(hasher.finish().0)
 }
 
-/// A writing mount keeps a note for as long as the prefix lacks files that were closed.
+/// Goes by the notes of writing mounts, which cover only `checkpoint_dirs` unless `writers=many`.
 pub fn refuse_if_owed(listing: &[Listed], location: &Location) -> anyhow::Result<()> {
     let notes_dir = format!("/{}", crate::write::notes_dir());
     let is_note = |key: &&str| key.contains(&notes_dir) || key.starts_with(&notes_dir[1..]);

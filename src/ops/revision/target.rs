@@ -82,7 +82,7 @@ impl Target {
         Ok((self.write(&key, put).await?, true))
     }
 
-    /// Stores a pack or a part in the background.
+    /// Stores a pack in the background.
     pub fn put_later(
         self: &Arc<Self>,
         path: String,
