@@ -123,7 +123,7 @@ impl OptionArgs {
     }
 
     pub fn resolve(&self) -> anyhow::Result<Options> {
-        Ok(Options::resolve(&[&self.settings()?]).map_err(Usage::of)?)
+        Ok(Options::resolve(&self.settings()?).map_err(Usage::of)?)
     }
 }
 

@@ -24,6 +24,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let tick = move || bar.note(Size(crate::store::figures::WRITTEN_BYTES.get()).to_string());
     let recovered = super::block_on(every(PROGRESS_INTERVAL, tick, crate::write::recover(&options)))??;
     args.report.print(&recovered)?;
-    recovered.problems().for_each(|problem| eprintln!("warmfs: {problem}"));
+    recovered.problems().for_each(logging::say);
     Ok(if recovered.is_whole() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

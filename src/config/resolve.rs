@@ -24,11 +24,12 @@ pub(super) struct Draft {
 }
 
 impl Options {
-    /// Resolves `layers`, strongest first, over the environment and the defaults.
-    pub fn resolve(layers: &[&Settings]) -> Result<Self, ConfigError> {
-        Self::resolve_on(&Host::this(), layers)
+    /// Resolves `given` over the environment and the defaults.
+    pub fn resolve(given: &Settings) -> Result<Self, ConfigError> {
+        Self::resolve_on(&Host::this(), &[given])
     }
 
+    /// `layers` come strongest first.
     pub(super) fn resolve_on(host: &Host, layers: &[&Settings]) -> Result<Self, ConfigError> {
         let options = Draft::of(host, layers)?.finish(host)?;
         check_mount(&options)?;

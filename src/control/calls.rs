@@ -149,7 +149,7 @@ impl Call for Refresh {
 
     async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<()> {
         for place in &self.places {
-            host.fs(place)?.refresh(&place.path).await?;
+            host.fs(place.mount)?.refresh(&place.path).await?;
         }
         Ok(())
     }

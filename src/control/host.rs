@@ -56,16 +56,16 @@ pub struct Host {
 }
 
 impl Host {
-    fn served(&self, place: &Place) -> anyhow::Result<&Served> {
-        self.mounts.get(place.mount).context("the daemon has no such mount")
+    fn served(&self, mount: usize) -> anyhow::Result<&Served> {
+        self.mounts.get(mount).context("the daemon has no such mount")
     }
 
     pub fn all_served(&self, places: &[Place]) -> anyhow::Result<Vec<&Served>> {
-        places.iter().map(|place| self.served(place)).collect()
+        places.iter().map(|place| self.served(place.mount)).collect()
     }
 
-    pub fn fs(&self, place: &Place) -> anyhow::Result<&Arc<Fs>> {
-        Ok(&self.served(place)?.fs)
+    pub fn fs(&self, mount: usize) -> anyhow::Result<&Arc<Fs>> {
+        Ok(&self.served(mount)?.fs)
     }
 
     pub fn backlog(&self) -> Backlog {

@@ -3,20 +3,14 @@
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Host, Place, Reporter};
-use crate::read::{EvictRequest, Evicted, PrefetchPlan, PrefetchProgress, PrefetchRequest, Reader, Shard};
+use super::{Call, Host, Reporter};
+use crate::read::{EvictRequest, Evicted, PrefetchPlan, PrefetchProgress, PrefetchRequest, Shard};
 
 /// Files and directories in one mount.
 #[derive(Serialize, Deserialize)]
 pub struct Selection {
     pub mount: usize,
     pub paths: Vec<String>,
-}
-
-impl Selection {
-    fn reader<'a>(&self, host: &'a Host) -> anyhow::Result<&'a std::sync::Arc<Reader>> {
-        Ok(host.fs(&Place { mount: self.mount, path: String::new() })?.reader())
-    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -41,7 +35,7 @@ impl Call for Prefetch {
     ) -> anyhow::Result<PrefetchProgress> {
         let mut plans = Vec::new();
         for selection in self.selections {
-            let reader = selection.reader(host)?;
+            let reader = host.fs(selection.mount)?.reader();
             let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
             plans.push(reader.plan_prefetch(request).await?);
         }
@@ -76,7 +70,7 @@ impl Call for Evict {
     async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<Evicted> {
         let mut total = Evicted::default();
         for selection in self.selections {
-            let reader = selection.reader(host)?;
+            let reader = host.fs(selection.mount)?.reader();
             total += reader.evict(EvictRequest { paths: selection.paths, unpin: self.unpin }).await?;
         }
         Ok(total)

@@ -99,12 +99,6 @@ impl Parent {
     /// Completes when the command has exited, as on Ctrl-C.
     pub async fn gone(&self) {
         let Ok(channel) = self.0.try_clone() else { return std::future::pending().await };
-        // A thread of its own, since the runtime waits for its blocking tasks when it shuts down.
-        let (alive, ended) = tokio::sync::oneshot::channel::<()>();
-        std::thread::spawn(move || {
-            _ = std::io::copy(&mut &channel, &mut std::io::sink());
-            drop(alive);
-        });
-        _ = ended.await;
+        _ = tokio::task::spawn_blocking(move || std::io::copy(&mut &channel, &mut std::io::sink())).await;
     }
 }

@@ -14,6 +14,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crc_fast::crc32_iscsi;
 use serde::{Deserialize, Serialize};
 
 use super::arena::{MAX_BYTES, WORD_BYTES};
@@ -69,10 +70,6 @@ pub struct Image {
     first_block: u64,
 }
 
-fn crc(bytes: &[u8]) -> u32 {
-    crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, bytes) as u32
-}
-
 /// The length of the header of the image in `file`.
 fn read_lead(file: &File) -> Result<u32, ImageError> {
     let mut lead = [[0; 4]; LEAD_BYTES / 4];
@@ -91,7 +88,7 @@ impl Image {
         let mut start = vec![0; LEAD_BYTES + read_lead(&file)? as usize + CRC_BYTES as usize];
         file.read_exact_at(&mut start, 0)?;
         let (checked, stored) = start.split_last_chunk().ok_or(ImageError::Damaged)?;
-        let header_crc = crc(checked);
+        let header_crc = crc32_iscsi(checked);
         let header: Header =
             serde_json::from_slice(&checked[LEAD_BYTES..]).map_err(|_| ImageError::Damaged)?;
         let (first_block, arena_bytes) = (start.len() as u64, header.arena_bytes);
@@ -135,7 +132,7 @@ impl Image {
 }
 
 fn block_crc(bytes: &[u8], number: u64, header_crc: u32) -> [u8; 4] {
-    (crc(bytes) ^ header_crc ^ number as u32).to_le_bytes()
+    (crc32_iscsi(bytes) ^ header_crc ^ number as u32).to_le_bytes()
 }
 
 /// Writes the tree's listings as an image. No listing changes meanwhile.
@@ -175,7 +172,7 @@ fn write_blocks(
 ) -> io::Result<()> {
     let json = serde_json::to_vec(header)?;
     let start = [MAGIC, &FORMAT.to_le_bytes()[..], &(json.len() as u32).to_le_bytes(), &json].concat();
-    let header_crc = crc(&start);
+    let header_crc = crc32_iscsi(&start);
     out.write_all(&[&start, &header_crc.to_le_bytes()[..]].concat())?;
     for number in 0..header.arena_bytes.div_ceil(BLOCK_BYTES) {
         let offset = number * BLOCK_BYTES;

@@ -74,10 +74,9 @@ pub struct IndexStats {
     pub index_bytes: u64,
 }
 
-/// The files known below a directory, at any depth.
+/// The size of the files known below a directory, at any depth.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Totals {
-    pub files: u64,
     pub bytes: u64,
     /// False if some directory there has not been listed.
     pub complete: bool,
@@ -235,7 +234,7 @@ impl Index {
     /// Sends no request. Takes time in proportion to the directories below `dir`, except at the root.
     pub fn known_totals(&self, dir: NodeId) -> Totals {
         let (summary, complete) = self.tree.totals_under(dir).unwrap_or_default();
-        Totals { files: summary.files, bytes: summary.bytes, complete }
+        Totals { bytes: summary.bytes, complete }
     }
 
     /// Straight after `open` this covers at least the first page of keys.

@@ -57,12 +57,12 @@ impl Shelf {
     pub fn load(&self, subject: &Subject) -> Option<(Tree, Option<String>)> {
         let path = self.path()?;
         let file = File::open(&path).ok()?;
-        let (touched, is_newer) = (file.try_clone().ok()?, Image::is_newer(&file));
+        let touched = file.try_clone().ok()?;
         let loaded = self.read(file, Some(path.clone()), subject);
         match &loaded {
             Ok(Some(_)) => _ = touched.set_modified(SystemTime::now()),
             Ok(None) => {}
-            Err(cause) if is_newer => {
+            Err(cause @ ImageError::Newer(_)) => {
                 tracing::warn!("leaving the saved index {} alone: {cause}", path.display())
             }
             Err(cause) => tracing::warn!("rebuilding the saved index {}: {cause}", path.display()),

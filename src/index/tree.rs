@@ -134,7 +134,7 @@ impl Tree {
         self.listing_in(&self.state.read(), dir)
     }
 
-    pub fn listing_in(&self, state: &State, dir: NodeId) -> Result<Option<(Listing, Stamp)>> {
+    fn listing_in(&self, state: &State, dir: NodeId) -> Result<Option<(Listing, Stamp)>> {
         let cells = self.nodes.dir(dir)?;
         let listing = match (state.relisted.get(&dir), cells.listing.load(Relaxed)) {
             (Some(listing), _) => listing.clone(),

@@ -104,10 +104,9 @@ pub(super) struct Storage {
 
 impl Storage {
     pub fn new(options: &Options) -> Self {
-        let implied = options.sse_kms_key.as_ref().map(|_| ServerSideEncryption::AwsKms);
         Self {
             class: options.storage_class.as_deref().map(StorageClass::from),
-            encryption: options.sse.as_deref().map(ServerSideEncryption::from).or(implied),
+            encryption: options.sse.as_deref().map(ServerSideEncryption::from),
             kms_key: options.sse_kms_key.clone(),
         }
     }
