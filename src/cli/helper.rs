@@ -63,16 +63,15 @@ fn is_in_place(order: &Order) -> anyhow::Result<bool> {
     let table = MountTable::read()?;
     let root = table.resolve(&order.mount_point)?;
     let all_there = order.plan()?.mounts.iter().all(|spec| {
-        let point = spec.name.as_ref().map_or(root.clone(), |name| root.join(name));
-        table.at(&point).is_some_and(|entry| entry.is_warmfs() && entry.source == spec.source.to_string())
+        table.warmfs_at(&spec.mount_point(&root)).is_some_and(|entry| entry.source == spec.source.to_string())
     });
     Ok(all_there && crate::control::Client::connect(&root).is_ok())
 }
 
 fn umount(args: Umount) -> anyhow::Result<ExitCode> {
     let table = MountTable::read()?;
-    match table.at(&table.resolve(&args.mount_point)?) {
-        Some(entry) if args.lazy > 0 && entry.is_warmfs() => entry.detach(WhenBusy::Lazy)?,
+    match table.warmfs_at(&table.resolve(&args.mount_point)?) {
+        Some(entry) if args.lazy > 0 => entry.detach(WhenBusy::Lazy)?,
         _ => super::unmount::unmount(&args.mount_point, None)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,6 +1,6 @@
 //! What one daemon is to mount: from a source, a TOML file or `--dir` arguments.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::file::ConfigFile;
 use super::host::Host;
@@ -22,6 +22,13 @@ pub struct MountSpec {
     pub options: Options,
     /// Where `rw` came from mount(8): the options to use if the prefix can't be written.
     pub read_only: Option<Options>,
+}
+
+impl MountSpec {
+    /// Where it is mounted, when the daemon is given `root`.
+    pub fn mount_point(&self, root: &Path) -> PathBuf {
+        self.name.as_ref().map_or_else(|| root.into(), |name| root.join(name))
+    }
 }
 
 /// One mount as it was written.

@@ -119,6 +119,11 @@ impl MountTable {
         self.holding(path).filter(|entry| entry.mount_point == path)
     }
 
+    /// The same, if it is a warmfs mount.
+    pub fn warmfs_at(&self, path: &Path) -> Option<&MountEntry> {
+        self.at(path).filter(|entry| entry.is_warmfs())
+    }
+
     /// The visible warmfs mounts directly below `path`.
     pub fn warmfs_below(&self, path: &Path) -> Vec<&MountEntry> {
         let below =

@@ -7,6 +7,8 @@
 
 pub mod background;
 mod child;
+mod dead_mount;
+mod descriptor;
 mod job;
 pub mod logging;
 mod mount_point;
@@ -22,10 +24,10 @@ use futures_util::future::join_all;
 use nix::sys::signal::Signal;
 
 pub use self::child::{Account, Child};
+pub use self::dead_mount::clear_dead;
 pub use self::job::Job;
 pub use self::logging::say;
 use self::mount_point::MountPoints;
-pub use self::mount_point::clear_dead;
 use self::signals::Signals;
 pub use self::start::{Event, Launch};
 use crate::control::{Host, Served, WhenBusy, all_or_causes};

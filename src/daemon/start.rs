@@ -10,8 +10,8 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::mount_point::{self, MountPoints};
-use super::{Daemon, attend};
+use super::mount_point::MountPoints;
+use super::{Daemon, attend, descriptor};
 use crate::cache::Cache;
 use crate::config::{MountPlan, MountSpec, Prefetch};
 use crate::control::{Backlog, FIGURES, Host, Listener, MountTable, PROGRESS_INTERVAL, Served, every};
@@ -32,7 +32,7 @@ pub struct Launch {
 impl Launch {
     /// Must be called before this process opens any descriptor that it keeps.
     pub fn new(plan: MountPlan, mount_point: PathBuf) -> anyhow::Result<Self> {
-        let descriptor = mount_point::take_descriptor(&mount_point)?;
+        let descriptor = descriptor::take(&mount_point)?;
         Ok(Self { plan, mount_point, descriptor })
     }
 }
@@ -178,16 +178,16 @@ fn mount(
     mount_points: &MountPoints,
     descriptor: Option<OwnedFd>,
 ) -> anyhow::Result<(Served, fuse::Mount)> {
-    let mount_point = mount_points.of(spec);
-    let handed_device = descriptor.as_ref().map(mount_point::device_of);
+    let mount_point = spec.mount_point(&mount_points.root);
+    let handed_device = descriptor.as_ref().map(descriptor::device_of);
     // Another mount may have come while the store was being asked.
-    if MountTable::read()?.at(&mount_point).is_some_and(|entry| entry.is_warmfs()) {
+    if MountTable::read()?.warmfs_at(&mount_point).is_some() {
         bail!("{} is already mounted", mount_point.display());
     }
     let target = descriptor.map_or_else(|| fuse::Target::Path(mount_point.clone()), fuse::Target::Fd);
     let session = fuse::Mount::start(fs.clone(), target, &spec.options)
         .with_context(|| format!("cannot mount on {}", mount_point.display()))?;
-    let entry = MountTable::read()?.at(&mount_point).filter(|entry| entry.is_warmfs()).cloned();
+    let entry = MountTable::read()?.warmfs_at(&mount_point).cloned();
     tracing::info!("mounted {} on {}", spec.source, mount_point.display());
     let served = Served {
         name: spec.name.clone(),
