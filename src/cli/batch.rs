@@ -1,25 +1,17 @@
-//! `warmfs batch`. It reads through the mount like any program, so it sees unfinished uploads, obeys the
-//! mount's permissions, and needs no access to the daemon.
+//! `warmfs batch`.
 
-use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, IsTerminal, Read, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
 use super::Usage;
 use super::selection::List;
 use crate::control::{Client, ClientError, MountEntry, MountTable};
-
-/// So many files are open at once, each with at most its head in memory.
-const FILES_AHEAD: usize = 128;
-const HEAD_BYTES: u64 = 512 << 10;
-
-type Names = Box<dyn Iterator<Item = anyhow::Result<PathBuf>>>;
+use crate::ops::batch::{self, Names};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,12 +23,6 @@ pub struct Args {
     /// Print the totals as JSON on standard error
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Default, serde::Serialize)]
-struct Sent {
-    files: u64,
-    bytes: u64,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -56,11 +42,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             (&path, Box::new(List::open(list, &args.path)?.map(|name| name.map(PathBuf::from))))
         }
         (None, Some((dir, name))) if !path.is_dir() => (dir, Box::new(std::iter::once(Ok(name.into())))),
-        (None, _) => (&path, Box::new(Tree { base: path.clone(), stack: vec![(PathBuf::new(), true)] })),
+        (None, _) => (&path, batch::names_below(&path)),
     };
     // `Stdout` would look for line ends in every write.
     let out = BufWriter::with_capacity(1 << 20, File::from(io::stdout().as_fd().try_clone_to_owned()?));
-    match super::block_on(send(base, names, out))? {
+    match super::block_on(batch::send(base, names, out))? {
         Ok(sent) if args.json => writeln!(io::stderr(), "{}", serde_json::to_string(&sent)?)?,
         Ok(_) => {}
         Err(error)
@@ -71,115 +57,4 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Err(error) => return Err(error),
     }
     Ok(ExitCode::SUCCESS)
-}
-
-async fn send(base: &Path, names: Names, out: impl Write) -> anyhow::Result<Sent> {
-    // Dropping a builder ends the archive properly, which a failed run must not do.
-    let mut archive = std::mem::ManuallyDrop::new(tar::Builder::new(out));
-    let sent = append_all(base, names, &mut archive).await;
-    match &sent {
-        Ok(_) => archive.finish()?,
-        // A reader at the end of a pipe sees no exit code, and takes a stream that stops between two files
-        // for a whole one. A header with no data makes it fail.
-        Err(_) => _ = archive.append_data(&mut header(1 << 20, 0), "warmfs-batch-failed", io::empty()),
-    }
-    let flushed = archive.get_mut().flush();
-    sent.and_then(|sent| Ok(flushed.map(|()| sent)?))
-}
-
-async fn append_all(
-    base: &Path,
-    names: Names,
-    archive: &mut tar::Builder<impl Write>,
-) -> anyhow::Result<Sent> {
-    let mut names = names.fuse();
-    let mut opening = VecDeque::new();
-    let mut sent = Sent::default();
-    loop {
-        for name in names.by_ref().take(FILES_AHEAD - opening.len()) {
-            let name = name?;
-            let path = base.join(&name);
-            opening.push_back((name, tokio::task::spawn_blocking(move || Member::open(&path))));
-        }
-        let Some((name, member)) = opening.pop_front() else { return Ok(sent) };
-        let failed = || format!("cannot send {:?}", base.join(&name));
-        let Member { size, mtime, head, rest } = member.await?.with_context(failed)?;
-        let mut data = head
-            .as_slice()
-            .chain(io::BufReader::with_capacity(rest.limit().min(1 << 20) as usize, rest))
-            .take(size);
-        archive.append_data(&mut header(size, mtime), &name, &mut data).with_context(failed)?;
-        ensure!(data.limit() == 0, "{}: it shrank while it was read", failed());
-        sent = Sent { files: sent.files + 1, bytes: sent.bytes + size };
-    }
-}
-
-fn header(size: u64, mtime: u64) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(tar::EntryType::Regular);
-    header.set_size(size);
-    header.set_mtime(mtime);
-    header.set_mode(0o644);
-    header.set_uid(0);
-    header.set_gid(0);
-    header
-}
-
-/// A file whose head has been read, which also starts the daemon's readahead for the rest.
-struct Member {
-    size: u64,
-    mtime: u64,
-    head: Vec<u8>,
-    rest: io::Take<File>,
-}
-
-impl Member {
-    fn open(path: &Path) -> anyhow::Result<Self> {
-        let file = File::open(path)?;
-        let metadata = file.metadata()?;
-        ensure!(metadata.is_file(), "it is not a regular file; a list for batch names only files");
-        let size = metadata.len();
-        let mut head = vec![0; size.min(HEAD_BYTES) as usize];
-        (&file).read_exact(&mut head)?;
-        let rest = file.take(size - head.len() as u64);
-        Ok(Self { size, mtime: metadata.mtime().max(0) as u64, head, rest })
-    }
-}
-
-/// The files below a directory, depth first in name order. Symlinks to directories are left out.
-struct Tree {
-    base: PathBuf,
-    /// Names still to visit, last first, and whether each is a directory.
-    stack: Vec<(PathBuf, bool)>,
-}
-
-impl Tree {
-    fn enter(&mut self, dir: &Path) -> io::Result<()> {
-        let first = self.stack.len();
-        for entry in fs::read_dir(self.base.join(dir))? {
-            let entry = entry?;
-            let kind = entry.file_type()?;
-            if !(kind.is_symlink() && entry.path().is_dir()) {
-                self.stack.push((dir.join(entry.file_name()), kind.is_dir()));
-            }
-        }
-        self.stack[first..].sort_unstable_by(|(a, _), (b, _)| b.as_os_str().cmp(a.as_os_str()));
-        Ok(())
-    }
-}
-
-impl Iterator for Tree {
-    type Item = anyhow::Result<PathBuf>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let (name, is_dir) = self.stack.pop()?;
-            if !is_dir {
-                return Some(Ok(name));
-            }
-            if let Err(error) = self.enter(&name) {
-                return Some(Err(error).with_context(|| format!("cannot list {:?}", self.base.join(name))));
-            }
-        }
-    }
 }

@@ -2,9 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::bail;
-use tokio::signal::unix::{SignalKind, signal};
-
+use super::interrupt::unless_stopped;
 use super::progress::Bar;
 use super::{OptionArgs, Report, Usage};
 use crate::config::{Location, parse_size};
@@ -49,22 +47,4 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let outcome = super::block_on(unless_stopped(bench::run(plan, move |step| spinner.note(step))))??;
     args.report.print(&outcome)?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// On a signal, drops `work`, so that it unmounts and removes its directories.
-pub async fn unless_stopped<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let stopped = stop_signal()?;
-    tokio::select! {
-        biased;
-        () = stopped => bail!("interrupted"),
-        outcome = work => outcome,
-    }
-}
-
-/// Catches SIGINT and SIGTERM from now on; the future ends at the first.
-pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-    })
 }

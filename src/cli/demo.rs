@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::Report;
-use super::bench::{stop_signal, unless_stopped};
+use super::interrupt::{stop_signal, unless_stopped};
 use super::progress::Bar;
 use crate::ops::demo::{self, Server};
 

@@ -9,6 +9,7 @@ mod doctor;
 mod evict;
 mod generate;
 mod helper;
+mod interrupt;
 mod mount;
 mod prefetch;
 mod progress;

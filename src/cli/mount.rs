@@ -6,8 +6,7 @@ use std::process::ExitCode;
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::Bar;
-use super::sync::Uploads;
+use super::progress::{Bar, Uploads};
 use super::{OptionArgs, Report, Usage};
 use crate::config::MountPlan;
 use crate::daemon::background::{self, Parent};

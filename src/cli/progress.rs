@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::control::Backlog;
+
 /// One line of progress. Clones share it, and it is wiped when the last one is dropped.
 #[derive(Clone)]
 pub struct Bar(ProgressBar);
@@ -37,5 +39,24 @@ impl Bar {
     /// Shows `text` at the end of the line.
     pub fn note(&self, text: impl Into<String>) {
         self.0.set_message(text.into());
+    }
+}
+
+/// A bar for a shrinking backlog. It appears only if there is something to wait for.
+#[derive(Default)]
+pub struct Uploads {
+    bar: Option<Bar>,
+    most_bytes: u64,
+}
+
+impl Uploads {
+    pub fn show(&mut self, backlog: Backlog) {
+        if backlog.files == 0 && self.bar.is_none() {
+            return;
+        }
+        self.most_bytes = self.most_bytes.max(backlog.bytes);
+        let bar = self.bar.get_or_insert_with(|| Bar::bytes("Uploading"));
+        bar.set(self.most_bytes - backlog.bytes, self.most_bytes);
+        bar.note(format!("(files: {})", backlog.files));
     }
 }

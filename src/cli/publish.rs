@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use super::bench::stop_signal;
+use super::interrupt::stop_signal;
 use super::progress::Bar;
 use super::{OptionArgs, Report};
 use crate::config::{Location, Options, parse_duration};

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::Report;
-use super::progress::Bar;
+use super::progress::Uploads;
 use crate::config::parse_duration;
-use crate::control::{Backlog, Client, ClientError, SyncPaths};
+use crate::control::{Client, ClientError, SyncPaths};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,23 +29,4 @@ pub fn wait(client: &mut Client, timeout: Option<Duration>) -> Result<(), Client
     let mut uploads = Uploads::default();
     client.expect_progress(timeout.is_some())?;
     client.call(&SyncPaths { places: client.places().to_vec(), timeout }, |backlog| uploads.show(backlog))
-}
-
-/// A bar for a shrinking backlog. It appears only if there is something to wait for.
-#[derive(Default)]
-pub struct Uploads {
-    bar: Option<Bar>,
-    most_bytes: u64,
-}
-
-impl Uploads {
-    pub fn show(&mut self, backlog: Backlog) {
-        if backlog.files == 0 && self.bar.is_none() {
-            return;
-        }
-        self.most_bytes = self.most_bytes.max(backlog.bytes);
-        let bar = self.bar.get_or_insert_with(|| Bar::bytes("Uploading"));
-        bar.set(self.most_bytes - backlog.bytes, self.most_bytes);
-        bar.note(format!("(files: {})", backlog.files));
-    }
 }

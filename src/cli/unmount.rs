@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 
-use super::Report;
-use super::sync::{self, Uploads};
+use super::progress::Uploads;
+use super::{Report, sync};
 use crate::config::parse_duration;
 use crate::control::{Client, ClientError, Unmount, WhenBusy};
 use crate::daemon;
