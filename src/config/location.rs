@@ -1,10 +1,23 @@
-//! Parsing `s3://bucket/prefix`.
+//! `s3://bucket/prefix`.
 
 use std::str::FromStr;
 
-use super::{ConfigError, Location};
+use super::ConfigError;
 
 const LONGEST_KEY: usize = 1024;
+
+/// A bucket and a key prefix that is empty or ends in `/`. Displays as `s3://bucket/prefix/`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    pub bucket: String,
+    pub prefix: String,
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "s3://{}/{}", self.bucket, self.prefix)
+    }
+}
 
 impl FromStr for Location {
     type Err = ConfigError;

@@ -6,19 +6,6 @@ use std::time::Duration;
 
 use super::Patterns;
 
-/// A bucket and a key prefix that is empty or ends in `/`. Displays as `s3://bucket/prefix/`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Location {
-    pub bucket: String,
-    pub prefix: String,
-}
-
-impl std::fmt::Display for Location {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "s3://{}/{}", self.bucket, self.prefix)
-    }
-}
-
 /// How to reach a store.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default)]

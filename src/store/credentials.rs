@@ -15,7 +15,7 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::config::Region;
 
 use super::fault::root_cause;
-use super::session::{Target, behavior};
+use super::target::{Target, behavior};
 use super::{StoreError, transport};
 
 const LOAD_TIMEOUT: Duration = Duration::from_secs(30);

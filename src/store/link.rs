@@ -14,7 +14,7 @@ use super::gate::Gate;
 use super::limit::Limit;
 use super::pacer::Pacer;
 use super::payload::STREAM_BYTES;
-use super::session::Target;
+use super::target::Target;
 use super::straggler::Stragglers;
 use super::{StoreError, transport};
 use crate::config::Options;

@@ -25,6 +25,7 @@ mod probe;
 mod put;
 mod session;
 mod straggler;
+mod target;
 mod transport;
 mod urgency;
 
@@ -66,7 +67,7 @@ impl Store {
     /// Resolves endpoint, region and credentials. Sends no request: the first call finds a wrong bucket,
     /// key or endpoint, within seconds, since a store that never answered isn't waited for.
     pub async fn connect(bucket: &str, options: &Options) -> Result<Self, StoreError> {
-        let target = session::Target::resolve(&options.connection).await?;
+        let target = target::Target::resolve(&options.connection).await?;
         let link = link::Link::to(&target, options)?;
         let shared = Shared {
             bucket: bucket.to_owned(),

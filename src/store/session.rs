@@ -1,4 +1,4 @@
-//! Where requests go and how they are signed.
+//! How requests are signed.
 //!
 //! A session is an SDK client for one region and one set of credentials. When either changes, a new
 //! session replaces it; requests under way finish on the old one.
@@ -6,124 +6,26 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use aws_config::environment::EnvironmentVariableRegionProvider;
-use aws_config::meta::region::RegionProviderChain;
-use aws_config::profile::ProfileFileRegionProvider;
 use aws_credential_types::Credentials;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::interceptors::BeforeTransmitInterceptorContextMut;
 use aws_sdk_s3::config::retry::RetryConfig;
 use aws_sdk_s3::config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::{
-    BehaviorVersion, ConfigBag, IdentityCache, Intercept, Region, RequestChecksumCalculation,
+    ConfigBag, IdentityCache, Intercept, Region, RequestChecksumCalculation,
     ResponseChecksumValidation, RuntimeComponents, SharedCredentialsProvider, SharedHttpClient,
     StalledStreamProtectionConfig,
 };
 use aws_sdk_s3::error::BoxError;
-use aws_types::service_config::ServiceConfigKey;
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
-use super::{StoreError, credentials, transport};
+use super::target::{FIRST_REGION, Target, behavior};
+use super::{StoreError, credentials};
 use crate::config::Connection;
 
-/// Signed for until the store names the bucket's own region.
-const FIRST_REGION: &str = "us-east-1";
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
 const RENEW_INTERVAL: Duration = Duration::from_secs(5);
-
-/// Pinned, since the SDK's defaults move with it.
-pub fn behavior() -> BehaviorVersion {
-    BehaviorVersion::v2026_12_14()
-}
-
-/// The options of a connection, completed from the AWS environment and configuration files.
-pub struct Target {
-    pub connection: Connection,
-    /// Empty for AWS's own endpoints.
-    host: String,
-    fips: Option<bool>,
-    dual_stack: Option<bool>,
-}
-
-impl Target {
-    pub async fn resolve(given: &Connection) -> Result<Self, StoreError> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let mut connection = given.clone();
-        connection.ca_bundle =
-            connection.ca_bundle.or_else(|| std::path::absolute(variable("AWS_CA_BUNDLE")?).ok());
-        // Noted so that `recover` finds the same credentials; keys in the environment would beat it.
-        if variable("AWS_ACCESS_KEY_ID").is_none() {
-            connection.profile = connection.profile.or_else(|| variable("AWS_PROFILE"));
-        }
-        let mut target = Self { connection, host: String::new(), fips: None, dual_stack: None };
-
-        let mut loader = aws_config::defaults(behavior()).no_credentials();
-        let mut profile_region = ProfileFileRegionProvider::builder();
-        if let Some(profile) = &given.profile {
-            loader = loader.profile_name(profile);
-            profile_region = profile_region.profile_name(profile);
-        }
-        // Unlike the SDK's own chain, this one never asks the instance metadata service.
-        let region = RegionProviderChain::first_try(given.region.clone().map(Region::new))
-            .or_else(EnvironmentVariableRegionProvider::new())
-            .or_else(profile_region.build())
-            .or_else(FIRST_REGION);
-        let found = loader.region(region).http_client(transport::for_credentials(&target)?).load().await;
-
-        target.connection.region = found.region().map(Region::to_string);
-        (target.fips, target.dual_stack) = (found.use_fips(), found.use_dual_stack());
-        let endpoint = given.endpoint.clone().or_else(|| configured_endpoint(&found));
-        if let Some(endpoint) = endpoint.filter(|endpoint| !endpoint.is_empty()) {
-            let (endpoint, host) = parse_endpoint(&endpoint)?;
-            (target.connection.endpoint, target.host) = (Some(endpoint), host);
-        }
-        Ok(target)
-    }
-
-    pub fn endpoint(&self) -> &str {
-        self.connection.endpoint.as_deref().unwrap_or("https://s3.amazonaws.com")
-    }
-
-    pub fn is_aws(&self) -> bool {
-        self.host.is_empty()
-            || [".amazonaws.com", ".amazonaws.com.cn", ".api.aws"].iter().any(|end| self.host.ends_with(end))
-    }
-
-    pub fn is_loopback(&self) -> bool {
-        let address = self.host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-        self.host == "localhost" || address.is_ok_and(|address| address.is_loopback())
-    }
-}
-
-/// S3's own endpoint in the environment or the profile, else the one for all services.
-fn configured_endpoint(found: &aws_config::SdkConfig) -> Option<String> {
-    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url");
-    let for_s3 =
-        found.service_config().zip(key.build().ok()).and_then(|(config, key)| config.load_config(key));
-    for_s3.or_else(|| found.endpoint_url().map(str::to_owned))
-}
-
-/// The URL in one spelling, since it is part of cache keys, and its host.
-fn parse_endpoint(text: &str) -> Result<(String, String), StoreError> {
-    if text.contains(['@', '?']) {
-        // Not quoted: it may hold a password.
-        return Err(StoreError::Config("the endpoint must hold no user name, password or query".into()));
-    }
-    let url =
-        if text.contains("://") { text.parse() } else { format!("https://{text}").parse::<http::Uri>() };
-    let parts = url.as_ref().ok().and_then(|url| Some((url.scheme_str()?, url.authority()?, url.path())));
-    match parts {
-        Some((scheme @ ("http" | "https"), authority, path)) if !authority.host().is_empty() => {
-            let address = authority.as_str().to_ascii_lowercase();
-            Ok((
-                format!("{scheme}://{address}{}", path.trim_end_matches('/')),
-                authority.host().to_ascii_lowercase(),
-            ))
-        }
-        _ => Err(StoreError::Config(format!("the endpoint {text} isn't a URL such as https://host:9000"))),
-    }
-}
 
 pub struct Session {
     pub client: Client,
@@ -252,28 +154,5 @@ impl Intercept for RequesterPays {
     ) -> Result<(), BoxError> {
         context.request_mut().headers_mut().insert("x-amz-request-payer", "requester");
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn endpoints_get_one_spelling() {
-        for (given, url) in [
-            ("http://LocalHost:9000/", "http://localhost:9000"),
-            ("store.example:9000", "https://store.example:9000"),
-            ("http://[::1]:8080/s3/", "http://[::1]:8080/s3"),
-        ] {
-            assert_eq!(parse_endpoint(given).unwrap().0, url);
-        }
-    }
-
-    #[test]
-    fn bad_endpoints_are_refused_without_showing_a_password() {
-        for given in ["ftp://host", "http://", "http://a b", "https://me:hunter2@host"] {
-            assert!(!parse_endpoint(given).unwrap_err().to_string().contains("hunter2"));
-        }
     }
 }
