@@ -1,5 +1,5 @@
-//! The circuit breaker. One failed request closes every lane; only a background probe opens them again.
-//! So readers wait for a dead engine once, and never to find out whether it is back.
+//! The circuit breaker. One failed request takes every lane out of use; only a background probe brings
+//! them back. So readers wait for a dead engine once, and never to find out whether it is back.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

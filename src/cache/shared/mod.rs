@@ -68,7 +68,7 @@ impl SharedTier {
         })))
     }
 
-    /// False while the breaker is open: fetch as if there were no tier.
+    /// False while no lane is in use: fetch as if there were no tier.
     pub fn is_up(&self) -> bool {
         self.breaker.is_up()
     }
