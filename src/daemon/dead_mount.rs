@@ -89,7 +89,9 @@ pub fn mark(point: &Path, spec: &MountSpec) {
     };
     let Ok(point) = CString::new(point.as_os_str().as_bytes()) else { return };
     // SAFETY: the strings end in NUL, and `value` is valid for its length.
-    unsafe { libc::setxattr(point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr(), value.as_ptr().cast(), value.len(), 0) };
+    unsafe {
+        libc::setxattr(point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr(), value.as_ptr().cast(), value.len(), 0)
+    };
 }
 
 pub fn unmark(point: &Path) {

@@ -214,7 +214,8 @@ impl Fetcher {
         let (seen_directly, swept) = (seen(&begun), seen(&sweep));
         // The sweep would list a directory of files again, so it had better be the only one to.
         let is_flat = |seen: Summary| seen.files >= PAGE_KEYS as u64 / 2 && seen.files > seen.dirs;
-        let suits_sweep = (is_flat(swept) || is_flat(seen_directly)) && seen_directly.files <= PAGE_KEYS as u64;
+        let suits_sweep =
+            (is_flat(swept) || is_flat(seen_directly)) && seen_directly.files <= PAGE_KEYS as u64;
         let pages = if ask.name.is_some() { PAGES_FOR_A_LOOKUP } else { UNLIMITED };
         match (sweep.filter(|_| suits_sweep), begun) {
             (Some(sweep), _) => {

@@ -14,8 +14,8 @@ use super::gate::Gate;
 use super::limit::Limit;
 use super::pacer::Pacer;
 use super::payload::STREAM_BYTES;
-use super::target::Target;
 use super::straggler::Stragglers;
+use super::target::Target;
 use super::{StoreError, transport};
 use crate::config::Options;
 
