@@ -69,6 +69,10 @@ pub fn journal(bytes: &[u8]) {
     }
 }
 
+pub fn parquet(bytes: &[u8]) {
+    let _ = crate::read::parquet::column_chunks(bytes);
+}
+
 #[cfg(test)]
 mod tests {
     const ROUNDS: usize = 1500;
@@ -126,5 +130,5 @@ mod tests {
         };
     }
 
-    targets!(options toml manifest part index journal);
+    targets!(options toml manifest part index journal parquet);
 }

@@ -9,7 +9,7 @@ use super::{Backing, Fs, FsError, Result};
 use crate::cache::SMALL_MAX;
 use crate::config::{FastPath, Fsync};
 use crate::index::NodeId;
-use crate::read::Target;
+use crate::read::{Format, Target};
 use crate::write::Source;
 
 /// A passthrough reader keeps the version that it opened, so on a writable mount it is used only where it pays.
@@ -43,7 +43,7 @@ pub enum Io {
     Cached {
         keep_pages: bool,
     },
-    /// Each write comes straight to us.
+    /// Each read and write comes straight to us. Mappings still use the page cache.
     Direct,
     Passthrough(Arc<dyn Backing>),
 }
@@ -130,6 +130,9 @@ impl Fs {
         if state.backed.is_none() && state.plain_handles == 0 && self.fast_path() == FastPath::Passthrough {
             state.backed = self.back(&state, mode, is_fresh);
         }
+        // Only a mount with passthrough makes handles while read-only, and its kernel can map a direct one.
+        let is_sparse = !self.is_writable()
+            && state.path.as_deref().is_some_and(|path| Format::of(path) == Format::Parquet);
         let NodeState { backed, draft, plain_handles, writers, has_stale_pages, .. } = &mut *state;
         let io = match backed {
             Some(backed) => {
@@ -142,6 +145,8 @@ impl Fs {
             }
             // The page cache only slows a handle down that can't read or map.
             None if !mode.read && !mode.sync && *plain_handles == 0 => Io::Direct,
+            // It would fetch up to 2 MiB past each column, and copy what is read in large pieces anyway.
+            None if is_sparse => Io::Direct,
             None => Io::Cached { keep_pages: !std::mem::replace(has_stale_pages, draft.is_some()) },
         };
         let is_backed = backed.is_some();

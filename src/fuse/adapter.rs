@@ -113,6 +113,9 @@ impl Filesystem for Adapter {
         ] {
             let _ = config.add_capabilities(wanted);
         }
+        if !self.fs.is_writable() {
+            let _ = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+        }
         let passes = config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok();
         self.has_passthrough.store(passes && config.set_max_stack_depth(self.stack_depth).is_ok(), SeqCst);
         // Releases share this queue with readahead, and must not wait behind reads of a slow store.

@@ -7,11 +7,14 @@
 //! - No lock is held across an await, and the table of flights is the innermost one.
 
 mod auto;
+mod columns;
 mod error;
 mod fetch;
 pub mod figures;
 mod flight;
+mod format;
 mod parked;
+pub mod parquet;
 mod plan;
 mod prefetch;
 mod readahead;
@@ -36,6 +39,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use error::{PrefetchError, ReadError};
+pub use format::Format;
 pub use prefetch::PrefetchPlan;
 pub use request::*;
 
@@ -172,7 +176,16 @@ impl Reader {
         }?;
         figures::SERVED_BYTES.add(length(&range));
         figures::MISS_BYTES.add(length(&range));
-        Ok(if let [only] = &units[..] { only.clone() } else { units.concat().into() })
+        Ok(self.join(units))
+    }
+
+    fn join(&self, parts: Vec<Bytes>) -> Bytes {
+        if let [only] = &parts[..] {
+            return only.clone();
+        }
+        let mut joined = self.cache.buffer(parts.iter().map(Bytes::len).sum());
+        parts.iter().for_each(|part| _ = joined.fill(part));
+        joined.freeze()
     }
 
     /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
@@ -199,6 +212,7 @@ impl Reader {
         if subject.is_deferred() && self.verify == Verify::Require {
             subject = self.check_whole(file).await?;
         }
+        self.learn_columns(file, &subject).await;
         let boarded = |is_own_fetch| {
             self.follow(file, &subject, range.clone());
             if is_own_fetch {
@@ -259,6 +273,11 @@ impl Reader {
 
     fn item(&self, object: &ObjectRef) -> Item {
         Item::new(self.store.identity(), object, self.group)
+    }
+
+    /// Whether all of `range` is cached or on its way.
+    fn is_here_or_coming(&self, subject: &Subject, range: Range<u64>) -> bool {
+        self.cache.missing(&subject.view, range).into_iter().all(|gap| self.flights.cover(subject, gap))
     }
 
     fn cached_bytes(&self, item: &Item) -> u64 {

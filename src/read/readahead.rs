@@ -2,9 +2,15 @@
 //!
 //! - A stream is a run of reads that cover their span densely, in roughly rising order.
 //! - A stream's window is at most half of what it has read, unless there is reason to expect more: the
-//!   file is being read through from byte 0, or the file's other streams ran longer.
+//!   file is being read through from byte 0, the file's other streams ran longer, or it began a known chunk.
+
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
+
+use super::format::Format;
+use super::subject::length;
 
 const MIB: u64 = 1 << 20;
 const MAX_STREAMS: usize = 32;
@@ -19,6 +25,13 @@ pub const MAX_REQUEST_BYTES: u64 = 8 * MIB;
 /// Misses at separate places, and misses far behind the one before, that count as "all over the file".
 const MANY_JUMPS: u64 = 4;
 const MANY_PROBES: u64 = 16;
+/// More of a file of weights than a look at its header or at a few biases reads.
+const FEW_TENSORS_BYTES: u64 = 8 * MIB;
+/// The widest windows are fetched by at least this many requests at once.
+const LEAST_REQUESTS: u64 = 16;
+/// The kernel starts a read at a page, and may take it this far past the end that the program asked for.
+const PAGE_BYTES: u64 = 64 << 10;
+const OVERSHOOT_BYTES: u64 = 3 * MIB;
 
 #[derive(Debug, Default)]
 struct Stream {
@@ -60,6 +73,10 @@ pub struct Advice {
 #[derive(Debug)]
 pub struct Readahead {
     size: u64,
+    format: Format,
+    longest_request_bytes: u64,
+    /// Parts that are read whole or not at all, in rising order.
+    chunks: Vec<Range<u64>>,
     streams: Vec<Stream>,
     clock: u64,
     jumps: u64,
@@ -68,8 +85,21 @@ pub struct Readahead {
 }
 
 impl Readahead {
-    pub fn new(size: u64) -> Self {
-        Self { size, streams: Vec::new(), clock: 0, jumps: 0, probes: 0, last_miss: 0 }
+    /// `widest_bytes` is the most that the file's windows can ever be allowed.
+    pub fn new(size: u64, format: Format, widest_bytes: u64) -> Self {
+        let longest_request_bytes = (widest_bytes / LEAST_REQUESTS).clamp(MIB, MAX_REQUEST_BYTES);
+        let (chunks, streams, clock, jumps, probes, last_miss) = Default::default();
+        Self { size, format, longest_request_bytes, chunks, streams, clock, jumps, probes, last_miss }
+    }
+
+    /// From now on, a stream that begins one of these is taken to run to its end. They are the file's own
+    /// word, so all that can't be true or of use is dropped, which also bounds their memory.
+    pub fn expect_chunks(&mut self, mut chunks: Vec<Range<u64>>) {
+        chunks.retain(|chunk| chunk.end <= self.size && length(chunk) > MIB);
+        chunks.sort_unstable_by_key(|chunk| chunk.start);
+        chunks.dedup_by(|later, earlier| later.start < earlier.end);
+        chunks.shrink_to_fit();
+        self.chunks = chunks;
     }
 
     /// `read` is within the file. All of the file's windows together stay within `limit_bytes`.
@@ -89,13 +119,14 @@ impl Readahead {
         }
         let read_through = !was_through && stream.head == self.size && stream.read_bytes > self.size / 2;
 
-        let window = self.window(at).min(limit_bytes / self.streams_reading_ahead(at));
-        let request_bytes = (window / 16).clamp(MIB, MAX_REQUEST_BYTES);
+        let (wanted, end) = self.window(at);
+        let window = wanted.min(limit_bytes / self.streams_reading_ahead(at));
+        let request_bytes = 1 << (window / 2).clamp(MIB, self.longest_request_bytes).ilog2();
         let stream = &mut self.streams[at];
-        let (from, to) = (stream.ahead.max(stream.head), stream.head.saturating_add(window).min(self.size));
-        // Topping up a full window by less than a request would turn it into many small requests.
-        let is_due = to == self.size || from == stream.head || to.saturating_sub(from) >= request_bytes;
-        if from >= to || !is_due {
+        let (from, edge) = (stream.ahead.max(stream.head), stream.head.saturating_add(window).min(end));
+        // A window grows by whole requests, since a short one costs the store nearly as much as a long one.
+        let to = if edge == end || window < request_bytes { edge } else { edge - edge % request_bytes };
+        if from >= to {
             return Advice { read_through, ..Advice::default() };
         }
         stream.ahead = to;
@@ -125,7 +156,10 @@ impl Readahead {
         self.jumps += 1;
         let is_time_to_ask = self.jumps >= MANY_JUMPS && self.jumps.is_multiple_of(1 + (self.size >> 33));
         let share = if self.probes >= MANY_PROBES { 64 } else { 4 };
-        let is_all_over = is_time_to_ask && held_bytes() >= self.size / share;
+        let is_loading_weights = self.format == Format::Weights
+            && self.jumps >= MANY_JUMPS
+            && self.read_bytes() >= FEW_TENSORS_BYTES;
+        let is_all_over = is_loading_weights || is_time_to_ask && held_bytes() >= self.size / share;
         if is_all_over {
             (self.jumps, self.probes) = (0, 0);
         }
@@ -164,7 +198,26 @@ impl Readahead {
         self.streams.len() - 1
     }
 
-    fn window(&self, at: usize) -> u64 {
+    fn read_bytes(&self) -> u64 {
+        self.streams.iter().map(|stream| stream.read_bytes).sum()
+    }
+
+    /// How wide the stream's window should be, and where it must end.
+    fn window(&self, at: usize) -> (u64, u64) {
+        let stream = &self.streams[at];
+        let next = self.chunks.get(self.chunks.partition_point(|chunk| chunk.start < stream.start));
+        let begun = next.filter(|chunk| chunk.start < stream.head.min(stream.start + PAGE_BYTES));
+        let Some(chunk) = begun else { return (self.guessed_window(at), self.size) };
+        // A reader of neighbouring columns runs on through several chunks.
+        let runs_on = stream.read_bytes.max(self.expected_bytes(at)) > length(chunk) + OVERSHOOT_BYTES;
+        if runs_on {
+            (self.guessed_window(at).max(length(chunk)), self.size)
+        } else {
+            (2 * length(chunk), chunk.end)
+        }
+    }
+
+    fn guessed_window(&self, at: usize) -> u64 {
         let run = self.streams[at].read_bytes;
         if run <= GLANCE_BYTES {
             return 0;
@@ -179,8 +232,8 @@ impl Readahead {
     fn expected_bytes(&self, at: usize) -> u64 {
         // Judged over all streams, because on a busy machine a request can be late enough to start its own.
         let front = self.streams.iter().map(|stream| stream.head).max().unwrap_or(0);
-        let read_bytes: u64 = self.streams.iter().map(|stream| stream.read_bytes).sum();
-        let is_pass = self.streams.iter().any(|stream| stream.start == 0) && read_bytes >= front / 4 * 3;
+        let is_pass =
+            self.streams.iter().any(|stream| stream.start == 0) && self.read_bytes() >= front / 4 * 3;
         if is_pass && (self.streams[at].head == front || self.streams[at].start == 0) {
             return self.size;
         }
@@ -201,157 +254,5 @@ impl Readahead {
             .enumerate()
             .filter(|(other, stream)| *other != at && self.is_live(stream))
             .count() as u64
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    const REQUEST: u64 = 128 << 10;
-    const LIMIT: u64 = 256 * MIB;
-
-    /// A file whose blocks arrive at once, and what the policy made of the reads so far.
-    struct Simulation {
-        policy: Readahead,
-        blocks: BTreeSet<u64>,
-        misses: u64,
-        widest: u64,
-        fetched_rest: bool,
-        read_through: u32,
-    }
-
-    impl Simulation {
-        fn new(size: u64) -> Self {
-            let (policy, blocks) = (Readahead::new(size), BTreeSet::new());
-            Self { policy, blocks, misses: 0, widest: 0, fetched_rest: false, read_through: 0 }
-        }
-
-        fn request(&mut self, read: Range<u64>) {
-            let advice = self.policy.on_read(read.clone(), LIMIT);
-            assert!(advice.ahead.end <= self.policy.size);
-            for block in read.start / MIB..read.end.div_ceil(MIB) {
-                if self.blocks.insert(block) {
-                    self.misses += 1;
-                    let held_bytes = self.fetched();
-                    self.fetched_rest |= self.policy.on_miss(read.start, || held_bytes);
-                }
-            }
-            self.widest = self.widest.max(advice.ahead.end.saturating_sub(read.end));
-            self.blocks.extend(advice.ahead.start / MIB..advice.ahead.end.div_ceil(MIB));
-            self.read_through += u32::from(advice.read_through);
-        }
-
-        fn read(&mut self, range: Range<u64>) {
-            for start in range.clone().step_by(REQUEST as usize) {
-                self.request(start..range.end.min(start + REQUEST));
-            }
-        }
-
-        fn fetched(&self) -> u64 {
-            self.blocks.len() as u64 * MIB
-        }
-    }
-
-    #[test]
-    fn a_stream_from_the_start_widens_to_the_limit_within_40_mib() {
-        let mut file = Simulation::new(1024 * MIB);
-        file.read(0..40 * MIB);
-        assert_eq!((file.misses, file.widest), (1, LIMIT));
-        file.read(40 * MIB..1024 * MIB);
-        assert_eq!((file.misses, file.read_through, file.fetched_rest), (1, 1, false));
-    }
-
-    #[test]
-    fn requests_that_overtake_each_other_are_one_stream() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for length in [REQUEST, MIB] {
-            let mut file = Simulation::new(512 * MIB);
-            let mut starts: Vec<u64> = (0..512 * MIB).step_by(length as usize).collect();
-            starts.chunks_mut(3).for_each(|group| random.shuffle(group));
-            starts.into_iter().for_each(|start| file.request(start..start + length));
-            assert_eq!(file.policy.streams.len(), 1);
-            assert!(file.misses <= 3 && file.widest >= LIMIT, "{} misses", file.misses);
-        }
-    }
-
-    #[test]
-    fn a_very_late_request_does_not_narrow_the_window() {
-        let mut file = Simulation::new(1024 * MIB);
-        file.read(0..MIB);
-        file.read(MIB + REQUEST..4 * MIB);
-        file.read(MIB..MIB + REQUEST);
-        file.read(4 * MIB..40 * MIB);
-        assert_eq!((file.policy.streams.len(), file.widest), (2, LIMIT));
-    }
-
-    #[test]
-    fn a_header_and_a_tail_fetch_nothing_ahead() {
-        let mut file = Simulation::new(100 * MIB);
-        file.read(0..REQUEST);
-        file.read(100 * MIB - (64 << 10)..100 * MIB);
-        assert_eq!((file.fetched(), file.read_through), (2 * MIB, 0));
-    }
-
-    #[test]
-    fn two_columns_of_twenty_fetch_at_most_twice_their_bytes() {
-        for (column, groups) in [(3 * MIB / 2 + 999, 40), (5 * MIB + 7, 8), (40 * MIB, 1), (40 * MIB, 3)] {
-            let size = 20 * column * groups;
-            let mut file = Simulation::new(size);
-            file.read(size - (64 << 10)..size);
-            for first in (0..groups).flat_map(|group| [20 * group, 20 * group + 11]) {
-                file.read(first * column..(first + 1) * column);
-            }
-            assert!(!file.fetched_rest);
-            assert!(file.fetched() <= 2 * size / 10, "{} of {size}", file.fetched());
-        }
-    }
-
-    #[test]
-    fn interleaved_streams_each_get_a_window_and_share_the_limit() {
-        let mut file = Simulation::new(8 << 30);
-        for step in (0..200 * MIB).step_by(REQUEST as usize) {
-            (0..8).for_each(|worker| file.read((worker << 30) + step..(worker << 30) + step + REQUEST));
-        }
-        assert!(file.misses <= 8 * 4, "{} misses", file.misses);
-        assert!(file.widest <= LIMIT / 8);
-    }
-
-    #[test]
-    fn strided_reads_are_no_stream() {
-        let mut file = Simulation::new(1024 * MIB);
-        (0..50).for_each(|step| file.read(step * 4 * MIB..step * 4 * MIB + 4096));
-        assert_eq!(file.fetched(), 50 * MIB);
-    }
-
-    #[test]
-    fn lookups_all_over_a_file_fetch_the_rest_but_a_few_do_not() {
-        let mut random = fastrand::Rng::with_seed(2);
-        let mut file = Simulation::new(1024 * MIB);
-        for lookups in 0..120 {
-            let start = random.u64(0..1023 * MIB);
-            file.read(start..start + 4096);
-            assert!(lookups > 20 || !file.fetched_rest);
-        }
-        assert!(file.fetched_rest);
-    }
-
-    #[test]
-    fn tensors_in_name_order_fetch_the_rest() {
-        let mut file = Simulation::new(1000 * MIB);
-        for tensor in (0..35).map(|step| step * 37 % 100) {
-            file.read(tensor * 10 * MIB..(tensor + 1) * 10 * MIB);
-        }
-        assert!(file.fetched_rest);
-    }
-
-    #[test]
-    fn what_is_put_back_is_advised_again() {
-        let mut policy = Readahead::new(1024 * MIB);
-        let ahead = policy.on_read(0..MIB, LIMIT).ahead;
-        policy.put_back(3 * MIB..ahead.end);
-        assert_eq!(policy.on_read(MIB..2 * MIB, LIMIT).ahead.start, 3 * MIB);
     }
 }

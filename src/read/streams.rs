@@ -14,8 +14,10 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use tokio::sync::OnceCell;
 
 use super::fetch::Route;
+use super::format::Format;
 use super::readahead::Readahead;
 use super::subject::{Subject, cut, length};
 use super::warm::{Purpose, Warmer};
@@ -31,7 +33,8 @@ const WINDOW_LIFETIME: Duration = Duration::from_secs(5);
 pub struct LargeFile {
     pub subject: Arc<Subject>,
     pub whole_check: WholeCheck,
-    policy: Mutex<Readahead>,
+    pub policy: Mutex<Readahead>,
+    pub columns_learnt: OnceCell<()>,
     is_filling: AtomicBool,
 }
 
@@ -84,10 +87,12 @@ impl Reader {
         if let Some(file) = self.streams.files.lock().get(&entry.strict()) {
             return file.clone();
         }
+        let widest_bytes = self.streams.windows.lock().budget_bytes.min(self.readahead_bytes);
         let file = Arc::new(LargeFile {
             subject: self.subject(target.clone(), entry),
             whole_check: WholeCheck::default(),
-            policy: Mutex::new(Readahead::new(entry.size())),
+            policy: Mutex::new(Readahead::new(entry.size(), Format::of(&target.object.key), widest_bytes)),
+            columns_learnt: OnceCell::new(),
             is_filling: AtomicBool::new(false),
         });
         self.streams.files.lock().get_or_insert(entry.strict(), || file).clone()
@@ -134,10 +139,7 @@ impl Reader {
     ) -> Option<u64> {
         let request_bytes = request_bytes.next_multiple_of(subject.unit_bytes);
         for gap in self.cache.missing(&subject.view, range) {
-            let gap = subject.widen(gap);
-            for request in
-                cut(0..length(&gap), request_bytes).map(|part| gap.start + part.start..gap.start + part.end)
-            {
+            for request in cut(subject.widen(gap), request_bytes) {
                 if self.flights.cover(subject, request.clone()) {
                     continue;
                 }
@@ -153,9 +155,8 @@ impl Reader {
     }
 
     fn fill_rest(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>) {
-        let gaps = self.cache.missing(&subject.view, 0..subject.size());
         let is_useful = self.readahead_bytes > 0
-            && !gaps.into_iter().all(|gap| self.flights.cover(subject, gap))
+            && !self.is_here_or_coming(subject, 0..subject.size())
             && !subject.was_refused.load(Relaxed)
             && Cache::footprint(subject.size()) <= self.cache.room();
         if !is_useful || file.is_filling.swap(true, Relaxed) {

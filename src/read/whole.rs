@@ -39,8 +39,7 @@ impl Reader {
 
     /// Whether the file is unchecked, and cached but for what is on its way.
     pub(super) fn is_due_for_check(&self, subject: &Subject) -> bool {
-        let mut gaps = self.cache.missing(&subject.entry, 0..subject.size()).into_iter();
-        gaps.all(|gap| self.flights.cover(subject, gap)) && !self.is_checked(subject)
+        self.is_here_or_coming(subject, 0..subject.size()) && !self.is_checked(subject)
     }
 
     pub(super) fn check_if_whole(self: &Arc<Self>, subject: &Subject) {

@@ -73,6 +73,37 @@ fn misses_all_over_a_file_fetch_the_rest() {
 }
 
 #[test]
+fn a_few_tensors_fetch_the_rest_of_the_weights_and_their_header_does_not() {
+    let rig = rig::new!();
+    let source = store(&rig, "model.safetensors", 128 * MIB);
+    let mount = rig.mount("data", "");
+    rig.proxy.reset();
+    let file = File::open(mount.join("model.safetensors")).unwrap();
+    assert_range(&file, &source, 0, 16 * KIB);
+    wait_for_quiet(&rig, Duration::from_millis(300));
+    assert_eq!(rig.proxy.bytes_down(), MIB as u64);
+    [100, 20, 80, 40].into_iter().for_each(|at| assert_range(&file, &source, at * MIB, 3 * MIB));
+    rig::wait_until("the rest to be fetched", || rig.proxy.bytes_down() >= source.len() as u64);
+    assert_range(&file, &source, 0, source.len());
+    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+}
+
+#[test]
+fn a_parquet_file_can_be_mapped_and_read_whatever_its_footer_holds() {
+    let rig = rig::new!();
+    let mut source = rig::data(1, 6 * MIB);
+    source.extend(b"\0\x10\0\0PAR1");
+    rig.bucket.put("data/table.parquet", &source);
+    let mount = rig.mount("data", "");
+    let file = File::open(mount.join("table.parquet")).unwrap();
+    assert_range(&file, &source, source.len() - 8, 8);
+    assert_range(&file, &source, MIB + 1, 2 * MIB);
+    // SAFETY: nothing changes the file.
+    rig::assert_same(&unsafe { memmap2::Mmap::map(&file) }.unwrap(), &source);
+    rig::assert_same(&mount.read("table.parquet"), &source);
+}
+
+#[test]
 fn with_no_room_on_disk_nothing_read_ahead_is_lost_before_its_use() {
     let rig = rig::new!();
     let shards = [0, 1, 2].map(|at| store(&rig, &format!("shard{at}"), 48 * MIB + at));
