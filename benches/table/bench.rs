@@ -191,9 +191,12 @@ impl Bench {
         format!("{OUTPUT}/{}", self.outputs.replace(self.outputs.get() + 1))
     }
 
-    /// Records warmfs's time for a row, and its daemon's memory.
+    /// Records warmfs's time for a row and its daemon's memory, and prints what the daemon has spent.
     pub fn record(&self, row: &str, seconds: f64, mount: &Mount) {
         self.sheet.add(row, WARMFS, seconds);
+        let (cpu, figures) = (mount.daemon.cpu_seconds(), &mount.status()["figures"]);
+        let (requests, gets) = (&figures["fuse_requests_total"], &figures["store_get_total"]);
+        eprintln!("        {cpu:.2} s of CPU, {requests} FUSE requests, {gets} GETs");
         self.sheet.add_memory(row, mount);
     }
 

@@ -1,5 +1,7 @@
 //! The first pass over a data set, as each column makes it. The time includes the mount.
 
+use std::path::PathBuf;
+
 use rig::{Mount, Rig};
 
 use crate::bench::{Bench, DISTANT, s5cmd, timed};
@@ -28,9 +30,13 @@ pub fn peer(bench: &Bench, machine: &Rig, dataset: &Dataset, peer: Peer) -> (f64
 
 /// `s5cmd cp` to the local disk.
 pub fn download(bench: &Bench, dataset: &Dataset) -> f64 {
-    let machine = bench.machine(DISTANT);
+    download_to(&bench.machine(DISTANT), dataset).0
+}
+
+/// Also gives the copy, which lasts as long as the machine.
+pub fn download_to(machine: &Rig, dataset: &Dataset) -> (f64, PathBuf) {
     let (from, to) = (machine.url(&format!("{}/*", dataset.name)), machine.dir("copy"));
-    let (seconds, ()) = timed(|| s5cmd(&machine, &from, &format!("{}/", to.display())));
+    let (seconds, ()) = timed(|| s5cmd(machine, &from, &format!("{}/", to.display())));
     assert_eq!(loads::find_and_stat(&to), (dataset.files.len(), dataset.bytes()), "files and bytes copied");
-    seconds
+    (seconds, to)
 }

@@ -8,17 +8,18 @@ use super::{Group, cold};
 use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, finish, settle};
 use crate::datasets::Dataset;
 use crate::peers::Job;
-use crate::row::Target::{AtMost, Speed, Time};
+use crate::row::Target::{AtMost, Beside, Speed, Time};
 use crate::row::{PEERS, Row, S5CMD, WARMFS};
 
 const PYARROW: &str = "pyarrow's S3 reader";
+const COPY_FIRST: &str = "s5cmd and then the copy";
 const BYTES: &str = "times its bytes";
 
 pub const SAFETENSORS: Group = Group {
     rows: &[Row::extra(
         "safetensors",
         "1 GiB of `safetensors` by mmap, in name order, cold",
-        &[Speed(2.0, PEERS)],
+        &[Speed(2.0, PEERS), Beside(&[COPY_FIRST])],
     )],
     run: safetensors,
 };
@@ -36,7 +37,7 @@ pub const WEBDATASET: Group = Group {
     rows: &[Row::extra(
         "webdataset",
         "16 WebDataset shards of 64 MiB, 8 workers, cold",
-        &[Speed(0.9, &[S5CMD])],
+        &[Speed(0.9, &[S5CMD]), Beside(&[COPY_FIRST])],
     )],
     run: webdataset,
 };
@@ -71,6 +72,14 @@ impl Format {
         report["seconds"].as_f64().expect("seconds")
     }
 
+    /// Downloads the files, and then reads the copy.
+    fn measure_s5cmd(&self, bench: &Bench) {
+        let machine = bench.machine(DISTANT);
+        let (seconds, copy) = cold::download_to(&machine, &self.dataset);
+        bench.sheet.add(self.dataset.name, S5CMD, seconds);
+        bench.sheet.add(self.dataset.name, COPY_FIRST, seconds + self.time_read(&machine, copy));
+    }
+
     /// Gives the bytes that warmfs fetched.
     fn measure_warmfs(&self, bench: &Bench) -> u64 {
         let machine = bench.machine(DISTANT);
@@ -92,7 +101,7 @@ fn safetensors(bench: &Bench) {
                 let mount = peer.mount(bench, &machine, job);
                 bench.sheet.add("safetensors", peer.name(), format.time_read(&machine, &mount.path));
             }
-            Turn::S5cmd => {}
+            Turn::S5cmd => format.measure_s5cmd(bench),
         }
     }
 }
@@ -117,7 +126,7 @@ fn webdataset(bench: &Bench) {
     for turn in bench.turns() {
         match turn {
             Turn::Warmfs => _ = format.measure_warmfs(bench),
-            Turn::S5cmd => bench.sheet.add("webdataset", S5CMD, cold::download(bench, &format.dataset)),
+            Turn::S5cmd => format.measure_s5cmd(bench),
             Turn::Peer(_) => {}
         }
     }

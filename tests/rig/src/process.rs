@@ -115,6 +115,14 @@ impl Process {
         kib.unwrap_or_else(|| panic!("`{}` has no {field}", self.line)) * 1024
     }
 
+    /// User and system time so far.
+    pub fn cpu_seconds(&self) -> f64 {
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).expect("a live process");
+        let times = stat.rsplit(')').next().expect("its fields").split_whitespace().skip(11).take(2);
+        times.map(|ticks| ticks.parse::<f64>().expect("a time")).sum::<f64>() / TICKS_PER_SECOND
+    }
+
     /// Waits for the end. Panics after [`PATIENCE`].
     #[track_caller]
     pub fn wait(&self) -> Output {
