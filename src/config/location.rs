@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use super::ConfigError;
 
-const LONGEST_KEY: usize = 1024;
+/// S3's limit.
+pub const MAX_KEY_BYTES: usize = 1024;
 
 /// A bucket and a key prefix that is empty or ends in `/`. Displays as `s3://bucket/prefix/`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,8 +44,8 @@ impl FromStr for Location {
             return refuse("has a bad bucket name: use letters, digits, '.', '_' and '-'");
         }
         let prefix = prefix.trim_matches('/');
-        if prefix.len() >= LONGEST_KEY {
-            return Err(ConfigError::Malformed(format!("a prefix must be under {LONGEST_KEY} bytes")));
+        if prefix.len() >= MAX_KEY_BYTES {
+            return Err(ConfigError::Malformed(format!("a prefix must be under {MAX_KEY_BYTES} bytes")));
         }
         if prefix.split('/').any(|part| part == "." || part == "..") {
             return refuse("has '.' or '..' in its prefix");

@@ -21,7 +21,7 @@ mod values;
 
 pub use error::ConfigError;
 pub use host::{boot_id, host_name};
-pub use location::Location;
+pub use location::{Location, MAX_KEY_BYTES};
 pub use options::*;
 pub use patterns::Patterns;
 pub use plan::{MountPlan, MountSpec};

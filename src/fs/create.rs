@@ -10,13 +10,13 @@ use super::lookup::Probe;
 use super::node::{Node, NodeState, Owner};
 use super::tree::{Child, Use};
 use super::{Attr, Fs, FsError, OpenMode, Opened, Result};
+use crate::config::MAX_KEY_BYTES;
 use crate::index::{Kind, NodeId};
 use crate::path::{join, split};
 use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
 use crate::write::{Blob, key_of};
 
 const MOST_NAME_BYTES: usize = 255;
-const MOST_KEY_BYTES: usize = 1024;
 
 /// Who makes something, and with what mode.
 #[derive(Clone, Copy)]
@@ -151,7 +151,7 @@ impl Fs {
     pub(super) fn check_name(&self, path: &str, kind: Kind) -> Result<()> {
         let name = split(path).1;
         if name.len() > MOST_NAME_BYTES
-            || self.location.prefix.len() + key_of(path, kind).len() > MOST_KEY_BYTES
+            || self.location.prefix.len() + key_of(path, kind).len() > MAX_KEY_BYTES
         {
             return Err(FsError::NameTooLong);
         }

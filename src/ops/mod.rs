@@ -1,4 +1,4 @@
-//! Whole jobs that need no running daemon.
+//! Whole jobs that run in the command's own process.
 
 pub mod batch;
 pub mod bench;

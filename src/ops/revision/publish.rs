@@ -18,7 +18,7 @@ use super::claim::Vacancy;
 use super::local::{self, Content, Entry, Links, changed};
 use super::target::Target;
 use super::{Outcome, Progress, Request, some_of, stored};
-use crate::config::{Location, Options};
+use crate::config::{Location, MAX_KEY_BYTES, Options};
 use crate::manifest::{Chunks, Digest, File, FileHasher, Head, MANIFEST_NAME, MAX_PACKED_BYTES};
 use crate::store::{self, ObjectRef, SYMLINK_SUFFIX, Store, Watch};
 
@@ -27,7 +27,6 @@ const IN_MEMORY_BYTES: u64 = 8 << 20;
 const HASH_STEP_BYTES: u64 = 8 << 20;
 /// How far hashing may run ahead of an upload. Both then share one read from the disk.
 const HASH_LEAD_BYTES: u64 = 256 << 20;
-const MAX_KEY_BYTES: usize = 1024;
 
 /// Uploads what `location` lacks of `directory`, and completes the revision.
 pub async fn publish(
