@@ -11,6 +11,8 @@ impl Fs {
         let is_remote = self.options.fsync == Fsync::Remote;
         if is_remote {
             let _turn = handle.node.turn.lock().await;
+            // A handle that syncs was not closed, and would otherwise wait for its own release.
+            self.unflush(&mut handle.node.state.lock(), |flushed| flushed.handle == id);
             self.snapshot_draft(&handle.node, false).await?;
         }
         let (path, draft, blob) = {

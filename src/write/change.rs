@@ -114,7 +114,11 @@ impl Change<'_> {
     }
 
     pub fn put(&mut self, new: Publication) {
-        let class = if new.is_snapshot { Class::Snapshot } else { self.ledger.class_of(new.path, new.kind) };
+        let class = match self.ledger.class_of(new.path, new.kind) {
+            // Open or not, a marker vouches for the files before it.
+            class if class == Class::Marker || !new.is_snapshot => class,
+            _ => Class::Snapshot,
+        };
         let mut op = self.op(new.path, new.kind, class, Some(new.blob), new.replaces);
         op.mtime = new.mtime;
         op.first = new.first.unwrap_or(op.seq);

@@ -105,7 +105,10 @@ impl NoteState {
 
 impl Ledger {
     fn is_shared(&self, path: &str) -> bool {
-        self.options.writers == Writers::Many && split(path).0 != HIDDEN_DIR && !self.is_live(path)
+        self.uploads()
+            && self.options.writers == Writers::Many
+            && split(path).0 != HIDDEN_DIR
+            && !self.is_live(path)
     }
 
     pub(super) fn want_noted(&self, state: &State, key: &str) {

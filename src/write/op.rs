@@ -36,7 +36,7 @@ pub enum Class {
     Data,
     /// A closed file that matches `live_files`.
     Live,
-    /// No marker or delete waits for it: a copy of a file that is still open, or bookkeeping.
+    /// No marker or delete waits for it: a copy of an open file that is no marker, or bookkeeping.
     Snapshot,
     Marker,
     Link,

@@ -11,6 +11,7 @@ use super::report::Recovered;
 use super::spool::{Found, Header, Spool, SpoolError};
 use super::{Ledger, Peers, journal};
 use crate::config::{Access, Connection, Options};
+use crate::path::is_within;
 use crate::store::{HIDDEN_DIR, Store, StoreError};
 
 /// Delivers what every abandoned spool in `spool_dir` owes.
@@ -98,7 +99,7 @@ pub fn abandoned(spool_dir: &Path, source: &str) -> io::Result<Vec<String>> {
 fn owed_names(dir: &Path) -> io::Result<Vec<String>> {
     let replayed = journal::read(dir)?;
     let closed =
-        replayed.ops.values().map(|op| path_of(&op.key).0).filter(|path| !path.starts_with(HIDDEN_DIR));
+        replayed.ops.values().map(|op| path_of(&op.key).0).filter(|path| !is_within(path, HIDDEN_DIR));
     let names: BTreeSet<_> =
         closed.chain(replayed.drafts.values().map(|draft| draft.path.as_str())).collect();
     Ok(names.into_iter().map(str::to_owned).collect())

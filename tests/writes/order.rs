@@ -3,6 +3,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::symlink;
+use std::time::Duration;
 
 use rig::{Kind, Mount, Rig};
 
@@ -187,6 +188,37 @@ fn with_remote_fsync_the_store_has_the_file_when_fsync_returns() {
     drop(file);
     mount.unmount();
     assert_eq!(stored(&rig).len(), 2);
+}
+
+#[test]
+fn a_marker_that_is_synced_while_open_waits_for_earlier_files() {
+    let rig = rig::new!();
+    let (mount, gate) = (rig.mount("out", "rw,fsync=remote"), hold(&rig, "shard"));
+    mount.write("shard", "weights");
+    let mut marker = File::create(mount.join("latest")).unwrap();
+    marker.write_all(b"1").unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| marker.sync_all().unwrap());
+        gate.wait_for(1);
+        std::thread::sleep(Duration::from_secs(1));
+        gate.open();
+    });
+    assert_eq!(changes(&rig), ["put shard", "put latest"]);
+}
+
+#[test]
+fn remote_fsync_does_not_wait_for_its_own_file_to_close() {
+    let rig = rig::new!();
+    let mount = rig.mount("out", "rw,fsync=remote");
+    // With its opener gone, nothing else shows that the file is still open.
+    let path = mount.join("file");
+    let mut file = std::thread::spawn(|| File::create(path).unwrap()).join().unwrap();
+    file.write_all(b"one").unwrap();
+    drop(file.try_clone().unwrap());
+    let syncing = std::thread::spawn(move || file.sync_all().map(|()| file));
+    rig::wait_until("fsync returns", || syncing.is_finished());
+    assert_eq!(rig.bucket.get("out/file"), b"one");
+    syncing.join().unwrap().unwrap();
 }
 
 #[test]

@@ -349,6 +349,17 @@ fn an_overlay_keeps_its_writes_on_this_node() {
 }
 
 #[test]
+fn an_overlay_has_no_other_writers_to_wait_for() {
+    let rig = rig::new!();
+    rig.bucket.put("data/a", "a");
+    let mount = rig.mount("data", "overlay,writers=many");
+    let path = mount.join("new");
+    let writing = std::thread::spawn(|| fs::write(path, "new"));
+    rig::wait_until("close returns", || writing.is_finished());
+    assert_eq!(rig::files_under(mount.path()), files([("a", "a"), ("new", "new")]));
+}
+
+#[test]
 fn another_writers_change_shows_once_ours_is_stored() {
     let rig = rig::new!();
     let mount = rig.mount("out", "rw,metadata_ttl=200ms");
