@@ -37,20 +37,28 @@ impl MountPoints {
             check_not_covered(&point, spec)?;
             if spec.name.is_some() {
                 vacate(&point, &notice)?;
-                match std::fs::create_dir(&point) {
-                    Ok(()) => points.made.push(point.clone()),
-                    Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
-                        check_directory(&point)?
-                    }
-                    Err(error) => bail!("cannot make mount point {}: {error}", point.display()),
-                }
             }
-            if spec.options.access != Access::Ro {
-                mark(&point, spec);
-                points.marked.push(point);
-            }
+            points.make(spec)?;
         }
         Ok(points)
+    }
+
+    /// Makes and marks a mount's directory. Call it again just before mounting: a daemon that was draining
+    /// here may have taken both back since.
+    pub fn make(&mut self, spec: &MountSpec) -> anyhow::Result<()> {
+        let point = spec.mount_point(&self.root);
+        if spec.name.is_some() {
+            match std::fs::create_dir(&point) {
+                Ok(()) => self.made.push(point.clone()),
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => check_directory(&point)?,
+                Err(error) => bail!("cannot make mount point {}: {error}", point.display()),
+            }
+        }
+        if spec.options.access != Access::Ro {
+            mark(&point, spec);
+            self.marked.push(point);
+        }
+        Ok(())
     }
 }
 

@@ -58,7 +58,8 @@ impl Daemon {
         let stopped = || anyhow!("stopped before the mount was ready");
         let Launch { mut plan, mount_point, mut descriptor } = launch;
         let started = Instant::now();
-        let mount_points = MountPoints::prepare(&mount_point, &plan, |text| on_event(Event::Notice(text)))?;
+        let mut mount_points =
+            MountPoints::prepare(&mount_point, &plan, |text| on_event(Event::Notice(text)))?;
         let metrics = match plan.daemon.metrics {
             Some(address) => Some(
                 tokio::net::TcpListener::bind(address)
@@ -86,7 +87,7 @@ impl Daemon {
         let (mut mounts, mut sessions) = (Vec::new(), Vec::new());
         for (fs, spec) in trees.into_iter().zip(&plan.mounts) {
             if failure.is_none() {
-                match mount(&fs, spec, &mount_points, descriptor.take()) {
+                match mount(&fs, spec, &mut mount_points, descriptor.take()) {
                     Ok((served, session)) => {
                         mounts.push(served);
                         sessions.push((session, spec.options.timeout));
@@ -175,7 +176,7 @@ async fn open(
 fn mount(
     fs: &Arc<Fs>,
     spec: &MountSpec,
-    mount_points: &MountPoints,
+    mount_points: &mut MountPoints,
     descriptor: Option<OwnedFd>,
 ) -> anyhow::Result<(Served, fuse::Mount)> {
     let mount_point = spec.mount_point(&mount_points.root);
@@ -183,6 +184,9 @@ fn mount(
     // Another mount may have come while the store was being asked.
     if MountTable::read()?.warmfs_at(&mount_point).is_some() {
         bail!("{} is already mounted", mount_point.display());
+    }
+    if descriptor.is_none() {
+        mount_points.make(spec)?;
     }
     let target = descriptor.map_or_else(|| fuse::Target::Path(mount_point.clone()), fuse::Target::Fd);
     let session = fuse::Mount::start(fs.clone(), target, &spec.options)

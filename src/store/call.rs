@@ -185,11 +185,12 @@ impl Call {
     pub fn stall_limit(&self) -> Duration {
         let least = Duration::from_secs(1).min(self.store.timeout);
         let usual = match self.kind {
+            // Silence is not tried again before the first answer, so this try may take all of `timeout`.
             _ if !self.store.shared.reached.load(Relaxed) => Duration::from_secs(8),
-            Kind::Get | Kind::Head => Duration::from_secs(5),
-            Kind::List | Kind::Put | Kind::Delete => Duration::from_secs(30),
+            Kind::Get | Kind::Head => Duration::from_secs(5).min(self.store.timeout / 4),
+            Kind::List | Kind::Put | Kind::Delete => Duration::from_secs(30).min(self.store.timeout / 4),
         };
-        let limit = usual.min(self.store.timeout / 4).max(least) * (1 << self.stalls.min(10));
+        let limit = usual.max(least) * (1 << self.stalls.min(10));
         limit.min(self.time_left().max(least)) + self.allowance
     }
 

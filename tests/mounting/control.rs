@@ -35,8 +35,11 @@ fn any_spelling_of_a_path_finds_the_daemon_with_no_environment() {
 fn a_frozen_daemon_does_not_freeze_commands() {
     let rig = with_data();
     let mount = rig.mount("data", "");
+    let watch = rig::Process::spawn(rig.command(["status", "--watch", &mount.arg("")]));
+    std::thread::sleep(std::time::Duration::from_millis(500));
     mount.daemon.signal(Signal::SIGSTOP);
     rig.warmfs(["sync", &mount.arg("never/looked/up")]).fails(1, "does not answer");
+    watch.wait().fails(1, "does not answer");
     mount.daemon.signal(Signal::SIGCONT);
     mount.unmount();
 }

@@ -72,6 +72,26 @@ fn a_new_mount_can_start_while_the_last_one_drains() {
 }
 
 #[test]
+fn the_last_daemon_may_exit_while_the_next_one_starts() {
+    let rig = with_data();
+    let (root, dirs) = (rig.mount_point(), [format!("--dir=out={},rw", rig.url("out"))]);
+    let (old, upload) = (rig.mount_at(&root, &dirs, ""), hold_upload(&rig, "out/model"));
+    old.write("out/model", "weights");
+    wait_until("umount", || umount(&root.join("out")).is_ok());
+    upload.wait_for(1);
+    let listing = rig::Gate::closed();
+    rig.proxy.first(1, |request| request.kind == rig::Kind::List, rig::Action::Hold(listing.clone()));
+    std::thread::scope(|scope| {
+        let starting = scope.spawn(|| rig.mount_at(&root, &dirs, ""));
+        listing.wait_for(1);
+        upload.open();
+        old.daemon.wait().ok();
+        listing.open();
+        assert_eq!(starting.join().unwrap().read("out/model"), b"weights");
+    });
+}
+
+#[test]
 fn a_busy_mount_stays_for_unmount_and_goes_lazily_for_sigterm() {
     let rig = rig::new!();
     let mount = rig.mount("out", "rw");
@@ -161,12 +181,13 @@ fn unmount_clears_a_dead_mount_and_fails_if_it_owes_files() {
         assert!(!is_mounted(mount.path()));
     }
 
-    let (mount, gate) = (rig.mount("out", "rw"), hold_upload(&rig, "out/model"));
-    mount.write("model", "weights");
+    // A name that only begins like our own directory's is the user's.
+    let (mount, gate) = (rig.mount("out", "rw"), hold_upload(&rig, "out/.warmfs-model"));
+    mount.write(".warmfs-model", "weights");
     gate.wait_for(1);
     mount.kill();
     let next_step = format!("warmfs recover -o spool_dir={}", arg(&rig.spool_dir()));
-    rig.warmfs(["unmount", &mount.arg("")]).fails(1, "model").fails(1, &next_step);
+    rig.warmfs(["unmount", &mount.arg("")]).fails(1, ".warmfs-model").fails(1, &next_step);
     assert!(!is_mounted(mount.path()));
 }
 

@@ -44,6 +44,14 @@ fn a_wrong_endpoint_is_named() {
 }
 
 #[test]
+fn a_store_that_is_slow_to_answer_at_first_is_mounted() {
+    let rig = with_data();
+    let delay = rig.proxy.first(1, |_| true, rig::Action::Delay(std::time::Duration::from_secs(4)));
+    assert_eq!(rig.mount("data", "").read("a"), b"alpha");
+    assert_eq!(delay.fired(), 1);
+}
+
+#[test]
 fn a_wrong_option_is_named() {
     let rig = with_data();
     assert_refused(&rig, &rig.url("data"), "cache_sise=1G", 2, "cache_size");

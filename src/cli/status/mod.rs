@@ -54,6 +54,7 @@ impl fmt::Display for View<'_> {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut client = Client::connect(&args.mountpoint)?;
+    client.expect_progress(true)?;
     let (mut status, mut earlier) = (client.status()?, None);
     if !args.watch {
         args.report.print(&View::new(&status, None))?;
