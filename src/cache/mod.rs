@@ -143,11 +143,19 @@ impl Cache {
         self.absent(item, range, true)
     }
 
-    /// As `missing` over the whole object, but RAM counts only where there is no disk tier, and what is
-    /// there counts as used just now. For `prefetch`.
-    pub fn retain(&self, item: &Item) -> Vec<Range<u64>> {
-        self.disk.touch(item);
+    /// As `missing` over the whole object, but RAM counts only where there is no disk tier.
+    pub fn unkept(&self, item: &Item) -> Vec<Range<u64>> {
         self.absent(item, 0..item.size, self.disk.is_absent())
+    }
+
+    /// Counts what is cached of the object as used just now.
+    pub fn touch(&self, item: &Item) {
+        self.disk.touch(item);
+    }
+
+    /// Whether the object's drive could take `bytes` more without evicting.
+    pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {
+        self.disk.has_space_for(item, bytes)
     }
 
     fn absent(&self, item: &Item, range: Range<u64>, ram_counts: bool) -> Vec<Range<u64>> {
@@ -188,6 +196,9 @@ impl Cache {
         });
         let stored = self.disk.put(&blocks, fill).await;
         let stays = |((item, offset, bytes), stored): ((Item, u64, Bytes), bool)| {
+            if stored {
+                self.ram.remove(&item, std::iter::once(offset));
+            }
             stored || self.keep_in_ram(&item, offset, bytes, fill)
         };
         blocks.into_iter().zip(stored).map(stays).filter(|stays| *stays).count()

@@ -70,7 +70,9 @@ impl Ram {
         }
         let removed = starts.filter_map(|start| self.blocks.remove(&(item.key, start)));
         let bytes = removed.map(|block| block.bytes.len() as u64).sum();
-        self.settle();
+        if bytes > 0 {
+            self.settle();
+        }
         bytes
     }
 

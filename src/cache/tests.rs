@@ -225,7 +225,7 @@ async fn a_prefetch_that_fits_the_room_stays_whole_in_a_full_cache() {
         for item in &wanted {
             assert!(offer(&cache, item, Fill::Requested).await);
         }
-        assert!(wanted.iter().all(|item| cache.retain(item).is_empty()), "objects of {size} bytes");
+        assert!(wanted.iter().all(|item| cache.unkept(item).is_empty()), "objects of {size} bytes");
     }
 }
 

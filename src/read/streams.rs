@@ -154,25 +154,36 @@ impl Reader {
         None
     }
 
+    /// Completes the cache's copy in the background, also with blocks that a slow drive left in RAM.
     fn fill_rest(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>) {
         let is_useful = self.readahead_bytes > 0
-            && !self.is_here_or_coming(subject, 0..subject.size())
-            && !subject.was_refused.load(Relaxed)
+            && self.could_keep_rest(subject)
             && Cache::footprint(subject.size()) <= self.cache.room();
         if !is_useful || file.is_filling.swap(true, Relaxed) {
             return;
         }
-        let (file, subject) = (file.clone(), subject.clone());
-        let mut warmer = Warmer::new(self.clone(), Purpose::RestOfFile, Arc::default());
+        let (reader, file, subject) = (self.clone(), file.clone(), subject.clone());
         self.spawn(async move {
+            if reader.is_here_or_coming(&subject, 0..subject.size()) {
+                reader.flights.settle(&subject).await;
+            }
             let filled = async {
-                warmer.warm_file(subject).await?;
+                let mut warmer = Warmer::new(reader.clone(), Purpose::RestOfFile, Arc::default());
+                warmer.warm_file(subject.clone()).await?;
                 warmer.finish().await
             };
-            if let Err(error) = filled.await {
+            if reader.could_keep_rest(&subject)
+                && let Err(error) = filled.await
+            {
                 tracing::debug!("stopped reading ahead: {error}");
             }
             file.is_filling.store(false, Relaxed);
         });
+    }
+
+    /// False for a whole file. A cache that refused some of it for want of space would do so again.
+    fn could_keep_rest(&self, subject: &Subject) -> bool {
+        let bytes: u64 = self.cache.unkept(&subject.view).iter().map(length).sum();
+        bytes > 0 && (!subject.was_refused.load(Relaxed) || self.cache.has_space_for(&subject.entry, bytes))
     }
 }

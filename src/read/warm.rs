@@ -161,12 +161,11 @@ impl Warmer {
     ) -> Result<Vec<Piece>, PrefetchError> {
         let reader = &self.job.reader;
         let step = reader.slots.request_bytes().max(subject.unit_bytes);
-        let gaps = match self.job.purpose {
-            _ if subject.size() == 0 => Vec::new(),
-            Purpose::Requested { .. } => reader.cache.retain(&subject.view),
-            // A guess is no use of the data, so it must not make it look recent.
-            Purpose::Guess | Purpose::RestOfFile => reader.cache.missing(&subject.view, 0..subject.size()),
-        };
+        // A guess is no use of the data, so it must not make it look recent.
+        if matches!(self.job.purpose, Purpose::Requested { .. }) && subject.size() > 0 {
+            reader.cache.touch(&subject.view);
+        }
+        let gaps = reader.cache.unkept(&subject.view);
         let file = Arc::new(Wanted { subject, has_failed: AtomicBool::new(false) });
         let overlaps = parts
             .iter()

@@ -168,5 +168,5 @@ fn reads_go_on_while_writes_to_the_drive_hang() {
     rig::wait_until("the drive is back", || drive_problem(&mount).is_none());
     after.read(&mount);
     let mount = mount.remount();
-    assert_eq!(before.fetched(&rig, &mount) + after.fetched(&rig, &mount), 0);
+    assert_eq!([before, during, after].map(|files| files.fetched(&rig, &mount)), [0; 3]);
 }

@@ -1,6 +1,7 @@
 """Logs and data formats that append, rewrite, map or lock their files."""
 
 import gc
+import json
 from pathlib import Path
 
 import datasets
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import webdataset
-from conftest import Bucket
+from conftest import Bucket, warmfs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
@@ -59,6 +60,23 @@ def test_parquet(bucket: Bucket, rw: str) -> None:
     with bucket.mount("ro") as top:
         columns = ["column1", "column6"]
         assert pq.read_table(top / "table.parquet", columns=columns).equals(table.select(columns))
+
+
+def test_parquet_columns_cost_their_own_blocks_and_few_requests(bucket: Bucket, tmp_path: Path) -> None:
+    random, rows, groups = np.random.default_rng(0), 600_000, 2
+    table = pa.table({f"column{number}": random.random(groups * rows) for number in range(10)})
+    (tmp_path / "made").mkdir()
+    pq.write_table(table, tmp_path / "made/table.parquet", row_group_size=rows, use_dictionary=False)
+    bucket.upload(tmp_path / "made", "job")
+    with bucket.mount("ro") as top:
+        columns = ["column1", "column6"]
+        assert pq.read_table(top / "table.parquet", columns=columns).equals(table.select(columns))
+        status = json.loads(warmfs("status", str(top), "--json"))
+    # A chunk of 4.6 MiB touches at most 6 blocks. Without root, the kernel reads up to 3 more.
+    blocks, requests = (6, 3) if status["mounts"][0]["fast_path"] == "passthrough" else (9, 7)
+    chunks = groups * len(columns)
+    assert status["figures"]["store_read_bytes_total"] <= (chunks * blocks + 2) << 20
+    assert status["figures"]["store_get_total"] <= chunks * requests + 2
 
 
 def test_webdataset(bucket: Bucket, rw: str) -> None:

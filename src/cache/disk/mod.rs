@@ -202,6 +202,10 @@ impl Disk {
         self.volumes().filter_map(|volume| volume.space().ok()).map(|space| space.room()).sum()
     }
 
+    pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {
+        self.home(item).is_some_and(|volume| volume.space().is_ok_and(|space| space.fits(bytes)))
+    }
+
     pub fn give_way(&self, dir: &Path, bytes: u64) -> u64 {
         let beside = self.volumes().filter(|volume| volume.layout.shares_file_system_with(dir));
         beside.fold(0, |freed, volume| freed + volume.shrink_by(bytes.saturating_sub(freed)))
