@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use tokio::task::JoinSet;
 
 use super::flight::{Claim, Flight, Outcome};
 use super::source::{Order, Source};
@@ -180,7 +179,8 @@ impl Reader {
         subject.was_cold.store(true, Relaxed);
         route.shared_tier &= self.cache.shared().is_some();
         route.any_version = subject.checks_units() && self.etags_differ.load(Relaxed);
-        let mut offers = JoinSet::new();
+        // Not tied to this task, so that what has arrived is still cached when the mount closes.
+        let mut offers = Vec::new();
         let mut runs = vec![(claims, route)];
         while let Some((claims, route)) = runs.pop() {
             let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
@@ -195,13 +195,13 @@ impl Reader {
                         self.etags_differ.fetch_or(route.any_version, Relaxed);
                         claim.publish(bytes.clone());
                         let (reader, parking) = (self.clone(), parking.cloned());
-                        offers.spawn(async move {
+                        offers.push(tokio::spawn(async move {
                             claim.kept = reader.offer(&claim.flight, bytes.clone(), fill).await;
                             if let Some(permit) = parking.filter(|_| !(claim.kept && reader.has_drive)) {
                                 reader.park(&claim.flight.subject, claim.at, bytes, permit);
                             }
                             drop(claim);
-                        });
+                        }));
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
                     // A copy of a revision has the same bytes under other ETags.
@@ -222,7 +222,7 @@ impl Reader {
                 Route { any_version: !route.any_version, has_switched: true, ..route },
             ));
         }
-        while offers.join_next().await.is_some() {}
+        join_all(offers).await;
     }
 
     async fn version_to_fetch(&self, subject: &Subject, route: Route) -> Result<ObjectRef, StoreError> {

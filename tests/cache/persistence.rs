@@ -15,6 +15,22 @@ fn a_mount_after_kill_9_hits_from_its_first_read() {
 }
 
 #[test]
+fn what_was_read_just_before_an_unmount_is_kept() {
+    let rig = rig::new!();
+    let files = Files::put(&rig, "data", "large", (1, 12 * MIB));
+    let mount = rig.mount("data", "");
+    // Holds the cache's writes back until the reader and the mount are gone.
+    let ledger = File::open(rig.cache_dir().join("blocks/ledger")).unwrap();
+    ledger.lock().unwrap();
+    files.read(&mount);
+    rig::wait_until("umount", || nix::mount::umount(mount.path()).is_ok());
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    ledger.unlock().unwrap();
+    mount.daemon.wait().ok();
+    assert_eq!(files.fetched(&rig, &rig.mount("data", "")), 0);
+}
+
+#[test]
 fn kills_in_the_middle_of_a_fill_leave_no_wrong_byte() {
     let rig = rig::new!();
     let files = Files([Files::put(&rig, "data", "shard", (2, 24 * MIB)).0, Files::mixed(&rig).0].concat());
