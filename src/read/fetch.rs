@@ -113,7 +113,7 @@ impl Reader {
         for block in cut(flight.range.clone(), block_bytes) {
             let part = bytes.slice((block.start - start) as usize..(block.end - start) as usize);
             // A slice that stays in RAM would keep the whole unit alive, unseen by the budget.
-            let part = if part.len() < bytes.len() { self.copy(&part) } else { part };
+            let part = if part.len() < bytes.len() { self.copy(&[part]) } else { part };
             kept &= self.cache.insert(&subject.view, block.start, part, fill).await;
         }
         subject.was_refused.fetch_or(!kept, Relaxed);
@@ -121,12 +121,6 @@ impl Reader {
             self.check_if_whole(subject);
         }
         kept
-    }
-
-    fn copy(&self, bytes: &[u8]) -> Bytes {
-        let mut buffer = self.cache.buffer(bytes.len());
-        buffer.fill(bytes);
-        buffer.freeze()
     }
 
     /// Delivers what the cache holds, and returns the other claims. It holds a unit if another flight has
@@ -153,7 +147,7 @@ impl Reader {
 
     fn load_cached(&self, Flight { subject, range, .. }: &Flight) -> Option<Bytes> {
         let load =
-            |item| self.cache.read(item, range.start, length(range) as usize, |bytes| self.copy(bytes));
+            |item| self.cache.read(item, range.start, length(range) as usize, |bytes| self.copy(&[bytes]));
         load(&subject.view).or_else(|| {
             let bytes = subject.checks_units().then(|| load(&subject.entry))??;
             if let Err(error) = subject.check(range.start, &bytes) {

@@ -180,12 +180,14 @@ impl Reader {
     }
 
     fn join(&self, parts: Vec<Bytes>) -> Bytes {
-        if let [only] = &parts[..] {
-            return only.clone();
-        }
-        let mut joined = self.cache.buffer(parts.iter().map(Bytes::len).sum());
-        parts.iter().for_each(|part| _ = joined.fill(part));
-        joined.freeze()
+        if let [only] = &parts[..] { only.clone() } else { self.copy(&parts) }
+    }
+
+    /// The parts, one after another, in a buffer of their own.
+    fn copy(&self, parts: &[impl AsRef<[u8]>]) -> Bytes {
+        let mut buffer = self.cache.buffer(parts.iter().map(|part| part.as_ref().len()).sum());
+        parts.iter().for_each(|part| _ = buffer.fill(part.as_ref()));
+        buffer.freeze()
     }
 
     /// The cache's file for a large object that is whole and checked, and so fit for passthrough.

@@ -213,6 +213,7 @@ impl Readahead {
         if runs_on {
             (self.guessed_window(at).max(length(chunk)), self.size)
         } else {
+            // A request is up to half a window, so this takes the chunk in as few as may be.
             (2 * length(chunk), chunk.end)
         }
     }

@@ -59,6 +59,12 @@ fn eight_workers_on_one_mapping_fetch_each_byte_once() {
     assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
 }
 
+fn assert_the_rest_comes_once(rig: &Rig, file: &File, source: &[u8]) {
+    rig::wait_until("the rest to be fetched", || rig.proxy.bytes_down() >= source.len() as u64);
+    assert_range(file, source, 0, source.len());
+    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+}
+
 #[test]
 fn misses_all_over_a_file_fetch_the_rest() {
     let rig = rig::new!();
@@ -67,9 +73,7 @@ fn misses_all_over_a_file_fetch_the_rest() {
     rig.proxy.reset();
     let file = File::open(mount.join("weights")).unwrap();
     (0..24).for_each(|tensor| assert_range(&file, &source, tensor * 27 % 64 * MIB + 4096, 4096));
-    rig::wait_until("the rest to be fetched", || rig.proxy.bytes_down() >= source.len() as u64);
-    assert_range(&file, &source, 0, source.len());
-    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+    assert_the_rest_comes_once(&rig, &file, &source);
 }
 
 #[test]
@@ -83,9 +87,7 @@ fn a_few_tensors_fetch_the_rest_of_the_weights_and_their_header_does_not() {
     wait_for_quiet(&rig, Duration::from_millis(300));
     assert_eq!(rig.proxy.bytes_down(), MIB as u64);
     [100, 20, 80, 40].into_iter().for_each(|at| assert_range(&file, &source, at * MIB, 3 * MIB));
-    rig::wait_until("the rest to be fetched", || rig.proxy.bytes_down() >= source.len() as u64);
-    assert_range(&file, &source, 0, source.len());
-    assert_eq!(rig.proxy.bytes_down(), source.len() as u64);
+    assert_the_rest_comes_once(&rig, &file, &source);
 }
 
 #[test]

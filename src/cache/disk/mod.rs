@@ -203,7 +203,7 @@ impl Disk {
     }
 
     pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {
-        self.home(item).is_some_and(|volume| volume.space().is_ok_and(|space| space.fits(bytes)))
+        self.home(item).is_some_and(|volume| volume.has_space_for(bytes))
     }
 
     pub fn give_way(&self, dir: &Path, bytes: u64) -> u64 {
@@ -239,7 +239,7 @@ fn home(drives: &[Arc<Drive>], item: &Item) -> Option<Arc<Volume>> {
         return by_preference(drives, item).next()?.volume();
     }
     let volumes: Vec<_> = by_preference(drives, item).filter_map(|drive| drive.volume()).collect();
-    let fits = |volume: &&Arc<Volume>| volume.space().is_ok_and(|space| space.fits(footprint(item.size)));
+    let fits = |volume: &&Arc<Volume>| volume.has_space_for(footprint(item.size));
     let found = volumes.iter().find(|volume| volume.unit_of(item).is_some());
     found.or_else(|| volumes.iter().find(fits)).or(volumes.first()).cloned()
 }

@@ -145,6 +145,11 @@ impl Volume {
         self.space_at(&totals.filter(|totals| !Ledger::is_unknown(totals)).unwrap_or_default(), 0)
     }
 
+    /// An estimate: only `admit` holds the lock.
+    pub fn has_space_for(&self, bytes: u64) -> bool {
+        self.space().is_ok_and(|space| space.fits(bytes))
+    }
+
     /// `resident_bytes` are already on the drive, and about to become the cache's.
     fn space_at(&self, totals: &Totals, resident_bytes: u64) -> io::Result<Space> {
         let drive = fstatvfs(&self.ledger.file)?;
