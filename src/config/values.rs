@@ -8,7 +8,7 @@ use nix::unistd::{Group, User};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 use super::units::{parse_amount, parse_share};
-use super::{Amount, Location, Size, parse_duration, parse_size};
+use super::{Amount, Location, Patterns, Size, parse_duration, parse_size};
 
 type Parsed<T> = Result<T, String>;
 
@@ -97,6 +97,13 @@ pub fn group(text: &str) -> Parsed<u32> {
 
 fn id(text: &str, by_name: impl Fn() -> Option<u32>) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX).or_else(by_name)
+}
+
+pub fn patterns(text: &str) -> Parsed<Patterns> {
+    if text.contains(',') {
+        return Err(format!("'{text}' holds a comma; join patterns with ':'"));
+    }
+    Ok(unless("none", text, str::parse)?.unwrap_or_default())
 }
 
 /// A value that is sent in a header or a host name.
