@@ -18,9 +18,11 @@ tree=$node_dir/job-$SLURM_JOB_ID
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 srun mkdir -p "$tree"
+# torchrun kills its workers 30 s after SIGTERM, unless --shutdown-timeout (PyTorch 2.12) gives them longer.
+# Of the 15 minutes, this leaves 10 to save and 5 to upload.
 srun warmfs run \
     --dir data=s3://datasets/imagenet/revision-003 \
     --dir checkpoints=s3://runs/resnet-42,rw,writers=many \
     "$tree" -o "cache_dir=$node_dir/cache,spool_dir=$node_dir/spool" -- \
     torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=8 --rdzv-backend=c10d --rdzv-endpoint="$head:29500" \
-    train.py --data "$tree/data" --out "$tree/checkpoints"
+    --shutdown-timeout=600 train.py --data "$tree/data" --out "$tree/checkpoints"
