@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::Parser;
+use nix::sched::{CloneFlags, setns};
 
 use super::mount::Order;
 use super::{OptionArgs, Report};
@@ -20,6 +22,8 @@ struct Mount {
     /// Check the options and mount nothing
     #[arg(short)]
     fake: bool,
+    #[command(flatten)]
+    namespace: Namespace,
     #[arg(short = 's', short_aliases = ['n', 'v'], action = clap::ArgAction::Count, hide = true)]
     _passed_over: u8,
     #[arg(short = 't', hide = true)]
@@ -33,14 +37,35 @@ struct Umount {
     /// Unmount at once; the daemon finishes its uploads afterwards
     #[arg(short, short_alias = 'f', action = clap::ArgAction::Count)]
     lazy: u8,
+    #[command(flatten)]
+    namespace: Namespace,
     #[arg(short = 'n', short_aliases = ['r', 'v'], action = clap::ArgAction::Count, hide = true)]
     _passed_over: u8,
     #[arg(short = 't', hide = true)]
     _kind: Option<String>,
 }
 
+#[derive(clap::Args)]
+struct Namespace {
+    /// Work in the mount namespace that this file stands for, such as /proc/PID/ns/mnt
+    #[arg(short = 'N', value_name = "NAMESPACE")]
+    file: Option<PathBuf>,
+}
+
+impl Namespace {
+    /// mount(8) leaves this to its helper. The kernel allows it only while the process has one thread.
+    fn enter(&self) -> anyhow::Result<()> {
+        let Some(file) = &self.file else { return Ok(()) };
+        std::fs::File::open(file)
+            .and_then(|namespace| Ok(setns(namespace, CloneFlags::CLONE_NEWNS)?))
+            .with_context(|| format!("cannot enter the mount namespace {}", file.display()))
+    }
+}
+
 /// `None` unless `args` is such a call.
 pub fn run(args: &[OsString]) -> Option<anyhow::Result<ExitCode>> {
+    // SAFETY: every command passes here first, before it starts a thread.
+    unsafe { crate::config::supply_home() };
     let called = Path::new(args.first()?).file_name()?.to_string_lossy();
     // mount.fuse3 runs `warmfs SOURCE DIR -o OPTS`.
     let is_source = |word: &str| word.contains("://") || word.to_ascii_lowercase().ends_with(".toml");
@@ -53,7 +78,8 @@ pub fn run(args: &[OsString]) -> Option<anyhow::Result<ExitCode>> {
     }
 }
 
-fn mount(Mount { source, mount_point, options, fake, .. }: Mount) -> anyhow::Result<ExitCode> {
+fn mount(Mount { source, mount_point, options, fake, namespace, .. }: Mount) -> anyhow::Result<ExitCode> {
+    namespace.enter()?;
     let order = Order { source: Some(source), dirs: Vec::new(), mount_point, options, from_helper: true };
     if fake | is_in_place(&order)? { Ok(ExitCode::SUCCESS) } else { order.in_background(Report::default()) }
 }
@@ -69,6 +95,7 @@ fn is_in_place(order: &Order) -> anyhow::Result<bool> {
 }
 
 fn umount(args: Umount) -> anyhow::Result<ExitCode> {
+    args.namespace.enter()?;
     let table = MountTable::read()?;
     match table.warmfs_at(&table.resolve(&args.mount_point)?) {
         Some(entry) if args.lazy > 0 => entry.detach(WhenBusy::Lazy)?,

@@ -37,8 +37,7 @@ impl Host {
     /// The password database stands in for `HOME`, so that a mount made at boot and a later
     /// `recover` from a shell agree on the spool.
     pub fn home(&self) -> Option<PathBuf> {
-        let registered = || Some(User::from_uid(self.uid.into()).ok()??.dir).filter(|dir| dir.is_dir());
-        self.directory("HOME").or_else(registered).filter(|home| home != Path::new("/"))
+        self.directory("HOME").or_else(|| registered_home(self.uid)).filter(|home| home != Path::new("/"))
     }
 
     fn own_dir(&self, variable: &str, under_home: &str) -> Option<PathBuf> {
@@ -52,6 +51,25 @@ impl Host {
 
     fn homeless(&self) -> PathBuf {
         format!("/var/tmp/warmfs-{}", self.uid).into()
+    }
+}
+
+fn registered_home(uid: u32) -> Option<PathBuf> {
+    Some(User::from_uid(uid.into()).ok()??.dir).filter(|dir| dir.is_dir())
+}
+
+/// Sets a missing `HOME` from the password database. The AWS SDK finds its configuration, credentials and
+/// SSO tokens through that variable alone, and so do many programs that a `credential_process` names.
+///
+/// # Safety
+///
+/// The process must have no other thread yet.
+pub unsafe fn supply_home() {
+    if std::env::var_os("HOME").is_none_or(|home| home.is_empty())
+        && let Some(home) = registered_home(getuid().as_raw())
+    {
+        // SAFETY: there is no other thread to read the environment.
+        unsafe { std::env::set_var("HOME", home) };
     }
 }
 

@@ -20,7 +20,7 @@ mod units;
 mod values;
 
 pub use error::ConfigError;
-pub use host::{boot_id, host_name};
+pub use host::{boot_id, host_name, supply_home};
 pub use location::{Location, MAX_KEY_BYTES};
 pub use options::*;
 pub use patterns::Patterns;

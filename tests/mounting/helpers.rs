@@ -70,6 +70,9 @@ fn netdev_waits_for_the_store_and_needs_no_home() {
     {
         rig.unset_env(name);
     }
+    // Or the files of the user who runs the tests would be read.
+    rig.set_env("AWS_CONFIG_FILE", "/dev/null");
+    rig.set_env("AWS_SHARED_CREDENTIALS_FILE", "/dev/null");
     let (port, point) = (rig::free_port(), rig.mount_point());
     let options = rig.options(&format!("ro,_netdev,log_file=log,endpoint=http://127.0.0.1:{port}"));
     let mut helper = rig.command([&rig.url("data"), arg(&point), "-n", "-s", "-o", &options]);
@@ -82,4 +85,41 @@ fn netdev_waits_for_the_store_and_needs_no_home() {
     mounting.wait().ok();
     assert_eq!(std::fs::read(point.join("a")).unwrap(), b"alpha");
     rig.warmfs(["unmount", arg(&point)]).ok();
+}
+
+#[test]
+fn without_home_the_password_database_leads_to_credentials_cache_and_spool() {
+    let rig = with_data();
+    let steps = r#"mkdir -p mnt registered/.aws
+        echo "root:x:0:0::$PWD/registered:/bin/sh" > passwd
+        mount --bind passwd /etc/passwd
+        echo "[default]
+        aws_access_key_id = $AWS_ACCESS_KEY_ID
+        aws_secret_access_key = $AWS_SECRET_ACCESS_KEY" | sed 's/^ *//' > registered/.aws/credentials
+        unset HOME XDG_CACHE_HOME XDG_STATE_HOME AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY
+        mount -t warmfs "$S3/data" mnt -o "endpoint=$AWS_ENDPOINT_URL"
+        cat mnt/a
+        echo more > mnt/b
+        test -d registered/.cache/warmfs -a -d registered/.local/state/warmfs/spool
+        umount mnt
+        HOME= warmfs run "$S3/data" mnt -o "$OPTS" -- cat mnt/b"#;
+    assert_eq!(rig::run(script(&rig, steps)).ok().stdout, "alphamore\n");
+}
+
+#[test]
+fn mount_and_umount_work_in_the_namespace_that_they_are_given() {
+    let rig = with_data();
+    let steps = r#"mkdir mnt
+        mkfifo ready
+        unshare --mount sh -c 'echo > ready; exec sleep infinity' > /dev/null 2>&1 &
+        other=$!
+        read -r _ < ready
+        mount -N "$other" -t warmfs "$S3/data" "$PWD/mnt" -o "ro,$OPTS"
+        fails is_mounted mnt
+        cat "/proc/$other/root$PWD/mnt/a"
+        umount -N "$other" "$PWD/mnt"
+        fails grep ' - fuse.warmfs ' "/proc/$other/mountinfo"
+        fails mount.warmfs "$S3/data" mnt -N ready.not -o "$OPTS""#;
+    let output = rig::run(script(&rig, steps)).ok();
+    assert!(output.stdout == "alpha" && output.stderr.contains("mount namespace ready.not"), "{output}");
 }
