@@ -2,6 +2,7 @@
 //!
 //! - `timeout` runs from the last progress before the first failure. Waiting for a slot isn't a failure.
 //! - A try that is moving bytes is never cut short.
+//! - A silent listing is sent again, but not given up: a store may gather all its pages before it answers.
 //! - No slot is held while backing off.
 
 use std::sync::Arc;
@@ -9,13 +10,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aws_sdk_s3::Client;
+use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::fault::{Answer, Fault};
 use super::gate::{Lane, Slot, Ticket};
 use super::session::Session;
-use super::{Store, StoreError, Urgency, Watch, figures};
+use super::{Store, StoreError, Urgency, Watch, arrival, figures};
 
 /// How long a store that has never answered is tried again.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
@@ -135,18 +137,31 @@ impl Call {
     where
         F: Future<Output = Result<T, Fault>>,
     {
+        let mut silent_listing = Fuse::terminated();
         loop {
             let mut slot = self.urgency.enter(&self.store.link().requests, self.ticket).await;
             let session = self.store.shared.sessions.current().await;
             let started = Instant::now();
             self.progress.touch();
             self.kind.count();
+            // The body of a GET is read by our own code, which notes its progress.
+            let progress = (self.kind != Kind::Get).then(|| self.progress.clone());
+            // Boxed, or each caller's future would carry the SDK's many kilobytes while it queues.
+            let mut attempt = Box::pin(arrival::noting(progress, send(session.client.clone())));
             let outcome = tokio::select! {
                 biased;
-                // Boxed, or each caller's future would carry the SDK's many kilobytes while it queues.
-                outcome = Box::pin(send(session.client.clone())) => outcome,
+                outcome = &mut attempt => outcome,
+                Ok(value) = &mut silent_listing => Ok(value),
                 () = self.progress.stalled(self.stall_limit()) => Err(Fault::Stalled),
             };
+            if self.kind == Kind::List
+                && matches!(outcome, Err(Fault::Stalled))
+                && silent_listing.is_terminated()
+            {
+                silent_listing = attempt.fuse();
+            } else {
+                drop(attempt);
+            }
             if matches!(outcome, Ok(_) | Err(Fault::Answer(_))) {
                 self.store.shared.reached.store(true, Relaxed);
                 if !self.kind.writes() {
@@ -289,12 +304,17 @@ impl Call {
             Fault::Stalled => StoreError::Unreachable { action, endpoint, cause: "timed out".into() },
             Fault::Answer(answer) => {
                 let cause = answer.to_string();
+                let action =
+                    if answer.is_to_session { format!("CreateSession for {action}") } else { action };
                 if answer.code == "NoSuchBucket" {
                     StoreError::NoBucket { bucket: self.store.bucket().to_owned(), endpoint }
                 } else if answer.is_denial() {
                     StoreError::Denied { action, cause }
                 } else if answer.is_transient() {
                     StoreError::Unreachable { action, endpoint, cause }
+                } else if answer.is_to_session {
+                    // Callers would take its status for a word about their key.
+                    StoreError::Config(format!("the store refused {action}: {cause}"))
                 } else {
                     StoreError::Refused { action, status: answer.status, code: answer.code, cause }
                 }

@@ -1,5 +1,8 @@
 //! Why a request failed. Failures are classified once, here; callers match on variants.
 
+/// The code for reading an object that has to be restored first.
+pub(super) const ARCHIVED: &str = "InvalidObjectState";
+
 /// A failed call, after whatever retries made sense. The text names the cause and what to check.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
@@ -40,6 +43,11 @@ impl StoreError {
     /// Whether the same call may succeed later with nothing changed on this side.
     pub fn is_unreachable(&self) -> bool {
         matches!(self, Self::Unreachable { .. })
+    }
+
+    /// Whether the object is there, but in a storage class that can't be read or copied from.
+    pub fn is_archived(&self) -> bool {
+        matches!(self, Self::Refused { code, .. } if code == ARCHIVED)
     }
 
     /// The HTTP status of a refusal.

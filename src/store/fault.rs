@@ -2,10 +2,14 @@
 
 use std::error::Error;
 
+use aws_runtime::retries::classifiers::{THROTTLING_ERRORS, TRANSIENT_ERRORS};
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::operation::create_session::CreateSessionError;
 
 use super::StoreError;
+use super::error::ARCHIVED;
+use super::region::is_region;
 
 #[derive(Debug)]
 pub enum Fault {
@@ -29,6 +33,8 @@ pub struct Answer {
     pub message: String,
     /// Where the store says the bucket is.
     pub region: Option<String>,
+    /// Whether it answers the CreateSession that the SDK sends ahead of a request to a directory bucket.
+    pub is_to_session: bool,
 }
 
 impl Answer {
@@ -44,24 +50,24 @@ impl Answer {
             code: printable(header("x-minio-error-code").or(error.code()).unwrap_or_default()),
             message: printable(error.message().unwrap_or_default()),
             region: region.map(str::to_owned),
+            is_to_session: false,
         }
     }
 
     pub fn is_throttle(&self) -> bool {
-        matches!(self.status, 429 | 503) || self.code == "SlowDown"
+        // S3 passes on the codes of KMS with this prefix.
+        let code = self.code.strip_prefix("KMS.").unwrap_or(&self.code);
+        matches!(self.status, 429 | 503) || THROTTLING_ERRORS.contains(&code)
     }
 
     pub fn is_transient(&self) -> bool {
         // 507 is a full store, and 501 and 505 are missing features.
         self.is_throttle()
             || matches!(self.status, 408 | 499 | 500 | 502 | 504 | 520..=530)
+            || TRANSIENT_ERRORS.contains(&self.code.as_str())
             || matches!(
                 self.code.as_str(),
-                "InternalError"
-                    | "RequestTimeout"
-                    | "IncompleteBody"
-                    | "OperationAborted"
-                    | "ConditionalRequestConflict"
+                "InternalError" | "IncompleteBody" | "OperationAborted" | "ConditionalRequestConflict"
             )
     }
 
@@ -75,6 +81,10 @@ impl Answer {
     }
 
     pub fn is_denial(&self) -> bool {
+        // These two can come with a 403, though the credentials are good.
+        if self.code == ARCHIVED || self.is_throttle() {
+            return false;
+        }
         matches!(self.status, 401 | 403) || self.is_expiry() || self.code.starts_with("InvalidToken")
     }
 
@@ -95,6 +105,10 @@ impl std::fmt::Display for Answer {
         }
         match (self.code.as_str(), self.status) {
             ("RequestTimeTooSkewed", _) => write!(f, "; set this machine's clock"),
+            (ARCHIVED, _) => write!(f, "; the object is archived, so restore it first"),
+            ("AccessDenied", _) if self.is_to_session => {
+                write!(f, "; a directory bucket needs s3express:CreateSession")
+            }
             ("InvalidStorageClass", _) => write!(f, "; check the option storage_class"),
             ("AuthorizationHeaderMalformed", _) | (_, 300..400) => {
                 write!(f, "; check the options region and endpoint")
@@ -106,33 +120,43 @@ impl std::fmt::Display for Answer {
 
 impl<E: ProvideErrorMetadata + Error + 'static> From<SdkError<E, HttpResponse>> for Fault {
     fn from(error: SdkError<E, HttpResponse>) -> Self {
-        match &error {
-            SdkError::ServiceError(service) => {
-                let answer = Answer::read(service.raw(), service.err());
-                if answer.status < 300 && answer.code.is_empty() {
-                    return Self::BadReply(format!("it isn't what S3 sends ({})", root_cause(&error)));
-                }
-                Self::Answer(answer)
-            }
-            SdkError::ConstructionFailure(_) => Self::config("cannot build a request", &error, ""),
-            SdkError::DispatchFailure(failure) => {
-                let mentions = |text| causes(&error).any(|cause| cause.to_string().contains(text));
-                if mentions("invalid peer certificate") {
-                    Self::config("cannot trust the store", &error, "; name its authority in ca_bundle")
-                } else if mentions("endpoint") && !failure.is_io() && !failure.is_timeout() {
-                    Self::config("cannot address the bucket", &error, "; check its name, region and endpoint")
-                } else if mentions("(Connect)") {
-                    Self::Connect(root_cause(&error))
-                } else {
-                    Self::Broken(root_cause(&error))
-                }
-            }
-            _ => Self::Broken(root_cause(&error)),
+        // The SDK reports a failure to get a session as if our own request had not got through.
+        let of_session = causes(&error).skip(1).find_map(|cause| cause.downcast_ref());
+        match of_session.map(Self::of::<CreateSessionError>) {
+            Some(Self::Answer(answer)) => Self::Answer(Answer { is_to_session: true, ..answer }),
+            Some(fault) => fault,
+            None => Self::of(&error),
         }
     }
 }
 
 impl Fault {
+    fn of<E: ProvideErrorMetadata + Error + 'static>(error: &SdkError<E, HttpResponse>) -> Self {
+        match error {
+            SdkError::ServiceError(service) => {
+                let answer = Answer::read(service.raw(), service.err());
+                if answer.status < 300 && answer.code.is_empty() {
+                    return Self::BadReply(format!("it isn't what S3 sends ({})", root_cause(error)));
+                }
+                Self::Answer(answer)
+            }
+            SdkError::ConstructionFailure(_) => Self::config("cannot build a request", error, ""),
+            SdkError::DispatchFailure(failure) => {
+                let mentions = |text| causes(error).any(|cause| cause.to_string().contains(text));
+                if mentions("invalid peer certificate") {
+                    Self::config("cannot trust the store", error, "; name its authority in ca_bundle")
+                } else if mentions("endpoint") && !failure.is_io() && !failure.is_timeout() {
+                    Self::config("cannot address the bucket", error, "; check its name, region and endpoint")
+                } else if mentions("(Connect)") {
+                    Self::Connect(root_cause(error))
+                } else {
+                    Self::Broken(root_cause(error))
+                }
+            }
+            _ => Self::Broken(root_cause(error)),
+        }
+    }
+
     fn config(what: &str, error: &(dyn Error + 'static), advice: &str) -> Self {
         Self::Fatal(StoreError::Config(format!("{what}: {}{advice}", root_cause(error))))
     }
@@ -150,9 +174,4 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 /// The store's own words go into logs and onto terminals.
 fn printable(text: &str) -> String {
     text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
-}
-
-/// A region becomes part of a host name.
-fn is_region(name: &str) -> bool {
-    (1..64).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-')
 }

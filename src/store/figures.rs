@@ -10,7 +10,7 @@ crate::metrics::figures! {
     WRITTEN_BYTES: Counter = "store_written_bytes_total", "Bytes of objects that the store accepted.";
     RETRIES: Counter = "store_retries_total", "Requests sent again after a failure.";
     HEDGES: Counter = "store_hedges_total", "Requests sent again because the first was slow.";
-    THROTTLES: Counter = "store_throttles_total", "Answers of 503 or 429.";
+    THROTTLES: Counter = "store_throttles_total", "Answers of 503, 429 or a throttling code.";
     FAILURES: Counter = "store_failures_total", "Calls given up because the store was unreachable or refused them.";
     IN_FLIGHT: Gauge = "store_requests_in_flight", "Requests under way.";
     LIMIT: Gauge = "store_request_limit", "Requests allowed at once.";

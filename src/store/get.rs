@@ -237,6 +237,7 @@ impl Body {
             };
             let gone = match &error {
                 StoreError::Replaced { .. } | StoreError::Refused { status: 404 | 412 | 416, .. } => true,
+                error if error.is_archived() => false,
                 // The id may be another bucket's, or the store may keep no versions.
                 StoreError::Refused { .. } => version_id.is_some(),
                 StoreError::Denied { .. } => version_id.is_some() && self.object.etag.is_some(),

@@ -5,6 +5,7 @@
 //! - No byte is handed out before its reply's status, range, length and ETag are checked.
 //! - Reads may be sent twice at once; writes never are.
 
+mod arrival;
 mod call;
 mod checksum;
 mod copy;
@@ -17,12 +18,14 @@ mod get;
 mod limit;
 mod link;
 mod list;
+mod login;
 mod multipart;
 mod object;
 mod pacer;
 mod payload;
 mod probe;
 mod put;
+mod region;
 mod session;
 mod straggler;
 mod target;

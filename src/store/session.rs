@@ -19,6 +19,7 @@ use aws_sdk_s3::error::BoxError;
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
+use super::arrival::Arrivals;
 use super::target::{FIRST_REGION, Target, behavior};
 use super::{StoreError, credentials};
 use crate::config::Connection;
@@ -121,6 +122,7 @@ impl Session {
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
+            .interceptor(Arrivals)
             .identity_cache(IdentityCache::no_cache());
         match &connection.endpoint {
             Some(endpoint) => config.set_endpoint_url(Some(endpoint.clone())),

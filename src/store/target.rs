@@ -6,7 +6,7 @@ use aws_config::profile::ProfileFileRegionProvider;
 use aws_sdk_s3::config::{BehaviorVersion, Region};
 use aws_types::service_config::ServiceConfigKey;
 
-use super::{StoreError, transport};
+use super::{StoreError, region, transport};
 use crate::config::Connection;
 
 /// Signed for until the store names the bucket's own region.
@@ -30,8 +30,6 @@ impl Target {
     pub async fn resolve(given: &Connection) -> Result<Self, StoreError> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let mut connection = given.clone();
-        connection.ca_bundle =
-            connection.ca_bundle.or_else(|| std::path::absolute(variable("AWS_CA_BUNDLE")?).ok());
         // Noted so that `recover` finds the same credentials; keys in the environment would beat it.
         if variable("AWS_ACCESS_KEY_ID").is_none() {
             connection.profile = connection.profile.or_else(|| variable("AWS_PROFILE"));
@@ -44,20 +42,23 @@ impl Target {
             loader = loader.profile_name(profile);
             profile_region = profile_region.profile_name(profile);
         }
-        // Unlike the SDK's own chain, this one never asks the instance metadata service.
-        let region = RegionProviderChain::first_try(given.region.clone().map(Region::new))
+        // The SDK's own chain would go on to ask the instance, whatever the endpoint.
+        let configured_region = RegionProviderChain::first_try(given.region.clone().map(Region::new))
             .or_else(EnvironmentVariableRegionProvider::new())
-            .or_else(profile_region.build())
-            .or_else(FIRST_REGION);
-        let found = loader.region(region).http_client(transport::for_credentials(&target)?).load().await;
+            .or_else(profile_region.build());
+        let found = loader.region(configured_region).http_client(transport::direct(given)?).load().await;
 
         target.connection.region = found.region().map(Region::to_string);
+        let ca_bundle = || std::path::absolute(setting(&found, "AWS_CA_BUNDLE", "ca_bundle")?).ok();
+        target.connection.ca_bundle = given.ca_bundle.clone().or_else(ca_bundle);
         (target.fips, target.dual_stack) = (found.use_fips(), found.use_dual_stack());
         let endpoint = given.endpoint.clone().or_else(|| configured_endpoint(&found));
         if let Some(endpoint) = endpoint.filter(|endpoint| !endpoint.is_empty()) {
             let (endpoint, host) = parse_endpoint(&endpoint)?;
             (target.connection.endpoint, target.host) = (Some(endpoint), host);
         }
+        let metadata = region::metadata_client(&target.connection)?;
+        target.connection.region = Some(region::choose(&target.connection, variable, &metadata).await);
         Ok(target)
     }
 
@@ -71,17 +72,24 @@ impl Target {
     }
 
     pub fn is_loopback(&self) -> bool {
-        let address = self.host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-        self.host == "localhost" || address.is_ok_and(|address| address.is_loopback())
+        is_loopback(&self.host)
     }
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
+}
+
+/// What holds for S3 in the environment, or else in the profile.
+fn setting(found: &aws_config::SdkConfig, variable: &str, property: &str) -> Option<String> {
+    let key = ServiceConfigKey::builder().service_id("S3").env(variable).profile(property);
+    found.service_config()?.load_config(key.build().ok()?)
 }
 
 /// S3's own endpoint in the environment or the profile, else the one for all services.
 fn configured_endpoint(found: &aws_config::SdkConfig) -> Option<String> {
-    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url");
-    let for_s3 =
-        found.service_config().zip(key.build().ok()).and_then(|(config, key)| config.load_config(key));
-    for_s3.or_else(|| found.endpoint_url().map(str::to_owned))
+    setting(found, "AWS_ENDPOINT_URL", "endpoint_url").or_else(|| found.endpoint_url().map(str::to_owned))
 }
 
 /// The URL in one spelling, since it is part of cache keys, and its host.

@@ -1,5 +1,6 @@
 //! HTTP beneath the SDK: connection pools, TLS, proxies and redirects.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -17,7 +18,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::StoreError;
-use super::target::Target;
+use super::target::{Target, is_loopback};
+use crate::config::Connection;
 
 const MOST_REDIRECTS: usize = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -27,12 +29,46 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 pub fn for_store(target: &Target, connections: usize) -> Result<SharedHttpClient, StoreError> {
     let proxy = if target.is_loopback() { ProxyConfig::disabled() } else { ProxyConfig::from_env() };
     // AWS redirects to another region, which needs a new signature; the retry loop sees to that.
-    Pools::client(target, proxy, connections, !target.is_aws())
+    Pools::connector(&target.connection, proxy, connections, !target.is_aws()).map(client)
 }
 
-/// For the services that hand out credentials.
-pub fn for_credentials(target: &Target) -> Result<SharedHttpClient, StoreError> {
-    Pools::client(target, ProxyConfig::from_env(), 1, false)
+/// For the instance's and the container's services. A proxy would reach its own, and see the secrets.
+pub fn direct(connection: &Connection) -> Result<SharedHttpClient, StoreError> {
+    Pools::connector(connection, ProxyConfig::disabled(), 1, false).map(client)
+}
+
+/// For a profile or a web identity, which may lead to those services, or to STS and SSO beyond a proxy.
+pub fn for_credentials(connection: &Connection) -> Result<SharedHttpClient, StoreError> {
+    let route = |proxy| Pools::connector(connection, proxy, 1, false);
+    let routes = Routes { local: route(ProxyConfig::disabled())?, remote: route(ProxyConfig::from_env())? };
+    Ok(client(SharedHttpConnector::new(routes)))
+}
+
+fn client(connector: SharedHttpConnector) -> SharedHttpClient {
+    http_client_fn(move |_, _| connector.clone())
+}
+
+#[derive(Debug)]
+struct Routes {
+    local: SharedHttpConnector,
+    remote: SharedHttpConnector,
+}
+
+impl HttpConnector for Routes {
+    fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
+        let is_local = request.uri().parse::<http::Uri>().is_ok_and(|uri| uri.host().is_some_and(is_local));
+        if is_local { self.local.call(request) } else { self.remote.call(request) }
+    }
+}
+
+/// Whether the host is another one on each machine: loopback, link-local, or EC2's IPv6 counterpart.
+fn is_local(host: &str) -> bool {
+    is_loopback(host)
+        || match host.trim_matches(['[', ']']).parse() {
+            Ok(IpAddr::V4(address)) => address.is_link_local(),
+            Ok(IpAddr::V6(address)) => address.segments().starts_with(&[0xfd00, 0xec2]),
+            Err(_) => false,
+        }
 }
 
 /// Each pool is built at first use: reading the system's certificates takes longer than a whole mount.
@@ -47,13 +83,13 @@ struct Pools {
 }
 
 impl Pools {
-    fn client(
-        target: &Target,
+    fn connector(
+        connection: &Connection,
         proxy: ProxyConfig,
         connections: usize,
         follows_redirects: bool,
-    ) -> Result<SharedHttpClient, StoreError> {
-        let tls = target.connection.ca_bundle.as_deref().map(trusting).transpose()?.unwrap_or_default();
+    ) -> Result<SharedHttpConnector, StoreError> {
+        let tls = connection.ca_bundle.as_deref().map(trusting).transpose()?.unwrap_or_default();
         let pools = Self {
             tls,
             proxy,
@@ -62,8 +98,7 @@ impl Pools {
             plain: OnceLock::new(),
             secure: OnceLock::new(),
         };
-        let connector = SharedHttpConnector::new(Transport(Arc::new(pools)));
-        Ok(http_client_fn(move |_, _| connector.clone()))
+        Ok(SharedHttpConnector::new(Transport(Arc::new(pools))))
     }
 
     fn send(&self, request: HttpRequest) -> HttpConnectorFuture {
@@ -145,4 +180,20 @@ fn trusting(bundle: &Path) -> Result<TlsContext, StoreError> {
     }
     let trust = TrustStore::default().with_pem_certificate(pem);
     TlsContext::builder().with_trust_store(trust).build().map_err(|error| unusable(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_machines_own_addresses_are_local() {
+        for host in ["localhost", "127.0.0.2", "[::1]", "169.254.169.254", "169.254.170.23", "[fd00:ec2::23]"]
+        {
+            assert!(is_local(host), "{host}");
+        }
+        for host in ["sts.amazonaws.com", "169.254.example", "10.0.0.1", "[fd00:1::23]"] {
+            assert!(!is_local(host), "{host}");
+        }
+    }
 }

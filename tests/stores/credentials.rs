@@ -1,6 +1,8 @@
 //! Where credentials and endpoints come from, and credentials that change during a mount.
 
-use rig::{Action, Reply};
+use std::os::unix::fs::PermissionsExt;
+
+use rig::{Action, Proxy, Reply};
 
 use crate::*;
 
@@ -126,6 +128,72 @@ fn a_profiles_endpoint_for_s3_beats_its_general_one() {
     // Should the profile be ignored, requests meant for AWS end at a closed port.
     rig.set_env("HTTPS_PROXY", &general);
     rig.warmfs(["bench", &rig.url("data")]).ok();
+}
+
+/// Credentials as both a `credential_process` and a container's service give them.
+fn issued(token: &str) -> String {
+    let issued = serde_json::json!({
+        "Version": 1, "AccessKeyId": "dummy", "SecretAccessKey": "dummy", "SessionToken": token, "Token": token,
+        "Expiration": "2999-01-01T00:00:00Z",
+    });
+    issued.to_string()
+}
+
+fn last_token(rig: &Rig) -> String {
+    rig.proxy.log().last().unwrap().header(TOKEN).unwrap().to_owned()
+}
+
+#[test]
+fn a_login_profile_and_a_role_on_it_are_exported_by_the_aws_cli() {
+    let rig = rig_with_tokens();
+    take_any_token(&rig);
+    let config = "[default]\nlogin_session = arn:aws:iam::000000000000:user/ada\n\
+        [profile role]\nrole_arn = arn:aws:iam::000000000000:role/job\nsource_profile = default\n";
+    rig::write_file(rig.path("home/.aws/config"), config);
+    let cli = rig.dir("bin").join("aws");
+    let answer =
+        r#"test "$1 $2 $3 $4" = "configure export-credentials --format process" && cat "$HOME/${5#*=}""#;
+    rig::write_file(&cli, format!("#!/bin/sh\n{answer}\n"));
+    std::fs::set_permissions(&cli, std::fs::Permissions::from_mode(0o755)).unwrap();
+    rig.set_env("PATH", format!("{}:{}", rig.path("bin").display(), std::env::var("PATH").unwrap()));
+
+    rig.refused_mount(&rig.url("data"), "").fails(1, "`aws login` needs");
+    for (profile, options) in [("default", ""), ("role", "profile=role")] {
+        rig::write_file(rig.path("home").join(profile), issued(profile));
+        assert_eq!(rig.mount("data", options).read("file"), b"bytes");
+        assert_eq!(last_token(&rig), profile);
+    }
+}
+
+#[test]
+fn a_containers_credentials_bypass_the_proxy_and_a_distant_sts_does_not() {
+    let rig = rig_with_tokens();
+    take_any_token(&rig);
+    let answering = |body: String| {
+        let server = Proxy::start(rig.bucket.endpoint.address);
+        server.on(|_| true, Reply::new(200, body));
+        server
+    };
+    let container = answering(issued("container"));
+    let web_proxy = answering(
+        "<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>dummy</AccessKeyId>\
+         <SecretAccessKey>dummy</SecretAccessKey><SessionToken>role</SessionToken>\
+         <Expiration>2999-01-01T00:00:00Z</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>"
+            .into(),
+    );
+    rig.set_env("AWS_CONTAINER_CREDENTIALS_FULL_URI", container.url() + "/credentials");
+    rig.set_env("HTTP_PROXY", web_proxy.url());
+    rig.set_env("HTTPS_PROXY", web_proxy.url());
+    assert_eq!(rig.mount("data", "").read("file"), b"bytes");
+    assert_eq!((last_token(&rig).as_str(), web_proxy.total()), ("container", 0));
+
+    // This counts as distant, though without the proxy it would lead to a closed port on this machine.
+    rig.set_env("AWS_ENDPOINT_URL_STS", format!("http://0.0.0.0:{}", rig::free_port()));
+    let role = "role_arn = arn:aws:iam::000000000000:role/job\ncredential_source = EcsContainer";
+    rig::write_file(rig.path("home/.aws/config"), format!("[default]\n{role}\n"));
+    assert_eq!(rig.mount("data", "").read("file"), b"bytes");
+    assert_eq!(last_token(&rig), "role");
+    assert!(web_proxy.log().iter().all(|r| r.header(TOKEN) == Some("container")));
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! LIST replies that are unencoded or broken.
+//! LIST replies that are unencoded, broken or slow.
 
-use rig::Reply;
+use std::time::Duration;
+
+use rig::{Action, Gate, Reply};
 
 use crate::*;
 
@@ -63,4 +65,43 @@ fn a_web_server_is_not_taken_for_an_empty_bucket() {
     let rig = rig::new!();
     rig.proxy.on(|_| true, Reply::new(200, "<html><body>Welcome</body></html>"));
     rig.refused_mount(&rig.url("data"), "").fails(1, "bad answer");
+}
+
+fn of_data(request: &Request) -> bool {
+    is_list(request) && request.query("prefix").as_deref() == Some("data/")
+}
+
+#[test]
+fn aistore_sends_all_pages_in_one_reply_that_outlasts_the_timeout() {
+    const FILES: usize = 2500;
+    let name = |number| format!("{number:05}");
+    for consistency in ["snapshot", "open"] {
+        let rig = rig::new!();
+        rig.proxy.rule(move |request| {
+            let reply =
+                || Reply::whole_listing(request, FILES, |number| (format!("data/{}", name(number)), 1));
+            match request.kind {
+                Kind::List if of_data(request) => Action::Drip(reply(), Duration::from_secs(5)),
+                Kind::List => reply().into(),
+                _ => Action::Pass,
+            }
+        });
+        let mount = rig.mount("data", &format!("timeout=4s,prefetch=off,consistency={consistency}"));
+        assert!(mount.join("02499").is_file() && !mount.join("0").exists());
+        assert_eq!(mount.list(""), (0..FILES).map(name).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn aistore_is_silent_while_it_gathers_and_the_first_request_is_still_heard() {
+    let rig = rig_with(b"bytes");
+    let mount = rig.mount("data", "consistency=open,prefetch=off,timeout=12s");
+    let (first, later) = (Gate::closed(), Gate::closed());
+    rig.proxy.first(1, of_data, Action::HoldReply(first.clone()));
+    rig.proxy.on(of_data, Action::Hold(later.clone()));
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(mount.list(""), ["file"]));
+        later.wait_for(1);
+        first.open();
+    });
 }

@@ -42,6 +42,46 @@ fn aws_requester_pays_is_on_every_request() {
 }
 
 #[test]
+fn aws_throttles_by_code_and_only_a_retry_shows() {
+    let rig = rig_with(b"bytes");
+    let mount = rig.mount("data", "prefetch=off");
+    let throttles =
+        [(400, "ThrottlingException"), (400, "KMS.ThrottlingException"), (403, "RequestThrottled")];
+    let rules = throttles.map(|(status, code)| rig.proxy.first(1, is_get, Reply::error(status, code)));
+    assert_eq!(mount.read("file"), b"bytes");
+    assert_eq!(rules.map(|rule| rule.fired()), [1; 3]);
+    assert_eq!(figure(&mount, "store_throttles_total"), 3);
+}
+
+#[test]
+fn aws_archives_an_object_and_the_credentials_are_not_blamed() {
+    let rig = rig_with(b"bytes");
+    rig.proxy.on(is_get, Reply::error(403, "InvalidObjectState"));
+    let mount = rig.mount("data", "prefetch=off");
+    assert_read_fails(&mount, "file", libc::EIO);
+    assert_logged(&mount, "the object is archived");
+    assert!(!mount.daemon.log().contains("credentials"), "{}", mount.daemon.log());
+    let report = rig.warmfs_with(["doctor", &rig.url("data")], "").to_string();
+    assert!(report.contains("restore the archived") && !report.contains("s3:GetObject"), "{report}");
+}
+
+#[test]
+fn aws_refuses_a_directory_buckets_session_and_the_network_is_not_blamed() {
+    let source = "s3://fast--usw2-az1--x-s3/data";
+    for (status, code, cause) in [
+        (403, "AccessDenied", "needs s3express:CreateSession"),
+        (404, "NoSuchBucket", "there is no bucket"),
+        (404, "NotFound", "refused CreateSession for LIST"),
+    ] {
+        let rig = rig::new!();
+        let refusal = rig.proxy.on(|r| r.query("session").is_some(), Reply::error(status, code));
+        let output = rig.refused_mount(source, "").fails(1, cause).to_string();
+        assert!(!output.contains("network"), "{output}");
+        assert_eq!(refusal.fired(), rig.proxy.total());
+    }
+}
+
+#[test]
 fn aistore_redirects_to_the_node_that_holds_the_object() {
     let rig = rig_with(b"bytes");
     rig.bucket.allow_anonymous(&["s3:*"]);
@@ -195,4 +235,12 @@ fn a_private_authority_is_trusted_only_through_ca_bundle() {
     mount.write("file", &bytes);
     let mount = mount.remount_with(&format!("cache_dir=none,{}", trusting("ca.pem")));
     rig::assert_same(&mount.read("file"), &bytes);
+
+    let of_profile = |file| format!("[default]\nca_bundle = {}\n", dir.join(file).display());
+    let mount_untrusting = || rig.mount_at(&rig.mount_point(), [source], &untrusting);
+    rig::write_file(rig.path("home/.aws/config"), of_profile("ca.pem"));
+    assert_eq!(mount_untrusting().list(""), ["file"]);
+    rig::write_file(rig.path("home/.aws/config"), of_profile("ca.key"));
+    rig.set_env("AWS_CA_BUNDLE", dir.join("ca.pem"));
+    assert_eq!(mount_untrusting().list(""), ["file"]);
 }

@@ -104,6 +104,9 @@ fn refusal(error: &StoreError) -> Check {
 
 fn fix(error: &StoreError) -> &'static str {
     match error {
+        StoreError::Denied { action, .. } if action.starts_with("CreateSession") => {
+            "give warmfs an identity that has s3express:CreateSession on the bucket"
+        }
         StoreError::Denied { .. } | StoreError::Config(_) => {
             "give warmfs an identity that has s3:ListBucket and s3:GetObject on the bucket"
         }
@@ -163,6 +166,9 @@ async fn survey(store: &Store, index: &Arc<Index>, dataset: &mut Dataset) -> Che
         Ok(()) => {
             let (rate, requests) = (Size(dataset.store_bytes_per_second), dataset.store_requests_per_second);
             Check::ok("reading", format!("a sample came at {rate}/s, {requests} requests a second"))
+        }
+        Err(error) if error.is_archived() => {
+            Check::warn("reading", error, "restore the archived objects, or mount a prefix without them")
         }
         Err(error) => Check::warn("reading", error, "allow s3:GetObject on the prefix"),
     }

@@ -72,6 +72,7 @@ impl<'a> Turn<'a> {
         match &action {
             Action::Reset => return self.reset(),
             Action::Reply(reply) => return self.answer(reply.clone()),
+            Action::Drip(reply, time) => return self.drip(reply.clone(), *time),
             Action::Delay(delay) => sleep(*delay),
             Action::Hold(gate) => self.wait_at(gate)?,
             Action::Ignore(name) => request = request.without(name).into(),
@@ -116,6 +117,19 @@ impl<'a> Turn<'a> {
         }
         self.flight.answer(reply.status);
         self.send_whole(reply)
+    }
+
+    fn drip(&mut self, mut reply: Reply, time: Duration) -> io::Result<()> {
+        const PIECES: u32 = 100;
+        self.flight.answer(reply.status);
+        self.flight.count_down(reply.body.len());
+        reply.headers.set("content-length", reply.body.len());
+        self.client.send(&reply.head())?;
+        for piece in reply.body.chunks(reply.body.len() / PIECES as usize + 1) {
+            sleep(time / PIECES);
+            self.client.send(piece)?;
+        }
+        Ok(())
     }
 
     fn forward(&mut self, request: &Request, server: &Socket) -> io::Result<()> {

@@ -35,10 +35,24 @@ impl Reply {
     /// The page that `request` asks of a bucket of `count` objects. `object(i)` gives a key and a size,
     /// with keys in byte order.
     pub fn listing(request: &Request, count: usize, object: impl Fn(usize) -> (String, u64)) -> Self {
+        let max_keys = request.query("max-keys").and_then(|most| most.parse().ok()).unwrap_or(1000);
+        Self::page(request, max_keys.min(1000), count, object)
+    }
+
+    /// The same from a store that joins all pages in one reply, whatever `max-keys` says.
+    pub fn whole_listing(request: &Request, count: usize, object: impl Fn(usize) -> (String, u64)) -> Self {
+        Self::page(request, usize::MAX, count, object)
+    }
+
+    fn page(
+        request: &Request,
+        max_keys: usize,
+        count: usize,
+        object: impl Fn(usize) -> (String, u64),
+    ) -> Self {
         let parameter = |name| request.query(name).unwrap_or_default();
         let (prefix, delimiter, after) =
             (parameter("prefix"), parameter("delimiter"), parameter("start-after"));
-        let max_keys = parameter("max-keys").parse().unwrap_or(1000).min(1000);
         let url_encoded = parameter("encoding-type") == "url";
         let encode = |text: &str| match url_encoded {
             true => utf8_percent_encode(text, ENCODED).to_string(),

@@ -19,6 +19,8 @@ pub enum Action {
     Hold(Gate),
     /// Answers in the store's place.
     Reply(Reply),
+    /// The same, with the body in a hundred pieces that are spread over this time.
+    Drip(Reply, Duration),
     /// Resets the connection; the store never sees the request.
     Reset,
     /// The store acts at once, and its reply waits for the gate.
