@@ -17,6 +17,7 @@ mod index;
 mod manifest;
 mod metrics;
 mod ops;
+mod origin;
 mod path;
 mod read;
 mod store;

@@ -64,8 +64,6 @@ impl Namespace {
 
 /// `None` unless `args` is such a call.
 pub fn run(args: &[OsString]) -> Option<anyhow::Result<ExitCode>> {
-    // SAFETY: every command passes here first, before it starts a thread.
-    unsafe { crate::config::supply_home() };
     let called = Path::new(args.first()?).file_name()?.to_string_lossy();
     // mount.fuse3 runs `warmfs SOURCE DIR -o OPTS`.
     let is_source = |word: &str| word.contains("://") || word.to_ascii_lowercase().ends_with(".toml");

@@ -177,6 +177,8 @@ pub fn command() -> clap::Command {
 }
 
 pub fn main() -> ExitCode {
+    // SAFETY: no thread has been started yet.
+    unsafe { crate::config::supply_home() };
     let args: Vec<_> = std::env::args_os().collect();
     helper::run(&args).unwrap_or_else(|| Command::parse_from(args).run()).unwrap_or_else(|error| {
         crate::daemon::say(format_args!("{error:#}"));

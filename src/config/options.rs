@@ -86,6 +86,7 @@ pub struct Options {
     pub spool_size: Option<Amount>,
     pub fsync: Fsync,
     pub commit_markers: Patterns,
+    pub commit_pointers: Patterns,
     pub live_files: Patterns,
     /// How often an open or often rewritten live file is uploaded.
     pub live_interval: Duration,
@@ -158,6 +159,7 @@ impl Options {
             spool_size: None,
             fsync: Fsync::Local,
             commit_markers: Patterns::default(),
+            commit_pointers: Patterns::default(),
             live_files: Patterns::default(),
             live_interval: Duration::ZERO,
             checkpoint_dirs: Patterns::default(),

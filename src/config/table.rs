@@ -1,8 +1,8 @@
 //! The table of options. Parsing, defaults, `--help`, the docs and the nearest-name hint read it.
 
+use super::Access;
 use super::resolve::Draft;
-use super::values::{self, choice, switch, unless};
-use super::{Access, Patterns};
+use super::values::{self, choice, patterns, switch, unless};
 
 pub(super) struct Opt {
     pub name: &'static str,
@@ -165,15 +165,21 @@ const WRITING: &[Opt] = &[
     "Whether `fsync` returns when the spool has the file, or the store." },
     opt! { "commit_markers", "PATTERNS",
     Is("*.metadata:_SUCCESS*:latest:latest_checkpointed_iteration.txt:commit_success.txt:\
-        trainer_state.json:state.json:dataset_info.json:*.index.json"),
+        trainer_state.json:state.json:dataset_info.json:*.index.json:checkpoint:*.index:latest_train_state.pt:\
+        metadata.json:meta.pt:checkpoint_manager_snapshot.json:_delta_log/*.json:_delta_log/*.parquet:\
+        _last_checkpoint:*.metadata.json:version-hint.text"),
     options.commit_markers = |_, text| patterns(text),
-    "Names that reach the store only after every file closed before them. Symlinks always wait." },
+    "Files that reach the store only after the files closed before them. Symlinks always wait." },
+    opt! { "commit_pointers", "PATTERNS",
+    Is("latest*:checkpoint:checkpoint_manager_snapshot.json:_delta_log/*:*.metadata.json:version-hint.text"),
+    options.commit_pointers = |_, text| patterns(text),
+    "Those of `commit_markers` that name a checkpoint elsewhere. They stay while files beside them are replaced." },
     opt! { "live_files", "PATTERNS", Is("*.log:*.out:*.err:*.csv:*.jsonl:*tfevents*"),
     options.live_files = |_, text| patterns(text),
     "Names that are also uploaded while they are open." },
     opt! { "live_interval", "DURATION", Is("30s"), options.live_interval = |_, text| values::interval(text),
     "How often a live file is uploaded." },
-    opt! { "checkpoint_dirs", "PATTERNS", Is("checkpoint-*:global_step*:iter_*:step[-_]*"),
+    opt! { "checkpoint_dirs", "PATTERNS", Is("checkpoint-*:global_step*:iter_*:step[-_]*:checkpoint_[0-9]*"),
     options.checkpoint_dirs = |_, text| patterns(text),
     "Directories that show as `.incomplete-NAME` when a lost node left them half uploaded." },
     opt! { "keep_local", "N", Is("2"), options.keep_local = |_, text| values::count(text, 0..=10_000),
@@ -242,13 +248,3 @@ const MONITORING: &[Opt] = &[
     opt! { "log_file", "FILE", Means("syslog"), options.log_file = |draft, text| draft.path(text).map(Some),
     "Append the log to this file." },
 ];
-
-fn patterns(text: &str) -> Result<Patterns, String> {
-    if text.contains('/') {
-        return Err(format!("'{text}' holds a '/', but patterns match one name, not a path"));
-    }
-    if text.contains(',') {
-        return Err(format!("'{text}' holds a comma; join patterns with ':'"));
-    }
-    Ok(unless("none", text, |text| Ok(Patterns::new(text)))?.unwrap_or_default())
-}

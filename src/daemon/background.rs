@@ -19,7 +19,8 @@ use crate::control::{descriptor_named, encode};
 
 /// The SDK reads these files again when credentials are refused, long after the daemon has left the
 /// caller's directory.
-const PATH_VARIABLES: [&str; 4] = [
+const PATH_VARIABLES: [&str; 5] = [
+    "AWS_LOGIN_CACHE_DIRECTORY",
     "AWS_CONFIG_FILE",
     "AWS_SHARED_CREDENTIALS_FILE",
     "AWS_WEB_IDENTITY_TOKEN_FILE",

@@ -18,6 +18,7 @@ use crate::control::{Backlog, FIGURES, Host, Listener, MountTable, PROGRESS_INTE
 use crate::fs::Fs;
 use crate::fuse;
 use crate::read::{PrefetchProgress, PrefetchRequest};
+use crate::write::Siblings;
 
 /// How long `_netdev` waits for the store. systemd gives a mount unit 90 s.
 const NETWORK_PATIENCE: Duration = Duration::from_secs(60);
@@ -70,9 +71,11 @@ impl Daemon {
         };
         let cache = Cache::open(&plan.daemon)?;
 
-        let opening = plan.mounts.iter_mut().map(|spec| open(spec, &cache, on_event));
+        let siblings = Siblings::new();
+        let opening = plan.mounts.iter_mut().map(|spec| open(spec, &cache, &siblings, on_event));
         let opened =
             tokio::select! { opened = join_all(opening) => opened, () = &mut stop => vec![Err(stopped())] };
+        siblings.complete();
         let (mut trees, mut failure) = (Vec::new(), None);
         for outcome in opened {
             match outcome {
@@ -152,11 +155,12 @@ impl Daemon {
 async fn open(
     spec: &mut MountSpec,
     cache: &Arc<Cache>,
+    siblings: &Arc<Siblings>,
     on_event: &impl Fn(Event),
 ) -> anyhow::Result<Arc<Fs>> {
     let began = Instant::now();
     loop {
-        let error = match Fs::open(&spec.source, &spec.options, cache.clone()).await {
+        let error = match Fs::open(&spec.source, &spec.options, cache.clone(), siblings).await {
             Ok(fs) => return Ok(fs),
             Err(error) => error,
         };

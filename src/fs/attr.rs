@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use super::node::{Node, Owner};
+use super::resting::Resting;
 use super::tree::{Child, Use};
 use super::{Fs, Result};
 use crate::index::{Entry, Kind, NodeId};
@@ -52,6 +53,20 @@ impl Fs {
     pub(super) fn attr(&self, child: &Child) -> Result<Attr> {
         match child {
             Child::Node(node) => node_attr(node),
+            Child::Resting(file) => {
+                let (Resting { id, size, owner, .. }, mtime) = (&**file, file.mtime());
+                let ctime = file.ctime().max(mtime.min(SystemTime::now()));
+                Ok(Attr {
+                    id: *id,
+                    kind: Kind::File,
+                    size: *size,
+                    atime: mtime,
+                    mtime,
+                    ctime,
+                    owner: *owner,
+                    is_linked: true,
+                })
+            }
             Child::Listed(entry) => Ok(self.listed_attr(entry)),
         }
     }
@@ -64,7 +79,7 @@ impl Fs {
     }
 
     pub async fn setattr(&self, id: NodeId, change: AttrChange) -> Result<Attr> {
-        self.ledger()?;
+        self.writer()?;
         let node = Use::of(&self.tree, id)?;
         let _turn = node.turn.lock().await;
         if let Some(size) = change.size {
@@ -90,7 +105,7 @@ impl Fs {
 
     pub fn space(&self) -> Space {
         let stats = self.index.stats();
-        let (spooled_bytes, free_bytes) = self.ledger.as_ref().map_or((0, 0), |ledger| ledger.spool_fill());
+        let (spooled_bytes, free_bytes) = self.writer.as_ref().map_or((0, 0), |writer| writer.room().fill());
         Space {
             used_bytes: stats.bytes.saturating_add(spooled_bytes),
             free_bytes,

@@ -24,6 +24,7 @@ impl Fs {
             Child::Listed(_) => {
                 Ok(Source::Stored(self.index.object(id).ok_or(FsError::IsADirectory)?, Some(id)))
             }
+            Child::Resting(file) => Ok(Source::Stored(file.object(&self.location.prefix), None)),
             Child::Node(node) => {
                 let state = node.state.lock();
                 Ok(match (&state.draft, &state.blob) {
@@ -79,27 +80,27 @@ impl Fs {
 
     /// Writes if that takes no waiting. Otherwise call [`Self::write`].
     pub fn try_write(&self, id: HandleId, offset: u64, data: &[u8], by_mapping: bool) -> Option<()> {
-        let (handle, ledger) = (self.handle(id).ok()?, self.ledger.as_ref()?);
+        let (handle, writer) = (self.handle(id).ok()?, self.writer.as_ref()?);
         let _turn = handle.node.turn.try_lock().ok()?;
         let file =
             handle.node.state.lock().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
         let growth = end_of(offset, data.len() as u64).ok()?.saturating_sub(file.counted_bytes());
-        (growth == 0 || ledger.room() >= growth).then_some(())?;
+        (growth == 0 || writer.room().left() >= growth).then_some(())?;
         self.write_draft(&handle.node, &file, offset, data, (!by_mapping).then_some(id)).ok()
     }
 
     pub async fn write(&self, id: HandleId, offset: u64, data: Vec<u8>, by_mapping: bool) -> Result<()> {
-        let (handle, ledger) = (self.handle(id)?, self.ledger()?);
+        let (handle, writer) = (self.handle(id)?, self.writer()?);
         let end = end_of(offset, data.len() as u64)?;
         let _turn = handle.node.turn.lock().await;
         let file = self.make_writable(&handle.node, offset, u64::MAX).await?;
-        ledger.room_for(end.saturating_sub(file.counted_bytes())).await?;
+        writer.room().wait_for(end.saturating_sub(file.counted_bytes())).await?;
         let write = || self.write_draft(&handle.node, &file, offset, &data, (!by_mapping).then_some(id));
         // Filling a hole takes room without growing the file, and others share the drive.
         for _ in 0..100 {
             match write() {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                    ledger.room_for(data.len() as u64).await?
+                    writer.room().wait_for(data.len() as u64).await?
                 }
                 result => return Ok(result?),
             }
@@ -119,8 +120,15 @@ impl Fs {
         file.count(file.counted_bytes().max(offset + data.len() as u64));
         let state = &mut *node.state.lock();
         state.draft.iter_mut().for_each(|draft| draft.is_dirty = true);
-        // A handle that writes was not closed, whatever flushed it.
-        self.unflush(state, |flushed| Some(flushed.handle) == by);
+        match (by, &self.writer) {
+            // A handle that writes was not closed, whatever flushed it.
+            (Some(id), _) => self.unflush(state, id),
+            // The end of a mapping writes its pages back, and the release follows with no flush of its own.
+            (None, Some(writer)) if !state.flushed.is_empty() => {
+                writer.change(|change| change.flush(file.id))
+            }
+            (None, _) => {}
+        }
         Ok(())
     }
 
@@ -132,12 +140,16 @@ impl Fs {
             return Ok(());
         }
         if self.options.spool_size.is_some() {
-            self.ledger()?.room_for(size.saturating_sub(len)).await?;
+            self.writer()?.room().wait_for(size.saturating_sub(len)).await?;
         }
         let file = self.make_writable(node, size.min(len), size).await?;
         file.open_to_write()?.set_len(size)?;
         file.count(size);
-        node.state.lock().draft.iter_mut().for_each(|draft| draft.is_dirty = true);
+        node.state
+            .lock()
+            .draft
+            .iter_mut()
+            .for_each(|draft| (draft.is_dirty, draft.is_edit) = (true, draft.is_edit && size > 0));
         Ok(())
     }
 
@@ -151,7 +163,7 @@ impl Fs {
             flags.intersects(FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_ZERO_RANGE);
         let file = self.make_writable(&handle.node, if zeroes { offset } else { u64::MAX }, u64::MAX).await?;
         if !flags.contains(FallocateFlags::FALLOC_FL_PUNCH_HOLE) {
-            self.ledger()?.room_for(end.saturating_sub(file.look()?.0.len).min(len)).await?;
+            self.writer()?.room().wait_for(end.saturating_sub(file.look()?.0.len).min(len)).await?;
         }
         handle.node.state.lock().draft.iter_mut().for_each(|draft| draft.is_dirty = true);
         fallocate(file.open_to_write()?, flags, offset as i64, len as i64).map_err(io::Error::from)?;

@@ -14,7 +14,7 @@ use crate::config::MAX_KEY_BYTES;
 use crate::index::{Kind, NodeId};
 use crate::path::{join, split};
 use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
-use crate::write::{Blob, key_of};
+use crate::write::{Blob, Cause, Place, Then, key_of};
 
 const MOST_NAME_BYTES: usize = 255;
 
@@ -40,14 +40,17 @@ impl Fs {
         mode: OpenMode,
     ) -> Result<(Attr, Opened)> {
         self.room_for_a_file().await?;
-        let file = self.ledger()?.create_file()?;
+        if mode.append {
+            self.find(parent, name, self.horizon().map(|_| Instant::now())).await?;
+        }
+        let file = self.writer()?.create_file()?;
         match self.make(parent, name, Kind::File, by, None).await? {
             Made::Present(_) if mode.exclusive => Err(FsError::Exists),
             // The kernel's idea that there is no such name was out of date.
             Made::Present(_) => Err(FsError::Stale),
             Made::New(node) => {
                 // No one else can know the node yet, so there is no need for its turn.
-                self.install(&node, file, 0)?;
+                self.install(&node, file, 0, mode.append)?;
                 let opened = self.add_handle(Use::of(&self.tree, node.id)?, mode, true);
                 self.end_draft_if_closed(&node);
                 Ok((node_attr(&node)?, opened))
@@ -63,7 +66,7 @@ impl Fs {
         let attr = self.make_closed(parent, name, Kind::Dir, by, Bytes::new()).await?;
         if self.has_peers() {
             let path = self.tree.lock().path_of(attr.id)?;
-            self.ledger()?.sync(&path).await?;
+            self.writer()?.debts().sync(&path, Then::KeepLease).await?;
         }
         Ok(attr)
     }
@@ -72,7 +75,7 @@ impl Fs {
         let attr =
             self.make_closed(parent, name, Kind::Symlink, Creator { mode: 0o777, ..by }, target).await?;
         let path = self.tree.lock().path_of(attr.id)?;
-        self.ledger()?.announce(&path).await.map_err(FsError::Fleet)?;
+        self.writer()?.announce(&path).await.map_err(FsError::Fleet)?;
         Ok(attr)
     }
 
@@ -102,7 +105,7 @@ impl Fs {
         by: Creator,
         blob: Option<Arc<Blob>>,
     ) -> Result<Made> {
-        let ledger = self.ledger()?;
+        let writer = self.writer()?;
         loop {
             let probe = self.probe_to_change(parent, name).await?;
             let path = probe.path();
@@ -113,14 +116,17 @@ impl Fs {
                 Some(Some(child)) => return Ok(Made::Present(child)),
                 Some(None) => {}
             }
+            writer.admit(1, false)?;
             let within = tree.touch(&probe.dir).state.lock().owner;
             let now = if kind == Kind::Dir { tree.times.tick(&path) } else { SystemTime::now() };
             let mut state =
                 NodeState { blob, ..NodeState::new(&path, now, self.owner_for(by, kind, within)) };
             (state.made_at, state.has_marker) = ((kind == Kind::Dir).then(Instant::now), true);
-            ledger.change(|change| state.publish(change, kind, None, false));
+            state.site = tree.site(&path, true);
+            writer.change(|change| state.publish(change, kind, Place::Now, Cause::Written));
             let node = tree.add(kind, state);
             tree.place(&path, node.clone());
+            writer.check_journal()?;
             return Ok(Made::New(node));
         }
     }

@@ -36,35 +36,38 @@ impl Fs {
         from: u64,
         keep: u64,
     ) -> Result<Arc<SpoolFile>> {
-        let ledger = self.ledger()?;
+        let writer = self.writer()?;
         let path = node.state.lock().path.clone();
         if let Some(path) = &path {
             self.claim(path).await?;
         }
         loop {
             let step = next_step(&node.state.lock(), from, keep)?;
+            if !matches!(step, Step::Done) {
+                writer.admit(1, keep == 0)?;
+            }
             match step {
                 Step::Done => {
                     return node.state.lock().draft.as_ref().map(|it| it.file.clone()).ok_or(FsError::Stale);
                 }
                 Step::Supersede => return Err(self.supersede(node)),
-                Step::Share(file) => self.install(node, file.clone(), file.look()?.0.len)?,
+                Step::Share(file) => self.install(node, file.clone(), file.look()?.0.len, true)?,
                 Step::HandOver(file, floor) => {
-                    ledger.room_for(floor).await?;
+                    writer.room().wait_for(floor).await?;
                     // Not off-thread: were this call abandoned halfway, the node would be left with the copy.
                     let file = file.hand_over(floor)?;
                     node.state.lock().backed.iter_mut().for_each(|backed| backed.file = Some(file.clone()));
-                    self.install(node, file, 0)?;
+                    self.install(node, file, 0, keep > 0)?;
                 }
                 Step::Copy(source, len) => {
-                    ledger.room_for(len).await?;
-                    let file = ledger.create_file()?;
+                    writer.room().wait_for(len).await?;
+                    let file = writer.create_file()?;
                     match source.filter(|_| len > 0) {
                         None => {}
                         Some(Source::Local(from, _)) => self.copy(from, &file, len).await?,
                         Some(_) => self.download(node.id, &file, len).await?,
                     }
-                    self.install(node, file, 0)?;
+                    self.install(node, file, 0, keep > 0)?;
                 }
             }
         }
@@ -72,38 +75,40 @@ impl Fs {
 
     pub(super) async fn copy(&self, from: Arc<File>, to: &Arc<SpoolFile>, len: u64) -> Result<()> {
         let to = to.clone();
-        Ok(self.ledger()?.blocking(move |_| to.fill_from(&from, len)).await?)
+        Ok(self.writer()?.blocking(move || to.fill_from(&from, len)).await?)
     }
 
     async fn download(&self, id: NodeId, to: &Arc<SpoolFile>, len: u64) -> Result<()> {
         for offset in (0..len).step_by(DOWNLOAD_STEP) {
             let (bytes, to) =
                 (self.read(id, offset, DOWNLOAD_STEP.min((len - offset) as usize)).await?, to.clone());
-            self.ledger()?.blocking(move |_| to.open_to_write()?.write_all_at(&bytes, offset)).await?;
+            self.writer()?.blocking(move || to.open_to_write()?.write_all_at(&bytes, offset)).await?;
         }
         to.count(len);
         Ok(())
     }
 
-    /// Makes `file` the node's draft.
-    pub(super) fn install(&self, node: &Arc<Node>, file: Arc<SpoolFile>, floor: u64) -> Result<()> {
+    /// Makes `file` the node's draft. `is_edit` counts only if it had none.
+    pub(super) fn install(
+        &self,
+        node: &Arc<Node>,
+        file: Arc<SpoolFile>,
+        floor: u64,
+        is_edit: bool,
+    ) -> Result<()> {
         let tree = &mut *self.tree.lock();
         tree.enlist(node)?;
         let state = &mut *node.state.lock();
-        self.ledger()?.change(|change| match (&state.draft, &state.path) {
-            (Some(draft), _) => change.move_draft(&draft.file, &file),
-            (None, Some(path)) => {
-                change.draft(&file, path);
-                // A mapping is writing a file that was closed.
-                if !state.flushed.is_empty() {
-                    change.hold(&file);
-                }
-            }
+        let overwrites = state.published.is_some();
+        state.site = state.path.as_ref().map(|path| tree.site(path, !overwrites)).unwrap_or_default();
+        self.writer()?.change(|change| match (&state.draft, &state.path) {
+            (Some(draft), _) => change.move_draft(draft.file.id, file.id),
+            (None, Some(path)) => change.draft(file.id, path, state.site, overwrites),
             (None, None) => {}
         });
         match &mut state.draft {
             Some(draft) => (draft.file, draft.floor) = (file, floor),
-            None => state.draft = Some(Draft::new(file, floor)),
+            None => state.draft = Some(Draft { is_edit, ..Draft::new(file, floor) }),
         }
         self.drafts.lock().insert(node.id, node.clone());
         Ok(())

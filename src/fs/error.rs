@@ -6,7 +6,7 @@ use crate::config::Location;
 use crate::index::IndexError;
 use crate::read::ReadError;
 use crate::store::StoreError;
-use crate::write::{LedgerError, Unsynced};
+use crate::write::{Unsynced, WriterError};
 
 pub type Result<T, E = FsError> = std::result::Result<T, E>;
 
@@ -70,7 +70,7 @@ pub enum OpenError {
     #[error(transparent)]
     Index(#[from] IndexError),
     #[error(transparent)]
-    Ledger(#[from] LedgerError),
+    Writer(#[from] WriterError),
     #[error(transparent)]
     Tree(#[from] FsError),
 }
@@ -86,7 +86,7 @@ impl OpenError {
         match self {
             Self::Store(error)
             | Self::Index(IndexError::Store(error))
-            | Self::Ledger(LedgerError::Store(error)) => error.is_unreachable(),
+            | Self::Writer(WriterError::Store(error)) => error.is_unreachable(),
             _ => false,
         }
     }

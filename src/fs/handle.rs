@@ -34,8 +34,6 @@ pub struct OpenMode {
     pub exclusive: bool,
     /// `O_SYNC` or `O_DSYNC`.
     pub sync: bool,
-    /// The calling thread, or 0 if it is in another namespace.
-    pub caller: u32,
 }
 
 pub enum Io {
@@ -65,7 +63,9 @@ impl Fs {
         if self.fast_path() == FastPath::NoOpen {
             return Err(FsError::NoOpen);
         }
-        if self.asks_every_time() && !mode.truncate {
+        // An append to what another node has since replaced would lose that node's bytes.
+        let may_edit = mode.write && self.horizon().is_some();
+        if (self.asks_every_time() || may_edit) && !mode.truncate {
             self.revalidate(id).await?;
         }
         if !self.is_writable() {
@@ -104,14 +104,15 @@ impl Fs {
 
     /// Passthrough writers can be made to wait only here. An empty file fits even when the wait is in vain.
     pub(super) async fn room_for_a_file(&self) -> Result<()> {
-        let _ = self.ledger()?.room_for(1).await;
+        let _ = self.writer()?.room().wait_for(1).await;
         Ok(())
     }
 
     /// RELEASE trails `close`. A writer that came in between would take the closed version for its own draft.
     async fn let_close_finish(&self, node: &Node) {
         let is_closing = |state: &NodeState| {
-            let flushed_at = state.draft.as_ref().and_then(|draft| draft.flushed_at);
+            let flushed_at =
+                state.draft.as_ref().and_then(|draft| self.writer.as_ref()?.closing_since(&draft.file));
             state.flushed.len() >= state.writers as usize
                 && flushed_at.is_some_and(|at| at.elapsed() < RELEASE_LAG)
         };
@@ -188,9 +189,9 @@ impl Fs {
 
     /// Writes that we don't see can't wait for room, be uploaded while open, or be known to have ended.
     fn may_write_directly(&self, state: &NodeState, mode: OpenMode) -> bool {
-        let (Some(ledger), Some(path)) = (&self.ledger, &state.path) else { return false };
-        let is_watched = mode.sync || ledger.is_live(path) || self.options.fsync == Fsync::Remote;
-        mode.write && !is_watched && (!mode.read || ledger.has_leases()) && ledger.has_ample_room()
+        let (Some(writer), Some(path)) = (&self.writer, &state.path) else { return false };
+        let is_watched = mode.sync || writer.rules().is_live(path) || self.options.fsync == Fsync::Remote;
+        mode.write && !is_watched && (!mode.read || writer.shows_mappings()) && writer.room().is_ample()
     }
 
     pub(super) fn handle(&self, id: HandleId) -> Result<Arc<Handle>> {

@@ -6,6 +6,7 @@
 use std::time::Instant;
 
 use super::lookup::PATIENCE;
+use super::tree::Child;
 use super::{Fs, FsError, Result};
 use crate::config::Access;
 use crate::index::Kind;
@@ -18,9 +19,21 @@ pub struct Alias {
     checked: Instant,
 }
 
+/// Accelerate names its checkpoints `checkpoint_N`, and resumes from whichever entry has the highest first number.
+fn shown_name(name: &str) -> String {
+    let is_sorted_by_number =
+        name.strip_prefix("checkpoint_").is_some_and(|number| number.parse::<u64>().is_ok());
+    format!(".incomplete-{}{name}", if is_sorted_by_number { "0-" } else { "" })
+}
+
 impl Fs {
     pub(super) async fn hide_incomplete(&self) -> Result<()> {
-        for real in self.peers.incomplete_dirs() {
+        for (real, unless) in self.peers.incomplete_dirs() {
+            if let Some(marker) = unless
+                && self.index.resolve(&marker, None).await?.is_some()
+            {
+                continue;
+            }
             let is_nested = self.tree.lock().aliases.iter().any(|alias| is_within(&real, &alias.real));
             let entry = self.index.resolve(&real, None).await?;
             let Some(entry) = entry.filter(|entry| entry.kind == Kind::Dir && !is_nested && !real.is_empty())
@@ -28,12 +41,12 @@ impl Fs {
                 continue;
             };
             let (dir, name) = split(&real);
-            let mut shown = join(dir, &format!(".incomplete-{name}"));
+            let mut shown = join(dir, &shown_name(name));
             for attempt in 2.. {
                 if self.index.resolve(&shown, None).await?.is_none() {
                     break;
                 }
-                shown = join(dir, &format!(".incomplete-{name}.{attempt}"));
+                shown = join(dir, &format!("{}.{attempt}", shown_name(name)));
             }
             let views = self.survey(&real, None).await?;
             let tree = &mut *self.tree.lock();
@@ -48,6 +61,7 @@ impl Fs {
             Self::reslot(tree, subtree, &shown)
                 .into_iter()
                 .for_each(|(node, path)| node.state.lock().path = Some(path));
+            self.peers.set_hidden(&real, true);
             tree.aliases.push(Alias { real, shown, checked: Instant::now() });
         }
         Ok(())
@@ -66,8 +80,11 @@ impl Fs {
         let _ = tokio::time::timeout(PATIENCE, self.peers.read()).await;
         // A node that has come back is still uploading, so the directory is incomplete while any note lists it.
         // But the other ranks of our own job must find the directory that one of them has taken over.
-        let listed =
-            if self.has_peers() { self.peers.incomplete_dirs() } else { self.peers.unfinished_dirs() };
+        let listed = if self.has_peers() {
+            self.peers.incomplete_dirs().into_keys().collect()
+        } else {
+            self.peers.unfinished_dirs()
+        };
         let aliases = self.tree.lock().aliases.clone();
         aliases
             .iter()
@@ -84,7 +101,9 @@ impl Fs {
             for dir in tree.dirs_with_slots(&alias.shown) {
                 for (name, slot) in tree.slots_in(&dir) {
                     let path = rebase(&join(&dir, name), &alias.shown, &alias.real);
-                    slot.iter().for_each(|node| node.state.lock().path = Some(path.clone()));
+                    if let Some(Child::Node(node)) = slot {
+                        node.state.lock().path = Some(path);
+                    }
                 }
             }
             if let Some(node) = tree.node_at(&alias.shown) {
@@ -93,6 +112,7 @@ impl Fs {
             tree.clear(&alias.shown);
             tree.clear(&alias.real);
         }
+        self.peers.set_hidden(&alias.real, false);
         if tell_kernel {
             self.invalidate(&alias.shown);
             self.invalidate(&alias.real);
@@ -109,7 +129,7 @@ impl Fs {
                 return Ok(());
             };
             if self.options.access == Access::Rw {
-                self.ledger()?.take_over(&alias.real).await.map_err(FsError::Fleet)?;
+                self.writer()?.take_over(&alias.real).await.map_err(FsError::Fleet)?;
             }
             // Were every rank to move the remains away, one's deletes could hit another's new shards.
             // So with several writers the new checkpoint is saved over them.
@@ -132,7 +152,8 @@ impl Fs {
             Some(_) => return Ok(true),
             None => None,
         };
-        subtree
-            .map_or(Ok(false), |subtree| self.move_subtree(tree, subtree, &alias.shown, None).map(|()| true))
+        subtree.map_or(Ok(false), |subtree| {
+            self.move_subtree(tree, subtree, &alias.shown, None, false).map(|()| true)
+        })
     }
 }

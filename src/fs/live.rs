@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::handle::RELEASE_LAG;
 use super::node::Node;
 use super::{Fs, Result};
 use crate::index::Kind;
-use crate::write::Blob;
+use crate::write::{Blob, Cause, Place};
 
 const TICK: Duration = Duration::from_millis(100);
 /// A large live file is uploaded less often, so that its uploads average no more than this.
 const LIVE_BYTES_PER_SECOND: u64 = 10 << 20;
 
 impl Fs {
-    /// Also does for every draft what no request prompts: the end of a mapping or of a hold sends none.
+    /// Also does for every draft what no request prompts: the end of a mapping sends none.
     pub(super) async fn tend_drafts(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;
@@ -28,16 +29,20 @@ impl Fs {
 
     async fn tend(&self, node: &Node) -> Result<()> {
         let Ok(_turn) = node.turn.try_lock() else { return Ok(()) };
-        self.end_draft_if_closed(node);
+        let (writer, is_mapped) = (self.writer()?, self.end_draft_if_closed(node));
         let (path, file, snapshot_at) = {
             let state = node.state.lock();
             let (Some(path), Some(draft)) = (&state.path, &state.draft) else { return Ok(()) };
             (path.clone(), draft.file.clone(), draft.snapshot_at)
         };
         let len = file.look()?.0.len;
-        let seems_closed = self.review_flushes(node, &path, len);
+        if is_mapped && !writer.shows_mappings() {
+            // Without its name, the kernel keeps the node only for as long as the mapping does.
+            self.invalidate(&path);
+        }
+        let seems_closed = writer.closing_since(&file).is_some_and(|at| at.elapsed() > RELEASE_LAG);
         let interval = self.options.live_interval.max(Duration::from_secs(len / LIVE_BYTES_PER_SECOND));
-        if self.ledger()?.is_live(&path) && (seems_closed || snapshot_at.elapsed() >= interval) {
+        if writer.rules().is_live(&path) && (seems_closed || snapshot_at.elapsed() >= interval) {
             // A log that a child has inherited may never be released, so what it has so far ends its hold.
             self.snapshot_draft(node, seems_closed).await?;
         }
@@ -46,7 +51,7 @@ impl Fs {
 
     /// Publishes a draft as it stands. The caller has the node's turn.
     pub(super) async fn snapshot_draft(&self, node: &Node, as_closed: bool) -> Result<()> {
-        let ledger = self.ledger()?;
+        let writer = self.writer()?;
         let draft = node.state.lock().draft.as_ref().map(|it| (it.file.clone(), it.is_direct, it.is_dirty));
         let Some((own, is_direct, is_dirty)) = draft.filter(|&(.., is_dirty)| is_dirty || as_closed) else {
             return Ok(());
@@ -54,7 +59,7 @@ impl Fs {
         let (stamp, mtime) = own.look()?;
         let blob = if is_direct {
             // We can't keep the kernel from changing those bytes.
-            let copy = ledger.create_file()?;
+            let copy = writer.create_file()?;
             self.copy(own.open_to_read()?, &copy, stamp.len).await?;
             Blob::spooled(copy.clone(), copy.look()?.0)
         } else {
@@ -66,10 +71,14 @@ impl Fs {
             draft.floor = if is_direct { draft.floor } else { stamp.len };
         }
         (state.blob, state.mtime) = (if is_dirty { Some(blob) } else { state.blob.take() }, mtime);
-        state.flushed.retain(|_| !as_closed);
-        ledger.change(|change| {
-            let first = as_closed.then(|| change.lift_hold(&own)).flatten();
-            state.publish(change, Kind::File, first, !as_closed);
+        let is_edit = state.draft.as_ref().is_some_and(|draft| draft.is_edit);
+        writer.change(|change| {
+            let (place, cause) = match (as_closed, is_edit) {
+                (true, true) => (change.reopen(own.id), Cause::Edited),
+                (true, false) => (change.reopen(own.id), Cause::Written),
+                (false, _) => (Place::Now, Cause::Snapshot { is_edit }),
+            };
+            state.publish(change, Kind::File, place, cause);
         });
         Ok(())
     }

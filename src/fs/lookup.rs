@@ -1,9 +1,7 @@
 //! Finding a name: the slot first, then the index, as fresh as `consistency` asks.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::node::Node;
 use super::tree::{Child, Slot, Tree};
 use super::{Attr, Fs, FsError, Result};
 use crate::config::{Access, Consistency, Writers};
@@ -90,7 +88,7 @@ impl Fs {
     pub(super) async fn wait_for_peers(&self, path: &str) -> Result<()> {
         if self.has_peers() {
             let siblings = format!("{}/", split(path).0);
-            self.peers.wait_for(|owed| owed == path || owed == siblings, true).await?;
+            self.peers.wait_for(|owed| owed == path || owed == siblings).await?;
         }
         Ok(())
     }
@@ -125,8 +123,10 @@ impl Fs {
         };
         let answer = match made_at {
             _ if !must_ask => None,
+            // It was empty when we made it, unless the index has heard otherwise since.
             Some(made_at) if since.is_none_or(|since| made_at >= since) => {
-                Some(Answer { value: None, since: None })
+                let value = self.index.try_lookup(self.index.dir_at(&dir)?, name, Some(made_at)).flatten();
+                Some(Answer { value, since: None })
             }
             _ => {
                 let listed = self.index.dir_at(&dir)?;
@@ -147,14 +147,14 @@ impl Fs {
             self.reconcile(tree, &path, answer.value, answer.since);
         }
         match tree.slot(&probe.dir, probe.name) {
-            Some(slot) => Some(slot.clone().map(Child::Node)),
+            Some(slot) => Some(slot),
             None => Some(probe.answer.as_ref()?.value.map(|entry| tree.listed(&path, entry))),
         }
     }
 
     /// Whether an answer from `since` or later has seen all that we did at `path`.
     pub(super) fn is_settled(&self, tree: &Tree, path: &str, since: Option<Instant>) -> bool {
-        since.is_some_and(|since| self.ledger.as_ref().is_none_or(|ledger| ledger.was_settled(path, since)))
+        since.is_some_and(|since| self.writer.as_ref().is_none_or(|writer| writer.was_settled(path, since)))
             && !tree.aliases.iter().any(|alias| is_within(path, &alias.real) || is_within(path, &alias.shown))
     }
 
@@ -169,7 +169,7 @@ impl Fs {
     ) -> bool {
         let (dir, name) = split(path);
         let Some(slot) = tree.slot(dir, name).filter(|_| since.is_some()) else { return false };
-        let (agrees, is_hiding) = (self.agrees(path, slot, entry), slot.is_none());
+        let (agrees, is_hiding) = (self.agrees(path, &slot, entry), slot.is_none());
         let is_dropped = (is_hiding || !agrees) && self.is_settled(tree, path, since);
         if is_dropped {
             tree.clear(path);
@@ -178,13 +178,19 @@ impl Fs {
     }
 
     fn agrees(&self, path: &str, slot: &Slot, entry: Option<Entry>) -> bool {
-        let (Some(node), Some(entry)) = (slot, entry) else { return slot.is_none() && entry.is_none() };
-        let same_version = |node: &Arc<Node>| {
-            let (ours, theirs) = (node.state.lock().blob.as_ref()?.object()?, self.index.object(entry.id)?);
-            let is_here = ours.key.strip_prefix(&self.location.prefix) == Some(&key_of(path, node.kind));
-            Some(is_here && (ours.size, ours.etag) == (theirs.size, theirs.etag))
+        let (Some(child), Some(entry)) = (slot, entry) else { return slot.is_none() && entry.is_none() };
+        let same_version = || {
+            let ours = match child {
+                Child::Node(node) => node.state.lock().blob.as_ref()?.object()?,
+                Child::Resting(file) => file.object(&self.location.prefix),
+                Child::Listed(_) => return None,
+            };
+            let is_here = ours.key.strip_prefix(&self.location.prefix) == Some(&key_of(path, entry.kind));
+            self.index
+                .object(entry.id)
+                .map(|theirs| is_here && (ours.size, ours.etag) == (theirs.size, theirs.etag))
         };
-        node.kind == entry.kind && (node.kind == Kind::Dir || same_version(node) == Some(true))
+        child.kind() == entry.kind && (entry.kind == Kind::Dir || same_version() == Some(true))
     }
 
     /// A save must go on while the store is away, so a lone writer then makes do with an expired answer.
@@ -229,6 +235,8 @@ impl Fs {
     pub fn forget(&self, id: NodeId) {
         if self.is_writable() {
             self.tree.lock().forget(id);
+            let node = self.drafts.lock().get(&id).cloned();
+            node.iter().for_each(|node| self.unmapped(node));
         }
     }
 }

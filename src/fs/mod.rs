@@ -2,11 +2,12 @@
 //!
 //! - A file or directory has heap state (a node) only while it is open or once it has been changed.
 //! - A call awaits before or after its change, never in the middle of it. So it can be abandoned at any await.
-//! - Lock order: a node's turn, the tree, nodes' states, the ledger. Only the turn is held across an await,
+//! - Lock order: a node's turn, the tree, nodes' states, the writer's books. Only the turn is held across an await,
 //!   and several states only under the tree.
 
 mod attr;
 mod close;
+mod commits;
 mod content;
 mod create;
 mod draft;
@@ -22,6 +23,7 @@ mod readdir;
 mod refresh;
 mod remove;
 mod rename;
+mod resting;
 mod start;
 mod times;
 mod tree;
@@ -45,7 +47,7 @@ use crate::config::{Access, Connection, Consistency, FastPath, Location, Options
 use crate::index::{Index, IndexStats, Kind, NodeId, Revision};
 use crate::path::split;
 use crate::read::Reader;
-use crate::write::{Ledger, Owed, Peers, Unsynced};
+use crate::write::{Owed, Peers, Then, Unsynced, Writer};
 
 /// What `fs` asks of the kernel.
 pub trait Kernel: Send + Sync {
@@ -69,7 +71,7 @@ pub struct Fs {
     reader: Arc<Reader>,
     peers: Arc<Peers>,
     /// Absent on a read-only mount.
-    ledger: Option<Arc<Ledger>>,
+    writer: Option<Arc<Writer>>,
     /// Whether the index alone answers for every name.
     is_index_only: bool,
     tree: Arc<Mutex<tree::Tree>>,
@@ -127,8 +129,13 @@ impl Fs {
         &self.reader
     }
 
+    /// How long a call waits for a store that doesn't answer.
+    pub fn timeout(&self) -> std::time::Duration {
+        self.options.timeout
+    }
+
     pub fn is_writable(&self) -> bool {
-        self.ledger.is_some()
+        self.writer.is_some()
     }
 
     /// Must precede the first request.
@@ -154,15 +161,15 @@ impl Fs {
     pub fn owed(&self) -> Owed {
         Owed {
             lost_writers: self.peers.lost(),
-            ..self.ledger.as_ref().map(|it| it.owed()).unwrap_or_default()
+            ..self.writer.as_ref().map(|it| it.debts().owed()).unwrap_or_default()
         }
     }
 
     /// Returns once all that was closed under `path` is in the store, or an upload has failed.
     pub async fn sync(&self, path: &str) -> Result<(), Unsynced> {
-        let Some(ledger) = &self.ledger else { return Ok(()) };
-        self.save_times(ledger);
-        ledger.sync(self.scope(path)).await
+        let Some(writer) = &self.writer else { return Ok(()) };
+        self.save_times(writer);
+        writer.debts().sync(self.scope(path), Then::ReleaseLease).await
     }
 
     /// What a symlink in `path` leads to may be anywhere in the mount.
@@ -178,21 +185,21 @@ impl Fs {
     }
 
     pub fn unsynced(&self, path: &str) -> Option<Unsynced> {
-        self.ledger.as_ref()?.unsynced(self.scope(path))
+        self.writer.as_ref()?.debts().unsynced(self.scope(path))
     }
 
     /// For after the unmount. Waits for no upload.
     pub async fn close(&self) -> Result<(), Unsynced> {
         self.reader.close();
         self.index.close().await;
-        match &self.ledger {
-            Some(ledger) => ledger.close().await,
+        match &self.writer {
+            Some(writer) => writer.close().await,
             None => Ok(()),
         }
     }
 
-    fn ledger(&self) -> Result<&Arc<Ledger>> {
-        self.ledger.as_ref().ok_or(FsError::ReadOnly)
+    fn writer(&self) -> Result<&Arc<Writer>> {
+        self.writer.as_ref().ok_or(FsError::ReadOnly)
     }
 
     fn new_handle_id(&self) -> HandleId {

@@ -9,7 +9,7 @@ use super::Backing;
 use super::handle::HandleId;
 use crate::config::Options;
 use crate::index::{Kind, NodeId};
-use crate::write::{Blob, Change, Need, Publication, Seq, SpoolFile};
+use crate::write::{Blob, Cause, Change, Need, Place, Publication, Site, SpoolFile};
 
 pub struct Node {
     pub id: NodeId,
@@ -45,7 +45,9 @@ pub struct NodeState {
     pub plain_handles: u32,
     pub writers: u32,
     /// Writers that seem closed, but are not released.
-    pub flushed: Vec<Flushed>,
+    pub flushed: Vec<HandleId>,
+    /// What was around its name when that was last changed or opened for writing.
+    pub site: Site,
     /// Keeps an unlinked file readable through its plain handles.
     pub need: Option<Need>,
     /// Writes have gone around the kernel's page cache.
@@ -66,9 +68,9 @@ pub struct Draft {
     pub is_direct: bool,
     /// A mapping may be writing it, also after the last release.
     pub is_mappable: bool,
-    pub was_fsynced: bool,
+    /// It began with what the name held, so it must not replace another writer's version.
+    pub is_edit: bool,
     pub snapshot_at: Instant,
-    pub flushed_at: Option<Instant>,
 }
 
 pub struct Backed {
@@ -76,14 +78,6 @@ pub struct Backed {
     /// Absent for a file of the cache.
     pub file: Option<Arc<SpoolFile>>,
     pub handles: u32,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct Flushed {
-    pub handle: HandleId,
-    pub opener: u32,
-    pub at: Instant,
-    pub len: u64,
 }
 
 impl Draft {
@@ -94,9 +88,8 @@ impl Draft {
             is_dirty: true,
             is_direct: false,
             is_mappable: false,
-            was_fsynced: false,
+            is_edit: false,
             snapshot_at: Instant::now(),
-            flushed_at: None,
         }
     }
 }
@@ -116,6 +109,7 @@ impl NodeState {
             plain_handles: 0,
             writers: 0,
             flushed: Vec::new(),
+            site: Site::default(),
             need: None,
             has_stale_pages: false,
             made_at: None,
@@ -133,17 +127,24 @@ impl NodeState {
     }
 
     /// Owes the store `blob` under this name, in place of what was there.
-    pub fn publish(&mut self, change: &mut Change, kind: Kind, first: Option<Seq>, is_snapshot: bool) {
+    pub fn publish(&mut self, change: &mut Change, kind: Kind, place: Place, cause: Cause) {
         let (Some(path), Some(blob)) = (&self.path, &self.blob) else { return };
         let old = self.published.replace((kind, blob.clone()));
         let replaces = old.as_ref().filter(|(old_kind, _)| *old_kind == kind).map(|(_, old)| old);
-        change.put(Publication { path, kind, blob, mtime: self.mtime, replaces, first, is_snapshot });
-        if let Some((old_kind, old)) = old.filter(|(_, old)| !Arc::ptr_eq(old, blob)) {
-            if old_kind != kind {
-                change.delete(path, old_kind, &old);
-            }
-            change.forget(&old);
+        if let Some((old_kind, old)) = old.as_ref().filter(|(old_kind, _)| *old_kind != kind) {
+            change.delete(path, *old_kind, old, self.site);
         }
+        change.put(Publication {
+            path,
+            kind,
+            blob,
+            mtime: self.mtime,
+            replaces,
+            site: self.site,
+            cause,
+            place,
+        });
+        old.iter().filter(|(_, old)| !Arc::ptr_eq(old, blob)).for_each(|(_, old)| change.forget(old));
     }
 
     /// Takes the name away. Returns what the store has or is owed under it.
@@ -151,7 +152,7 @@ impl NodeState {
         self.path = None;
         self.ctime = SystemTime::now();
         self.need = self.blob.as_ref().filter(|_| self.plain_handles > 0).map(Blob::need);
-        self.draft.as_ref().map(|draft| change.end_draft(&draft.file));
+        self.draft.as_ref().map(|draft| change.end_draft(draft.file.id));
         self.published.take()
     }
 }

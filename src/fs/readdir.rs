@@ -4,15 +4,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::commits::MOST_ENTRIES;
 use super::lookup::{Answer, PATIENCE, made_at};
 use super::tree::{Child, Tree};
 use super::{Attr, Fs, HandleId, Result};
 use crate::config::Consistency;
 use crate::index::{Kind, Listing, NodeId};
 use crate::path::{is_within, join, split};
-
-/// Beyond this many entries a directory is no checkpoint, and isn't searched for markers.
-const MOST_ENTRIES_TO_ORDER: usize = 10_000;
 
 /// What the store has in a directory. No listing means that it is known to have nothing.
 pub(super) type View = Answer<Option<Listing>>;
@@ -46,7 +44,7 @@ impl Fs {
             let mut since = self.horizon();
             if self.asks_every_time() {
                 if self.has_peers() {
-                    self.peers.wait_for(|owed| split(owed).0 == dir, true).await?;
+                    self.peers.wait_for(|owed| split(owed).0 == dir).await?;
                 }
                 since = Some(Instant::now());
             }
@@ -62,11 +60,10 @@ impl Fs {
 
     fn snapshot(&self, tree: &mut Tree, dir: &str, view: View) -> Snapshot {
         self.reconcile_dir(tree, dir, &view);
-        let mut skipped: HashSet<_> = tree.slots_in(dir).map(|(name, _)| name.clone()).collect();
-        let is_marker = |name: &str| self.options.commit_markers.matches(name);
+        let mut skipped: HashSet<_> = tree.slots_in(dir).map(|(name, _)| name.to_owned()).collect();
+        let is_marker = |name: &str| self.options.commit_markers.matches(&join(dir, name));
         // Programs prune a checkpoint in this order. Stopped halfway, they then leave no marker behind.
-        if let Some(listing) =
-            view.value.as_ref().filter(|it| self.is_writable() && it.len() <= MOST_ENTRIES_TO_ORDER)
+        if let Some(listing) = view.value.as_ref().filter(|it| self.is_writable() && it.len() <= MOST_ENTRIES)
         {
             skipped.extend(
                 entries(listing).map(|(name, _)| name).filter(|name| is_marker(name)).map(str::to_owned),
@@ -119,7 +116,7 @@ impl Fs {
         let tree = &mut *self.tree.lock();
         let dir = tree.path_of(dir)?;
         Ok(match tree.slot(&dir, name) {
-            Some(slot) => slot.clone().map(Child::Node),
+            Some(slot) => slot,
             None => listed
                 .and_then(|old| {
                     self.index.try_lookup(self.index.dir_at(&dir).ok()?, name, None).unwrap_or(Some(old))
@@ -138,10 +135,13 @@ impl Fs {
             let tree = self.tree.lock();
             (made_at(&tree, dir), tree.aliases.iter().any(|alias| is_within(dir, &alias.shown)))
         };
-        if is_alias || made_at.is_some_and(|made_at| since.is_none_or(|since| made_at >= since)) {
+        if is_alias {
             return Ok(Answer { value: None, since: None });
         }
         let listed = self.index.dir_at(dir)?;
+        if made_at.is_some_and(|made_at| since.is_none_or(|since| made_at >= since)) {
+            return Ok(Answer { value: self.index.try_list(listed, made_at), since: None });
+        }
         let old = self.index.try_list(listed, made_at).map(Some).or(made_at.map(|_| None));
         // A long listing takes long on a healthy store too.
         let patience =
@@ -152,7 +152,7 @@ impl Fs {
 
     /// Returns the names whose meaning changed.
     pub(super) fn reconcile_dir(&self, tree: &mut Tree, dir: &str, view: &View) -> Vec<String> {
-        let mut names: Vec<_> = tree.slots_in(dir).map(|(name, _)| name.clone()).collect();
+        let mut names: Vec<_> = tree.slots_in(dir).map(|(name, _)| name.to_owned()).collect();
         names.retain(|name| {
             let entry = view.value.as_ref().and_then(|listing| listing.find(name));
             self.reconcile(tree, &join(dir, name), entry, view.since)
@@ -166,7 +166,7 @@ impl Fs {
         dir: &'a str,
         view: &'a View,
     ) -> impl Iterator<Item = (&'a str, Kind)> {
-        let ours = tree.slots_in(dir).filter_map(|(name, slot)| Some((name.as_str(), slot.as_ref()?.kind)));
+        let ours = tree.slots_in(dir).filter_map(|(name, slot)| Some((name, slot?.kind())));
         let listed =
             view.value.iter().flat_map(entries).filter(move |(name, _)| tree.slot(dir, name).is_none());
         ours.chain(listed.map(|(name, entry)| (name, entry.kind)))

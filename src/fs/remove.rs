@@ -8,38 +8,39 @@ use super::tree::Tree;
 use super::{Fs, FsError, Result};
 use crate::index::{Kind, NodeId};
 use crate::path::{is_within, split};
-use crate::write::Change;
+use crate::write::{Change, Then};
 
 impl Fs {
     pub async fn remove(&self, parent: NodeId, name: &str, is_rmdir: bool) -> Result<()> {
-        let ledger = self.ledger()?;
+        let writer = self.writer()?;
         loop {
             let probe = self.probe_to_change(parent, name).await?;
             let path = probe.path();
             let view = if is_rmdir { Some(self.view_to_change(&path).await?) } else { None };
             // Another node's marker may be counting on this file, and can't tell a cancelled upload from a
             // finished one.
-            if self.has_peers() && ledger.is_overdue(&path) {
-                let _ = ledger.sync(&path).await;
+            if self.has_peers() && writer.is_overdue(&path) {
+                let _ = writer.debts().sync(&path, Then::KeepLease).await;
             }
             let tree = &mut *self.tree.lock();
             let Some(child) = self.resolve(tree, &probe) else { continue };
             let child = child.ok_or(FsError::NotFound)?;
             self.check_removable(tree, &path, child.kind(), view.as_ref())?;
-            let node = tree.node(&path, child);
+            writer.admit(2, true)?;
+            let (site, node) = (tree.site(&path, false), tree.node(&path, child));
             tree.keep(node.id);
             tree.times.remove(&path);
             let dir = tree.touch(&probe.dir);
             let (dir_state, state) = (&mut *dir.state.lock(), &mut *node.state.lock());
-            ledger.change(|change| {
+            writer.change(|change| {
                 if let Some((kind, blob)) = state.orphan(change) {
                     keep_dir(change, dir_state);
-                    change.delete(&path, kind, &blob);
+                    change.delete(&path, kind, &blob, site);
                     (state.plain_handles == 0).then(|| change.forget(&blob));
                 }
             });
             self.vacate(tree, &path, node.kind);
-            return Ok(());
+            return Ok(writer.check_journal()?);
         }
     }
 
@@ -67,7 +68,7 @@ impl Fs {
         if !self.has_peers() {
             return self.view(dir, self.horizon()).await;
         }
-        self.peers.wait_for(|owed| is_within(owed, dir), true).await?;
+        self.peers.wait_for(|owed| is_within(owed, dir)).await?;
         self.view(dir, Some(Instant::now())).await
     }
 

@@ -11,6 +11,7 @@ use super::tree::{Child, Tree};
 use super::{Fs, FsError, Result};
 use crate::index::{Kind, NodeId};
 use crate::path::{is_within, join, rebase, split};
+use crate::write::{Cause, Place};
 
 /// What the store has in each directory of a subtree.
 pub(super) type Views = HashMap<String, View>;
@@ -20,7 +21,7 @@ pub(super) type Subtree = Vec<(String, Child)>;
 
 impl Fs {
     pub async fn rename(&self, from: (NodeId, &str), to: (NodeId, &str), may_replace: bool) -> Result<()> {
-        let ledger = self.ledger()?;
+        let writer = self.writer()?;
         let new_path = loop {
             let (source, target) =
                 (self.probe_to_change(from.0, from.1).await?, self.probe_to_change(to.0, to.1).await?);
@@ -52,17 +53,17 @@ impl Fs {
             for (path, child) in &subtree {
                 self.check_name(&rebase(path, &old_path, &new_path), child.kind())?;
             }
-            self.move_subtree(tree, subtree, &new_path, replaced)?;
+            self.move_subtree(tree, subtree, &new_path, replaced, true)?;
             break new_path;
         };
-        ledger.announce(&new_path).await.map_err(FsError::Fleet)
+        writer.announce(&new_path).await.map_err(FsError::Fleet)
     }
 
     async fn survey_to_change(&self, dir: &str) -> Result<Views> {
         if !self.has_peers() {
             return self.survey(dir, self.horizon()).await;
         }
-        self.peers.wait_for(|owed| is_within(owed, dir), true).await?;
+        self.peers.wait_for(|owed| is_within(owed, dir)).await?;
         if let Some(lost) =
             self.peers.lost().iter().find(|lost| lost.dirs.iter().any(|it| is_within(it, dir)))
         {
@@ -101,8 +102,8 @@ impl Fs {
                 for name in Self::names(tree, &dir, view).map(|(name, _)| name.to_owned()).collect::<Vec<_>>()
                 {
                     let path = join(&dir, &name);
-                    let child = match tree.node_at(&path) {
-                        Some(node) => Child::Node(node.clone()),
+                    let child = match tree.slot(&dir, &name).flatten() {
+                        Some(child) => child,
                         None => tree.listed(&path, view.value.as_ref()?.find(&name)?),
                     };
                     subtree.push((path, child));
@@ -112,48 +113,75 @@ impl Fs {
         Some(subtree)
     }
 
+    /// `commits`: a program did this, so a directory counts as renamed into place.
     pub(super) fn move_subtree(
         &self,
         tree: &mut Tree,
         subtree: Subtree,
         to: &str,
         replaced: Option<Child>,
+        commits: bool,
     ) -> Result<()> {
         let Some((from, kind)) = subtree.first().map(|(path, child)| (path.clone(), child.kind())) else {
             return Ok(());
         };
+        let writer = self.writer()?;
+        writer.admit(2 * subtree.len() + 1, false)?;
+        let old_sites: Vec<_> = subtree.iter().map(|(path, _)| tree.site(path, false)).collect();
         let replaced = replaced.map(|child| tree.node(to, child));
         replaced.iter().for_each(|node| tree.keep(node.id));
         let (old_dir, new_dir) = (tree.touch(split(&from).0), tree.touch(split(to).0));
         tree.times.rename(&from, to);
         let moves = Self::reslot(tree, subtree, to);
+        let is_placed = commits && kind == Kind::Dir;
+        let new_sites: Vec<_> = moves.iter().map(|(_, path)| tree.site(path, false)).collect();
+        if is_placed {
+            tree.mark_placed(to);
+        }
 
         let mut old_dir = (old_dir.id != new_dir.id).then(|| old_dir.state.lock());
         let mut replaced = replaced.as_ref().map(|node| node.state.lock());
-        let mut states: Vec<_> =
-            moves.iter().map(|(node, new_path)| (node, new_path, node.state.lock())).collect();
-        // Markers that vouch for each other must arrive in the order in which they were written.
-        states.sort_by_key(|(.., state)| state.mtime);
-        let ledger = self.ledger()?;
-        ledger.change(|change| {
+        let mut states = Vec::new();
+        for (((node, new_path), old_site), new_site) in moves.iter().zip(old_sites).zip(new_sites) {
+            let mut state = node.state.lock();
+            state.site = new_site;
+            states.push((node.kind, new_path, old_site, state));
+        }
+        // Markers that vouch for each other must arrive in the order in which they were written, and the
+        // directory that commits them all comes last.
+        states.sort_by_key(|(_, new_path, _, state)| (*new_path == to, state.mtime));
+        writer.change(|change| {
             let mut inherited = replaced.as_mut().and_then(|state| state.orphan(change));
+            if is_placed {
+                change.begin_placing(to);
+            }
             let mut deletes = Vec::new();
-            for (node, new_path, state) in &mut states {
+            for (kind, new_path, old_site, state) in &mut states {
                 let Some(old_path) = state.path.replace(new_path.to_string()) else { continue };
-                let first = change.place_of(&old_path, node.kind);
+                let place = change.owed_since(&old_path, *kind).map_or(Place::Now, Place::Renamed);
                 let old = std::mem::replace(&mut state.published, inherited.take_if(|_| *new_path == to));
-                state.draft.iter().for_each(|draft| change.draft(&draft.file, new_path));
-                // Of a live file that is still open there may only be a snapshot; it stays one.
-                let is_snapshot = state.draft.is_some() && ledger.is_live(new_path);
-                state.publish(change, node.kind, first, is_snapshot);
+                let (site, overwrites) = (state.site, state.published.is_some());
+                if let Some(draft) = &mut state.draft {
+                    draft.is_edit = false;
+                    change.draft(draft.file.id, new_path, site, overwrites);
+                }
+                let cause = match () {
+                    () if is_placed && *new_path == to => Cause::Placed,
+                    // Of a live file that is still open there may only be a snapshot; it stays one.
+                    () if state.draft.is_some() && writer.rules().is_live(new_path) => {
+                        Cause::Snapshot { is_edit: false }
+                    }
+                    () => Cause::Written,
+                };
+                state.publish(change, *kind, place, cause);
                 (state.has_marker, state.ctime) = (true, SystemTime::now());
-                deletes.extend(old.map(|old| (old_path, old)));
+                deletes.extend(old.map(|old| (old_path, old, *old_site)));
             }
             old_dir.iter_mut().filter(|_| !deletes.is_empty()).for_each(|dir| keep_dir(change, dir));
-            deletes.iter().for_each(|(path, (kind, blob))| change.delete(path, *kind, blob));
+            deletes.iter().for_each(|(path, (kind, blob), site)| change.delete(path, *kind, blob, *site));
         });
         self.vacate(tree, &from, kind);
-        Ok(())
+        Ok(writer.check_journal()?)
     }
 
     /// Moves the slots, and returns each node with its new path. The nodes' own paths are the caller's to set.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::node::NodeState;
@@ -11,11 +10,12 @@ use super::tree::Tree;
 use super::{Fs, OpenError};
 use crate::cache::Cache;
 use crate::config::{Access, Location, Options, Verify};
-use crate::index::{Index, Kind};
+use crate::index::{Index, Kind, NodeId};
+use crate::origin::{S3Sink, Sink};
 use crate::path::split;
 use crate::read::Reader;
-use crate::store::{HIDDEN_DIR, PutOptions, Store, StoreError};
-use crate::write::{Inherited, Ledger, Peers};
+use crate::store::{HIDDEN_DIR, Store, StoreError};
+use crate::write::{self, Inherited, Peers, Setting, Siblings};
 
 /// A store that fails for this long at mount time is reported, not waited for.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -26,10 +26,11 @@ impl Fs {
         location: &Location,
         options: &Options,
         cache: Arc<Cache>,
+        siblings: &Arc<Siblings>,
     ) -> Result<Arc<Self>, OpenError> {
         let store = Store::connect(&location.bucket, options).await?;
         let index = Index::open(store.clone(), location, options, cache.shared()).await?;
-        let opened = Self::over(index.clone(), store, location, options, cache).await;
+        let opened = Self::over(index.clone(), store, location, options, cache, siblings).await;
         if opened.is_err() {
             index.close().await;
         }
@@ -42,40 +43,61 @@ impl Fs {
         location: &Location,
         options: &Options,
         cache: Arc<Cache>,
+        siblings: &Arc<Siblings>,
     ) -> Result<Arc<Self>, OpenError> {
         let is_sealed = index.revision().is_some_and(|revision| revision.complete);
         let quick = store.impatient(PATIENCE);
+        let sink = S3Sink::new(store.clone(), &location.prefix);
         match options.access {
             Access::Rw if is_sealed => return Err(OpenError::Sealed(location.clone())),
-            Access::Rw => check_writable(&quick, location).await?,
+            Access::Rw => match sink.probe(&quick).await {
+                // `close` can't report a refused upload, so the mount must.
+                Err(error @ StoreError::Denied { .. }) => {
+                    return Err(OpenError::Unwritable(location.clone(), error));
+                }
+                probed => drop(probed?),
+            },
             _ if index.is_empty_prefix() => return Err(OpenError::Empty(location.clone())),
             _ => {}
         }
         if options.verify == Verify::Require && !is_sealed {
             return Err(OpenError::Unverifiable(location.clone()));
         }
-        let hidden = match is_sealed {
-            true => Vec::new(),
-            false => quick.list_all(&format!("{}{HIDDEN_DIR}/", location.prefix)).await?,
-        };
-        let peers = Peers::new(store.clone(), location);
-        let (ledger, inherited) = match options.access {
-            Access::Ro => (None, Vec::new()),
-            _ => Ledger::open(&store, location, options, &cache, &peers)
-                .await
-                .map(|(it, left)| (Some(it), left))?,
-        };
-        peers.take_stock(hidden.clone()).await?;
+        let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
+        let mut hidden = if is_sealed { Vec::new() } else { quick.list_all(&hidden_dir).await? };
+        let (peers, sink) = (Peers::new(store.clone(), location), Arc::new(sink));
+        let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
+        if options.access != Access::Ro {
+            let opened = write::open(Setting {
+                store: store.clone(),
+                sink: sink.clone(),
+                location: location.clone(),
+                options: options.clone(),
+                cache: Some(cache.clone()),
+                peers: peers.clone(),
+                siblings: siblings.clone(),
+            });
+            (writer, inherited, has_changed) =
+                opened.await.map(|(it, left, changed)| (Some(it), left, changed))?;
+        }
+        if has_changed {
+            hidden = quick.list_all(&hidden_dir).await?;
+        }
+        let revoker = (options.access == Access::Rw).then_some(&*sink as &dyn Sink);
+        // The index began before those writers' last steps.
+        if peers.take_stock(&hidden, revoker).await? || has_changed {
+            index.refresh(NodeId::ROOT).await?;
+        }
         let fs = Arc::new(Self {
             location: location.clone(),
             options: options.clone(),
             connection: store.connection(),
             reader: Reader::new(index.clone(), store, cache, location, options),
-            is_index_only: ledger.is_none() && peers.incomplete_dirs().is_empty(),
-            tree: Arc::new(Mutex::new(Tree::new(index.clone(), options))),
+            is_index_only: writer.is_none() && peers.incomplete_dirs().is_empty(),
+            tree: Arc::new(Mutex::new(Tree::new(index.clone(), &location.prefix, options))),
             index,
             peers,
-            ledger,
+            writer,
             handles: Mutex::default(),
             dir_handles: Mutex::default(),
             next_handle: 1.into(),
@@ -87,12 +109,20 @@ impl Fs {
         fs.load_times(&hidden, &inherited).await;
         inherited.into_iter().for_each(|change| fs.show(change));
         fs.hide_incomplete().await?;
-        if let Some(ledger) = &fs.ledger {
-            ledger.start();
-            ledger.spawn(fs.clone().tend_drafts());
-            ledger.spawn(fs.clone().save_times_often());
+        if let Some(writer) = &fs.writer {
+            writer.start(siblings);
+            writer.spawn(fs.clone().tend_drafts());
+            writer.spawn(fs.clone().keep_up());
         }
         Ok(fs)
+    }
+
+    async fn keep_up(self: Arc<Self>) {
+        while let Some(writer) = &self.writer {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            self.save_times(writer);
+            self.tree.lock().rest();
+        }
     }
 
     /// Puts a change that an earlier mount still owed into the tree.
@@ -115,17 +145,4 @@ impl Fs {
             }
         }
     }
-}
-
-/// `close` can't report a refused upload, so the mount must.
-async fn check_writable(store: &Store, location: &Location) -> Result<(), OpenError> {
-    let key = format!("{}{HIDDEN_DIR}/probe-{:016x}", location.prefix, fastrand::u64(..));
-    match store.put(&key, Bytes::new(), &PutOptions::default()).await {
-        Err(error @ StoreError::Denied { .. }) => return Err(OpenError::Unwritable(location.clone(), error)),
-        result => result?,
-    };
-    if let Err(error) = store.delete(&key).await {
-        tracing::warn!("renames and deletes in {location} will not reach the store: {error}");
-    }
-    Ok(())
 }

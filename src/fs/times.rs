@@ -15,7 +15,7 @@ use crate::index::Kind;
 use crate::path::{is_within, rebase};
 use crate::read::Target;
 use crate::store::{HIDDEN_DIR, Listed};
-use crate::write::{Blob, Inherited, Ledger, Publication, Source, nanos};
+use crate::write::{Blob, Cause, Inherited, Place, Publication, Site, Source, Writer, nanos};
 
 const FORMAT: u64 = 1;
 const MOST_DIRS: usize = 1000;
@@ -124,24 +124,18 @@ impl Fs {
         }
     }
 
-    pub(super) async fn save_times_often(self: Arc<Self>) {
-        while let Some(ledger) = &self.ledger {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            self.save_times(ledger);
-        }
-    }
-
-    pub(super) fn save_times(&self, ledger: &Ledger) {
+    pub(super) fn save_times(&self, writer: &Writer) {
         let times = &mut self.tree.lock().times;
         let Some(stored) = times.take_changes() else { return };
         let write = || -> std::io::Result<_> {
-            let file = ledger.create_file()?;
+            writer.admit(1, false)?;
+            let file = writer.create_file()?;
             file.open_to_write()?.write_all_at(&serde_json::to_vec(&stored)?, 0)?;
             file.look().map(|(stamp, mtime)| (Blob::spooled(file.clone(), stamp), mtime))
         };
         let Ok((blob, mtime)) = write() else { return times.is_dirty = true };
         let old = times.saved.replace(blob.clone());
-        ledger.change(|change| {
+        writer.change(|change| {
             let (path, replaces) = (&file_path(), old.as_ref());
             change.put(Publication {
                 path,
@@ -149,8 +143,9 @@ impl Fs {
                 blob: &blob,
                 mtime,
                 replaces,
-                first: None,
-                is_snapshot: true,
+                site: Site::default(),
+                cause: Cause::Snapshot { is_edit: false },
+                place: Place::Now,
             });
             old.iter().for_each(|old| change.forget(old));
         });

@@ -3,7 +3,7 @@
 //! A slot overrides the index for one name: with a node, or with nothing where the name was removed.
 //! Every directory above a slot that has a node has a slot too.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -11,19 +11,22 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::commits::Commits;
 use super::incomplete::Alias;
 use super::node::{Node, NodeState, Owner};
+use super::resting::{Resting, RestingFiles};
 use super::times::Times;
 use super::{FsError, Result};
 use crate::config::Options;
 use crate::index::{Entry, Index, Kind, NodeId};
-use crate::path::{is_within, split};
-use crate::write::Blob;
+use crate::path::{is_within, join, split};
+use crate::write::{Blob, Rules, Site};
 
 /// The index's ids are all below this.
 const FIRST_OWN_ID: u64 = 1 << 62;
 
-pub type Slot = Option<Arc<Node>>;
+/// Nothing where the name was removed. Never [`Child::Listed`].
+pub type Slot = Option<Child>;
 
 struct Held {
     node: Arc<Node>,
@@ -37,7 +40,11 @@ pub struct Tree {
     options: Options,
     nodes: HashMap<NodeId, Held>,
     /// By the directory's path.
-    slots: BTreeMap<String, BTreeMap<String, Slot>>,
+    slots: BTreeMap<String, BTreeMap<String, Option<Arc<Node>>>>,
+    /// Each of these counts as a slot.
+    resting: RestingFiles,
+    commits: Commits,
+    prefix: String,
     next_id: u64,
     pub times: Times,
     pub aliases: Vec<Alias>,
@@ -47,6 +54,7 @@ pub struct Tree {
 #[derive(Clone)]
 pub enum Child {
     Node(Arc<Node>),
+    Resting(Arc<Resting>),
     Listed(Entry),
 }
 
@@ -54,6 +62,7 @@ impl Child {
     pub fn kind(&self) -> Kind {
         match self {
             Self::Node(node) => node.kind,
+            Self::Resting(_) => Kind::File,
             Self::Listed(entry) => entry.kind,
         }
     }
@@ -61,6 +70,7 @@ impl Child {
     pub fn id(&self) -> NodeId {
         match self {
             Self::Node(node) => node.id,
+            Self::Resting(file) => file.id,
             Self::Listed(entry) => entry.id,
         }
     }
@@ -77,6 +87,7 @@ impl Use {
         let locked = &mut *tree.lock();
         let node = match locked.get(id)? {
             Child::Node(node) => node,
+            Child::Resting(file) => locked.wake(&file),
             Child::Listed(entry) => locked.load(&locked.index.path(id).ok_or(FsError::Stale)?, entry, id),
         };
         locked.nodes.entry(id).and_modify(|held| held.users += 1);
@@ -99,12 +110,15 @@ impl Drop for Use {
 }
 
 impl Tree {
-    pub fn new(index: Arc<Index>, options: &Options) -> Self {
+    pub fn new(index: Arc<Index>, prefix: &str, options: &Options) -> Self {
         Self {
             index,
             options: options.clone(),
             nodes: HashMap::new(),
             slots: BTreeMap::new(),
+            resting: RestingFiles::default(),
+            commits: Commits::new(Rules::new(prefix, options)),
+            prefix: prefix.to_owned(),
             // Random, so that an open file is not taken for one of another mount.
             next_id: FIRST_OWN_ID + fastrand::u64(..1 << 60),
             times: Times::default(),
@@ -116,9 +130,14 @@ impl Tree {
         Owner::by_default(&self.options, kind)
     }
 
+    fn own(&self, id: NodeId) -> Option<Child> {
+        let node = self.nodes.get(&id).map(|held| Child::Node(held.node.clone()));
+        node.or_else(|| self.resting.get(id).cloned().map(Child::Resting))
+    }
+
     pub fn get(&self, id: NodeId) -> Result<Child> {
-        match self.nodes.get(&id) {
-            Some(held) => Ok(Child::Node(held.node.clone())),
+        match self.own(id) {
+            Some(child) => Ok(child),
             None if id.0 >= FIRST_OWN_ID => Err(FsError::Stale),
             None => self.index.entry(id).map(Child::Listed).ok_or(FsError::Stale),
         }
@@ -127,6 +146,7 @@ impl Tree {
     pub fn path_of(&self, id: NodeId) -> Result<String> {
         match self.get(id)? {
             Child::Node(node) => node.state.lock().path.clone().ok_or(FsError::NotFound),
+            Child::Resting(file) => Ok(file.path()),
             Child::Listed(_) => self.index.path(id).ok_or(FsError::Stale),
         }
     }
@@ -136,34 +156,81 @@ impl Tree {
         self.node_at(path).map(|node| node.id).or_else(|| self.index.dir_at(path).ok())
     }
 
-    pub fn slot(&self, dir: &str, name: &str) -> Option<&Slot> {
-        self.slots.get(dir)?.get(name)
+    pub fn slot(&self, dir: &str, name: &str) -> Option<Slot> {
+        let slot =
+            self.slots.get(dir).and_then(|slots| slots.get(name)).map(|slot| slot.clone().map(Child::Node));
+        slot.or_else(|| self.resting.at(dir, name).map(|file| Some(Child::Resting(file.clone()))))
     }
 
-    pub fn slots_in(&self, dir: &str) -> impl Iterator<Item = (&String, &Slot)> {
-        self.slots.get(dir).into_iter().flatten()
+    pub fn slots_in(&self, dir: &str) -> impl Iterator<Item = (&str, Slot)> {
+        let slots = self.slots.get(dir).into_iter().flatten();
+        let resting = self.resting.in_dir(dir).map(|file| (file.name(), Some(Child::Resting(file.clone()))));
+        slots.map(|(name, slot)| (name.as_str(), slot.clone().map(Child::Node))).chain(resting)
     }
 
     /// The directories at or below `dir` that have slots.
     pub fn dirs_with_slots(&self, dir: &str) -> Vec<String> {
         let from_dir = self.slots.range(dir.to_owned()..).map(|(path, _)| path);
-        from_dir
-            .take_while(|path| path.starts_with(dir))
-            .filter(|path| is_within(path, dir))
-            .cloned()
-            .collect()
+        let near = from_dir.take_while(|path| path.starts_with(dir)).filter(|path| is_within(path, dir));
+        near.chain(self.resting.dirs(dir)).cloned().collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    /// Finds directories, symlinks, and the files that are not resting.
     pub fn node_at(&self, path: &str) -> Option<&Arc<Node>> {
         let (dir, name) = split(path);
-        self.slot(dir, name)?.as_ref()
+        self.slots.get(dir)?.get(name)?.as_ref()
+    }
+
+    /// What is around a name that is about to change. `is_new`: it holds nothing that could be lost.
+    pub fn site(&mut self, path: &str, is_new: bool) -> Site {
+        let is_ours = |dir: &str, name: &str| {
+            self.slots.get(dir).is_some_and(|slots| slots.contains_key(name))
+                || self.resting.at(dir, name).is_some()
+        };
+        self.commits.site(path, is_new, &self.index, is_ours)
+    }
+
+    pub fn mark_placed(&mut self, dir: &str) {
+        self.commits.place(dir);
+    }
+
+    /// Lets the files that are stored and idle rest.
+    pub fn rest(&mut self) {
+        // An alias gives its nodes their old paths back.
+        let is_idle =
+            |held: &Held| held.users == 0 && Arc::strong_count(&held.node) == 2 && self.aliases.is_empty();
+        let idle = self.nodes.values().filter(|held| held.node.kind == Kind::File && is_idle(held));
+        for node in idle.map(|held| held.node.clone()).collect::<Vec<_>>() {
+            let Some(path) = self.resting.add(node.id, &node.state.lock(), &self.prefix) else { continue };
+            self.nodes.remove(&node.id);
+            self.take_slot(&path);
+        }
+        self.nodes.shrink_to(4 * self.nodes.len());
+    }
+
+    fn wake(&mut self, file: &Resting) -> Arc<Node> {
+        if let Some(held) = self.nodes.get(&file.id) {
+            return held.node.clone();
+        }
+        let node = self.insert(file.id, Kind::File, file.wake(&self.prefix));
+        self.place(&file.path(), node.clone());
+        node
+    }
+
+    fn take_slot(&mut self, path: &str) -> Option<Arc<Node>> {
+        let (dir, name) = split(path);
+        let slot = self.slots.get_mut(dir)?.remove(name);
+        if self.slots.get(dir).is_some_and(BTreeMap::is_empty) {
+            self.slots.remove(dir);
+        }
+        slot.flatten()
     }
 
     /// What the index's `entry` stands for at `path`, where there is no slot.
     pub fn listed(&mut self, path: &str, entry: Entry) -> Child {
-        match self.nodes.get(&entry.id).map(|held| held.node.clone()) {
+        match self.own(entry.id) {
             None => Child::Listed(entry),
-            Some(node) if node.state.lock().path.as_deref() == Some(path) => Child::Node(node),
+            Some(Child::Node(node)) if node.state.lock().path.as_deref() == Some(path) => Child::Node(node),
             // Its id has moved on with a rename, and someone has since put the same thing there again.
             Some(_) => {
                 let id = self.new_id();
@@ -179,6 +246,7 @@ impl Tree {
     pub fn node(&mut self, path: &str, child: Child) -> Arc<Node> {
         match child {
             Child::Node(node) => node,
+            Child::Resting(file) => self.wake(&file),
             Child::Listed(entry) => self.load(path, entry, entry.id),
         }
     }
@@ -241,7 +309,7 @@ impl Tree {
         let Some(path) = node.state.lock().path.clone() else { return Ok(()) };
         let (dir, name) = split(&path);
         match self.slot(dir, name) {
-            Some(Some(present)) if present.id == node.id => {}
+            Some(Some(present)) if present.id() == node.id => {}
             Some(_) => return Err(FsError::Stale),
             None if path.is_empty() => self.keep(node.id),
             None => {
@@ -270,8 +338,10 @@ impl Tree {
         self.set(path, None);
     }
 
-    fn set(&mut self, path: &str, slot: Slot) {
+    fn set(&mut self, path: &str, slot: Option<Arc<Node>>) {
         let (dir, name) = split(path);
+        self.resting.remove(dir, name);
+        self.commits.set(path, slot.as_ref().map(|node| node.kind));
         match self.slots.get_mut(dir) {
             Some(slots) => drop(slots.insert(name.to_owned(), slot)),
             None => drop(self.slots.insert(dir.to_owned(), [(name.to_owned(), slot)].into())),
@@ -281,15 +351,16 @@ impl Tree {
     /// Lets the index speak for `path`, and all below it, again.
     pub fn clear(&mut self, path: &str) {
         let (dir, name) = split(path);
-        let mut slots: Vec<_> =
-            self.slots.get_mut(dir).and_then(|slots| slots.remove(name)).into_iter().collect();
-        if self.slots.get(dir).is_some_and(BTreeMap::is_empty) {
-            self.slots.remove(dir);
-        }
+        let mut nodes: Vec<_> = self.take_slot(path).into_iter().collect();
+        self.resting.remove(dir, name);
+        self.commits.set(path, None);
         for below in self.dirs_with_slots(path) {
-            slots.extend(self.slots.remove(&below).into_iter().flat_map(BTreeMap::into_values));
+            let names: Vec<_> = self.slots_in(&below).map(|(name, _)| join(&below, name)).collect();
+            names.iter().for_each(|path| self.commits.set(path, None));
+            nodes.extend(self.slots.remove(&below).into_iter().flat_map(BTreeMap::into_values).flatten());
+            self.resting.remove_dir(&below);
         }
-        slots.into_iter().flatten().for_each(|node| self.update(node.id, |held| held.is_kept = false));
+        nodes.into_iter().for_each(|node| self.update(node.id, |held| held.is_kept = false));
     }
 
     pub fn keep(&mut self, id: NodeId) {

@@ -50,7 +50,7 @@ impl Adapter {
         stack_depth: u32,
         has_passthrough: Arc<AtomicBool>,
     ) -> Self {
-        Self { fs, calls: Dispatcher::new(runtime), stack_depth, has_passthrough }
+        Self { calls: Dispatcher::new(runtime, fs.timeout()), fs, stack_depth, has_passthrough }
     }
 
     fn entry(&self) -> impl FnOnce(ReplyEntry, Attr) + use<> {
@@ -275,7 +275,7 @@ impl Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let mode = open_mode(flags.0, request.pid());
+        let mode = open_mode(flags.0);
         call!(self, request, reply, |fs| fs.open_file(NodeId(ino.0), mode).await, |reply, opened| {
             let (fh, flags) = (FileHandle(opened.handle.0), open_flags(&opened));
             let Io::Passthrough(backing) = &opened.io else { return reply.opened(fh, flags) };
@@ -298,7 +298,7 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, by, mode) = (convert::name(name), creator(owner, mode), open_mode(flags, request.pid()));
+        let (name, by, mode) = (convert::name(name), creator(owner, mode), open_mode(flags));
         let lifetime = self.fs.lifetime();
         call!(self, request, reply, |fs| fs.create(NodeId(parent.0), &name?, by, mode).await, move |reply,
                                                                                                     (

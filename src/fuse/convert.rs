@@ -27,6 +27,7 @@ pub fn errno(error: &FsError) -> Errno {
         FsError::Stale => return Errno::ESTALE,
         FsError::NoOpen => return Errno::ENOSYS,
         FsError::Read(ReadError::Replaced { .. }) => Errno::ESTALE,
+        FsError::Spool(cause) if cause.kind() == std::io::ErrorKind::ReadOnlyFilesystem => Errno::EROFS,
         FsError::Spool(cause) => match cause.raw_os_error() {
             Some(code @ (libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::EOPNOTSUPP)) => {
                 Errno::from_i32(code)
@@ -105,7 +106,7 @@ pub fn time(time: TimeOrNow) -> SystemTime {
     }
 }
 
-pub fn open_mode(flags: i32, caller: u32) -> OpenMode {
+pub fn open_mode(flags: i32) -> OpenMode {
     let has = |flag| flags & flag != 0;
     OpenMode {
         read: flags & libc::O_ACCMODE != libc::O_WRONLY,
@@ -114,7 +115,6 @@ pub fn open_mode(flags: i32, caller: u32) -> OpenMode {
         truncate: has(libc::O_TRUNC),
         exclusive: has(libc::O_EXCL),
         sync: has(libc::O_DSYNC),
-        caller,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
@@ -30,13 +30,14 @@ replies!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus Reply
 
 pub struct Dispatcher {
     runtime: Handle,
+    timeout: Duration,
     /// The requests that tasks are working on.
     waiting: Arc<Mutex<HashMap<RequestId, Arc<Notify>>>>,
 }
 
 impl Dispatcher {
-    pub fn new(runtime: Handle) -> Self {
-        Self { runtime, waiting: Arc::default() }
+    pub fn new(runtime: Handle, timeout: Duration) -> Self {
+        Self { runtime, timeout, waiting: Arc::default() }
     }
 
     pub fn run<R: Reply, T>(
@@ -57,13 +58,13 @@ impl Dispatcher {
             return finish(reply, result);
         }
         let (id, caller, interrupt) = (request.request_id(), request.pid(), Arc::new(Notify::new()));
-        let waiting = self.waiting.clone();
+        let (waiting, timeout) = (self.waiting.clone(), self.timeout);
         waiting.lock().insert(id, interrupt.clone());
         self.runtime.spawn(async move {
             tokio::select! {
                 biased;
                 result = call => finish(reply, result),
-                () = abandoned(&interrupt, caller) => reply.fail(Errno::EINTR),
+                () = abandoned(&interrupt, caller, timeout) => reply.fail(Errno::EINTR),
             }
             waiting.lock().remove(&id);
         });
@@ -74,22 +75,33 @@ impl Dispatcher {
     }
 }
 
-/// Programs don't expect `EINTR` from a file, and a page fault would turn it into SIGBUS. So a call is given
-/// up only for a signal that asks its process to end. The kernel tells us of the first signal alone.
-async fn abandoned(interrupt: &Notify, caller: u32) {
+/// Programs don't expect `EINTR` from a file, and a page fault would turn it into SIGBUS. But the kernel
+/// doesn't say which signal came, and even a killed caller waits for our answer. So an interrupted call gets
+/// `timeout` more, after which a store that is away would have failed it anyway.
+///
+/// Where the caller can be seen, a signal that asks it to end cuts that short. Nothing depends on seeing it.
+async fn abandoned(interrupt: &Notify, caller: u32, timeout: Duration) {
     interrupt.notified().await;
-    while !is_asked_to_end(caller) {
-        tokio::time::sleep(Duration::from_millis(50)).await;
+    let signalled = Instant::now();
+    loop {
+        match is_asked_to_end(caller) {
+            Some(true) => return,
+            None if signalled.elapsed() >= timeout => return,
+            _ => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
     }
 }
 
-/// True also for a caller that we can't see: it must stay killable.
-fn is_asked_to_end(caller: u32) -> bool {
-    let Ok(status) = std::fs::read_to_string(format!("/proc/{caller}/status")) else { return true };
+/// `None` for a caller in another PID namespace, or if `/proc` is not that of ours.
+fn is_asked_to_end(caller: u32) -> Option<bool> {
+    std::fs::read_link("/proc/self")
+        .ok()
+        .filter(|own| own.to_str() == Some(&std::process::id().to_string()))?;
+    let status = std::fs::read_to_string(format!("/proc/{caller}/status")).ok()?;
     let masks =
         status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
     let pending =
         masks.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok()).fold(0, |all, mask| all | mask);
     // The kernel turns every signal that will kill the process into a pending SIGKILL.
-    [libc::SIGKILL, libc::SIGINT, libc::SIGQUIT].iter().any(|signal| pending >> (signal - 1) & 1 == 1)
+    Some([libc::SIGKILL, libc::SIGINT, libc::SIGQUIT].iter().any(|signal| pending >> (signal - 1) & 1 == 1))
 }

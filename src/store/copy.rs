@@ -10,7 +10,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::call::{Call, Kind};
 use super::checksum::Algorithm;
 use super::fault::Fault;
-use super::multipart::Multipart;
+use super::multipart::{Multipart, Parts};
 use super::object::quoted_etag;
 use super::put::stored_as;
 use super::{ObjectRef, PutOptions, Store, StoreError, Watch};
@@ -41,28 +41,45 @@ impl Store {
         to_key: &str,
         watch: &dyn Watch,
     ) -> Result<ObjectRef, StoreError> {
-        let copy = Copy {
-            store: self,
-            from: format!("{}/{}", self.bucket(), utf8_percent_encode(&source.key, ESCAPED)),
-            if_match: source.etag.as_deref().filter(|etag| !etag.is_empty()).map(quoted_etag),
-            to_key,
-            watch,
-        };
-        let outcome = if source.size > single_copy_bytes() {
-            Box::pin(copy.in_parts(source.size)).await
-        } else {
-            copy.whole(source.size).await
-        };
-        outcome.map_err(|error| match &error {
-            StoreError::Refused { status: 404 | 412, code, .. } if code != "NoSuchUpload" => {
-                StoreError::Replaced { key: source.key.clone() }
-            }
-            _ => error,
-        })
+        if source.size > single_copy_bytes() {
+            let parts = self.stage_copy(source, to_key, watch).await?;
+            return Box::pin(self.complete_or_abort(parts, &PutOptions::default(), watch)).await;
+        }
+        Copy::new(self, source, to_key, watch).whole(source.size).await.map_err(replaced(source))
+    }
+
+    /// As [`Self::copy`], but nothing shows until [`Self::complete`]. The source must not be empty.
+    pub async fn stage_copy(
+        &self,
+        source: &ObjectRef,
+        to_key: &str,
+        watch: &dyn Watch,
+    ) -> Result<Parts, StoreError> {
+        let copy = Copy::new(self, source, to_key, watch);
+        Box::pin(copy.in_parts(source.size)).await.map_err(replaced(source))
     }
 }
 
-impl Copy<'_> {
+fn replaced(source: &ObjectRef) -> impl Fn(StoreError) -> StoreError {
+    |error| match &error {
+        StoreError::Refused { status: 404 | 412, code, .. } if code != "NoSuchUpload" => {
+            StoreError::Replaced { key: source.key.clone() }
+        }
+        _ => error,
+    }
+}
+
+impl<'a> Copy<'a> {
+    fn new(store: &'a Store, source: &ObjectRef, to_key: &'a str, watch: &'a dyn Watch) -> Self {
+        Self {
+            store,
+            from: format!("{}/{}", store.bucket(), utf8_percent_encode(&source.key, ESCAPED)),
+            if_match: source.etag.as_deref().filter(|etag| !etag.is_empty()).map(quoted_etag),
+            to_key,
+            watch,
+        }
+    }
+
     fn call(&self, bytes: u64) -> Call {
         let mut call = Call::new(self.store, Kind::Put, self.to_key);
         call.allowance = Duration::from_secs(bytes / COPY_RATE);
@@ -74,8 +91,7 @@ impl Copy<'_> {
             return Err(StoreError::Cancelled);
         }
         let copy = |client: Client| async move {
-            let reply = stored_as!(self.store, client.copy_object())
-                .key(self.to_key)
+            let reply = stored_as!(self.store, client.copy_object(), self.to_key)
                 .copy_source(&self.from)
                 .set_copy_source_if_match(self.if_match.clone())
                 .send()
@@ -88,12 +104,12 @@ impl Copy<'_> {
         Ok(object)
     }
 
-    async fn in_parts(&self, size: u64) -> Result<ObjectRef, StoreError> {
+    async fn in_parts(&self, size: u64) -> Result<Parts, StoreError> {
         let options = PutOptions::default();
         let upload =
             Multipart::create(self.store, self.to_key, size, Algorithm::None, &options, self.watch).await?;
         let id = upload.id.clone();
-        upload.finish(|number, range| self.part(&id, number, range)).await
+        upload.fill(|number, range| self.part(&id, number, range)).await
     }
 
     async fn part(&self, id: &str, number: i32, range: Range<u64>) -> Result<CompletedPart, StoreError> {

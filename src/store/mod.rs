@@ -40,7 +40,7 @@ use crate::config::{Connection, Options};
 pub use error::StoreError;
 pub use get::Body;
 pub use list::{ListPage, ListRequest};
-pub use multipart::part_size;
+pub use multipart::{Parts, part_size};
 pub use object::*;
 pub use put::{Condition, PutOptions, Watch};
 pub use urgency::{Priority, Urgency};

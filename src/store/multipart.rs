@@ -55,16 +55,23 @@ fn part_bytes(size: u64) -> Option<u64> {
     (bytes <= LARGEST_PART).then_some(bytes)
 }
 
+/// An upload that has all its parts, and shows nothing until it is completed.
+pub struct Parts {
+    key: String,
+    id: String,
+    size: u64,
+    parts: Vec<CompletedPart>,
+}
+
 pub(super) struct Multipart<'a> {
     store: &'a Store,
     key: &'a str,
     size: u64,
     part_bytes: u64,
-    options: &'a PutOptions,
     watch: &'a dyn Watch,
     ticket: Ticket,
     pub id: String,
-    settled: bool,
+    abort: Abort<'a>,
 }
 
 impl<'a> Multipart<'a> {
@@ -73,7 +80,7 @@ impl<'a> Multipart<'a> {
         key: &'a str,
         size: u64,
         algorithm: Algorithm,
-        options: &'a PutOptions,
+        options: &PutOptions,
         watch: &'a dyn Watch,
     ) -> Result<Self, StoreError> {
         let too_large =
@@ -83,8 +90,7 @@ impl<'a> Multipart<'a> {
             return Err(StoreError::Cancelled);
         }
         let create = |client: Client| async move {
-            let reply = stored_as!(store, client.create_multipart_upload())
-                .key(key)
+            let reply = stored_as!(store, client.create_multipart_upload(), key)
                 .set_checksum_algorithm((algorithm == Algorithm::Crc32).then_some(ChecksumAlgorithm::Crc32))
                 .set_object_lock_mode(options.lock_mode())
                 .set_object_lock_retain_until_date(options.lock_date())
@@ -97,8 +103,8 @@ impl<'a> Multipart<'a> {
         watch.multipart_starting();
         let id = call.run(watch, create).await?;
         watch.multipart_started(&id);
-        let upload =
-            Self { store, key, size, part_bytes, options, watch, ticket: call.ticket, id, settled: false };
+        let abort = Abort { store, key, id: Some(id.clone()), watch };
+        let upload = Self { store, key, size, part_bytes, watch, ticket: call.ticket, id, abort };
         if call.ambiguous
             && let Err(error) = upload.abort_twins(began).await
         {
@@ -123,21 +129,14 @@ impl<'a> Multipart<'a> {
         Ok(())
     }
 
-    /// Runs `send` for each part's number and range, then completes the upload or aborts it.
-    pub async fn finish<F>(mut self, send: impl Fn(i32, Range<u64>) -> F) -> Result<ObjectRef, StoreError>
+    /// Runs `send` for each part's number and range. If one fails, the upload is aborted.
+    pub async fn fill<F>(mut self, send: impl Fn(i32, Range<u64>) -> F) -> Result<Parts, StoreError>
     where
         F: Future<Output = Result<CompletedPart, StoreError>>,
     {
-        let outcome = match self.send_parts(send).await {
-            Ok(parts) if self.watch.may_commit() => self.complete(parts).await,
-            Ok(_) => Err(StoreError::Cancelled),
-            Err(error) => Err(error),
-        };
-        if outcome.is_ok() || abort_or_warn(self.store, self.key, &self.id).await {
-            self.watch.multipart_ended();
-        }
-        self.settled = true;
-        outcome
+        let parts = self.send_parts(send).await;
+        self.abort.unless(parts.is_ok()).await;
+        Ok(Parts { key: self.key.to_owned(), id: self.id.clone(), size: self.size, parts: parts? })
     }
 
     async fn send_parts<F>(
@@ -175,56 +174,31 @@ impl<'a> Multipart<'a> {
         parts.sort_by_key(CompletedPart::part_number);
         Ok(parts)
     }
+}
 
-    async fn complete(&self, parts: Vec<CompletedPart>) -> Result<ObjectRef, StoreError> {
-        let Self { store, key, size, .. } = *self;
-        let condition = &self.options.condition;
-        let parts = &CompletedMultipartUpload::builder().set_parts(Some(parts)).build();
-        let complete = |client: Client| async move {
-            let outcome = client
-                .complete_multipart_upload()
-                .bucket(store.bucket())
-                .key(key)
-                .upload_id(&self.id)
-                .multipart_upload(parts.clone())
-                .set_if_none_match(condition.if_none_match())
-                .set_if_match(condition.if_match())
-                .send()
-                .await;
-            match outcome.map_err(Fault::from) {
-                // The status is sent before the work is done, so only the ETag shows that it was.
-                Ok(reply) if reply.e_tag.is_none() => Err(Fault::BadReply("it names no ETag".into())),
-                Ok(reply) => Ok(ObjectRef::written(key, size, reply.e_tag(), reply.version_id())),
-                // An upload that lost a race can't be completed again.
-                Err(Fault::Answer(answer)) if answer.status == 409 && *condition != Condition::None => {
-                    Err(Fault::Fatal(StoreError::Conflict { key: key.to_owned() }))
-                }
-                Err(fault) => Err(fault),
-            }
-        };
-        let mut call = Call::new(store, Kind::Put, key);
-        call.allowance = Duration::from_secs(size / JOIN_RATE);
-        let error = match call.run(self.watch, complete).await {
-            Ok(object) => return Ok(object),
-            Err(error) => error,
-        };
-        // An earlier try whose answer was lost may have completed it.
-        if call.ambiguous
-            && error.status().is_some()
-            && let Some(stored) = store.head(key).await?
-            && stored.size == size
-            && Some(&stored.etag) == joined_etag(parts.parts()).as_ref()
+/// Aborts an upload, also when it is dropped, unless it is told not to.
+struct Abort<'a> {
+    store: &'a Store,
+    key: &'a str,
+    id: Option<String>,
+    watch: &'a dyn Watch,
+}
+
+impl Abort<'_> {
+    async fn unless(&mut self, is_kept: bool) {
+        if let Some(id) = self.id.as_ref().filter(|_| !is_kept)
+            && abort_or_warn(self.store, self.key, id).await
         {
-            return Ok(stored.object());
+            self.watch.multipart_ended();
         }
-        Err(if condition.failed(&error) { StoreError::Conflict { key: key.to_owned() } } else { error })
+        self.id = None;
     }
 }
 
-impl Drop for Multipart<'_> {
+impl Drop for Abort<'_> {
     fn drop(&mut self) {
-        if let (false, Ok(runtime)) = (self.settled, tokio::runtime::Handle::try_current()) {
-            let (store, key, id) = (self.store.clone(), self.key.to_owned(), self.id.clone());
+        if let (Some(id), Ok(runtime)) = (self.id.take(), tokio::runtime::Handle::try_current()) {
+            let (store, key) = (self.store.clone(), self.key.to_owned());
             runtime.spawn(async move { abort_or_warn(&store, &key, &id).await });
         }
     }
@@ -245,7 +219,88 @@ fn joined_etag(parts: &[CompletedPart]) -> Option<String> {
 }
 
 impl Store {
-    pub(super) async fn upload_parts(
+    /// Sends the first `size` bytes of `file`, at least one. Nothing shows until [`Self::complete`].
+    pub async fn stage_file(
+        &self,
+        key: &str,
+        file: &Arc<File>,
+        size: u64,
+        options: &PutOptions,
+        watch: &dyn Watch,
+    ) -> Result<Parts, StoreError> {
+        let in_parts = |algorithm| self.upload_parts(key, file, size, algorithm, options, watch);
+        Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await
+    }
+
+    /// Makes the object appear. After a failure the upload stays open, and this may be called again.
+    pub async fn complete(
+        &self,
+        upload: &Parts,
+        condition: &Condition,
+        watch: &dyn Watch,
+    ) -> Result<ObjectRef, StoreError> {
+        let (key, size) = (upload.key.as_str(), upload.size);
+        let parts = &CompletedMultipartUpload::builder().set_parts(Some(upload.parts.clone())).build();
+        let complete = |client: Client| async move {
+            let outcome = client
+                .complete_multipart_upload()
+                .bucket(self.bucket())
+                .key(key)
+                .upload_id(&upload.id)
+                .multipart_upload(parts.clone())
+                .set_if_none_match(condition.if_none_match())
+                .set_if_match(condition.if_match())
+                .send()
+                .await;
+            match outcome.map_err(Fault::from) {
+                // The status is sent before the work is done, so only the ETag shows that it was.
+                Ok(reply) if reply.e_tag.is_none() => Err(Fault::BadReply("it names no ETag".into())),
+                Ok(reply) => Ok(ObjectRef::written(key, size, reply.e_tag(), reply.version_id())),
+                // An upload that lost a race can't be completed again.
+                Err(Fault::Answer(answer)) if answer.status == 409 && *condition != Condition::None => {
+                    Err(Fault::Fatal(StoreError::Conflict { key: key.to_owned() }))
+                }
+                Err(fault) => Err(fault),
+            }
+        };
+        let mut call = Call::new(self, Kind::Put, key);
+        call.allowance = Duration::from_secs(size / JOIN_RATE);
+        let error = match call.run(watch, complete).await {
+            Ok(object) => {
+                watch.multipart_ended();
+                return Ok(object);
+            }
+            Err(error) => error,
+        };
+        // An earlier try whose answer was lost may have completed it.
+        if (call.ambiguous || error.status() == Some(404))
+            && error.status().is_some()
+            && let Some(stored) = self.head(key).await?
+            && stored.size == size
+            && Some(&stored.etag) == joined_etag(parts.parts()).as_ref()
+        {
+            watch.multipart_ended();
+            return Ok(stored.object());
+        }
+        Err(if condition.failed(&error) { StoreError::Conflict { key: key.to_owned() } } else { error })
+    }
+
+    pub(super) async fn complete_or_abort(
+        &self,
+        upload: Parts,
+        options: &PutOptions,
+        watch: &dyn Watch,
+    ) -> Result<ObjectRef, StoreError> {
+        let mut open = Abort { store: self, key: &upload.key, id: Some(upload.id.clone()), watch };
+        let outcome = match watch.may_commit() {
+            true => self.complete(&upload, &options.condition, watch).await,
+            false => Err(StoreError::Cancelled),
+        };
+        open.unless(outcome.is_ok()).await;
+        outcome
+    }
+
+    async fn upload_parts(
         &self,
         key: &str,
         file: &Arc<File>,
@@ -253,7 +308,7 @@ impl Store {
         algorithm: Algorithm,
         options: &PutOptions,
         watch: &dyn Watch,
-    ) -> Result<ObjectRef, StoreError> {
+    ) -> Result<Parts, StoreError> {
         let upload = Multipart::create(self, key, size, algorithm, options, watch).await?;
         let id = &upload.id.clone();
         let send = |number, range| async move {
@@ -281,7 +336,7 @@ impl Store {
             let part = CompletedPart::builder().part_number(number).e_tag(etag);
             Ok(part.set_checksum_crc32(checksum.crc32.clone()).build())
         };
-        upload.finish(send).await
+        upload.fill(send).await
     }
 
     /// Succeeds also when the upload is gone.

@@ -25,17 +25,35 @@ pub struct ServerInfo {
     pub latency: Duration,
 }
 
+fn probe_key(prefix: &str) -> String {
+    format!("{prefix}{HIDDEN_DIR}/probe-{:016x}", fastrand::u64(..))
+}
+
 impl Store {
     /// Whether [`Condition`]s are enforced. Writes and deletes a small object in `prefix`'s hidden directory.
     pub async fn honours_conditions(&self, prefix: &str) -> Result<bool, StoreError> {
-        let key = format!("{prefix}{HIDDEN_DIR}/probe-{:016x}", fastrand::u64(..));
+        let key = probe_key(prefix);
         self.put(&key, Bytes::from_static(b"first"), &PutOptions::default()).await?;
         let outcome = self.refuses_false_conditions(&key).await;
-        // A publisher may be allowed to write but not to delete.
-        if let Err(error) = self.delete(&key).await {
-            tracing::warn!("a probe is left in the bucket: {error}");
-        }
+        self.delete_probe(&key).await;
         outcome
+    }
+
+    /// Whether a key that ends in `/` is stored as it is. AIStore drops the slash.
+    pub async fn keeps_trailing_slash(&self, prefix: &str) -> Result<bool, StoreError> {
+        let bare = probe_key(prefix);
+        let key = format!("{bare}/");
+        self.put(&key, Bytes::new(), &PutOptions::default()).await?;
+        let listed = self.list_all(&bare).await;
+        self.delete_probe(&key).await;
+        Ok(listed?.iter().all(|listed| listed.key != bare))
+    }
+
+    /// A writer may be allowed to put but not to delete.
+    async fn delete_probe(&self, key: &str) {
+        if let Err(error) = self.delete(key).await {
+            tracing::warn!("a probe is left in the bucket, and other deletes may fail too: {error}");
+        }
     }
 
     async fn refuses_false_conditions(&self, key: &str) -> Result<bool, StoreError> {

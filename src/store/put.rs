@@ -17,8 +17,11 @@ use super::get::unless_absent;
 use super::multipart::SINGLE_PUT_BYTES;
 use super::object::quoted_etag;
 use super::payload::{Payload, Sender, unreadable};
-use super::{ObjectRef, Store, StoreError, figures};
+use super::{HIDDEN_DIR, ObjectRef, Priority, SYMLINK_SUFFIX, Store, StoreError, Urgency, figures};
 use crate::config::Options;
+
+/// Bookkeeping of up to this size goes ahead of other writes, and outside `upload_limit`.
+const MOST_URGENT_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Condition {
@@ -110,14 +113,26 @@ impl Storage {
             kms_key: options.sse_kms_key.clone(),
         }
     }
+
+    /// Only files and packs get the class. In an archive class, the rest could not be read back.
+    pub fn class_for(&self, key: &str) -> Option<StorageClass> {
+        let is_file = !(key.ends_with('/') || key.ends_with(SYMLINK_SUFFIX) || is_bookkeeping(key));
+        self.class.clone().filter(|_| is_file)
+    }
+}
+
+fn is_bookkeeping(key: &str) -> bool {
+    let mut names = key.split('/');
+    names.any(|name| name == HIDDEN_DIR) && names.next() != Some("packs")
 }
 
 /// Applies [`Storage`] to a request that creates an object. The SDK's builders share no trait.
 macro_rules! stored_as {
-    ($store:expr, $request:expr) => {
+    ($store:expr, $request:expr, $key:expr) => {
         $request
             .bucket($store.bucket())
-            .set_storage_class($store.shared.storage.class.clone())
+            .key($key)
+            .set_storage_class($store.shared.storage.class_for($key))
             .set_server_side_encryption($store.shared.storage.encryption.clone())
             .set_ssekms_key_id($store.shared.storage.kms_key.clone())
     };
@@ -139,8 +154,8 @@ impl Store {
         watch: &dyn Watch,
     ) -> Result<ObjectRef, StoreError> {
         if len > SINGLE_PUT_BYTES {
-            let in_parts = |algorithm| self.upload_parts(key, &file, len, algorithm, options, watch);
-            return Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await;
+            let parts = self.stage_file(key, &file, len, options, watch).await?;
+            return Box::pin(self.complete_or_abort(parts, options, watch)).await;
         }
         // Read whole beforehand: once the last byte of a PUT is sent, nothing can hold the object back.
         let _room = self.link().reserve(len).await;
@@ -178,10 +193,14 @@ impl Store {
         let size = payload.len();
         let checksum = &payload.checksum(algorithm).await.map_err(|error| unreadable(key, &error))?;
         let mut call = Call::new(self, Kind::Put, key);
+        // A lease that queued behind a checkpoint's parts would run out.
+        let is_urgent = is_bookkeeping(key) && size <= MOST_URGENT_BYTES;
+        if is_urgent {
+            call.urgency = Urgency::new(Priority::Demand);
+        }
         let sender = &Sender::new(payload, &mut call);
         let put = |client: Client| async move {
-            let reply = stored_as!(self, client.put_object())
-                .key(key)
+            let reply = stored_as!(self, client.put_object(), key)
                 .content_length(size as i64)
                 .set_content_md5(checksum.md5.clone())
                 .set_checksum_crc32(checksum.crc32.clone())
@@ -189,7 +208,7 @@ impl Store {
                 .set_if_match(options.condition.if_match())
                 .set_object_lock_mode(options.lock_mode())
                 .set_object_lock_retain_until_date(options.lock_date())
-                .body(sender.body())
+                .body(if is_urgent { bytes.clone().into() } else { sender.body() })
                 .send()
                 .await?;
             Ok(ObjectRef::written(key, size, reply.e_tag(), reply.version_id()))

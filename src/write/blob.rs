@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
@@ -53,7 +54,17 @@ pub enum Source {
 
 impl Blob {
     pub(super) fn new(len: u64, places: Places) -> Arc<Self> {
-        Arc::new(Self { id: NEXT_ID.fetch_add(1, SeqCst), len, needs: 0.into(), places: Mutex::new(places) })
+        Self::restored(NEXT_ID.fetch_add(1, SeqCst), len, places)
+    }
+
+    /// One that a journal knows by this id.
+    pub(super) fn restored(id: u64, len: u64, places: Places) -> Arc<Self> {
+        Arc::new(Self { id, len, needs: 0.into(), places: Mutex::new(places) })
+    }
+
+    /// No new blob gets an id that a journal has used.
+    pub(super) fn skip_ids(through: u64) {
+        NEXT_ID.fetch_max(through.min(u64::MAX / 2) + 1, SeqCst);
     }
 
     pub fn inline(bytes: Bytes) -> Arc<Self> {
@@ -91,6 +102,18 @@ impl Blob {
         }
     }
 
+    /// Blocking. For a small one that is on this node.
+    pub fn local_bytes(&self) -> io::Result<Bytes> {
+        match self.source()? {
+            Source::Inline(bytes) => Ok(bytes),
+            Source::Local(file, len) => {
+                let mut bytes = vec![0; len as usize];
+                file.read_exact_at(&mut bytes, 0).map(|()| bytes.into())
+            }
+            Source::Stored(..) => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+
     pub fn object(&self) -> Option<ObjectRef> {
         self.places().stored.clone()
     }
@@ -110,11 +133,34 @@ impl Blob {
         self.needs.load(SeqCst) > 0
     }
 
+    pub(super) fn is_needed_twice(&self) -> bool {
+        self.needs.load(SeqCst) > 1
+    }
+
+    /// Whether its bytes are on this node, and stay there while it is needed.
+    pub(super) fn is_local(&self) -> bool {
+        let places = self.places();
+        places.inline.is_some() || places.spooled.as_ref().is_some_and(|spooled| spooled.file.is_home())
+    }
+
+    /// The object, if that is all there is to it.
+    pub fn only_object(&self) -> Option<ObjectRef> {
+        let places = self.places();
+        places.stored.clone().filter(|_| places.spooled.is_none() && !self.is_needed())
+    }
+
+    pub(super) fn stored_as(&self, object: ObjectRef) {
+        let mut places = self.places();
+        if places.stored.as_ref() != Some(&object) {
+            (places.stored, places.node) = (Some(object), None);
+        }
+    }
+
     /// Whether changing the object at a key would take bytes from someone who needs them.
     pub(super) fn depends_on(&self, is_key: impl Fn(&str) -> bool) -> bool {
-        let places = self.places();
-        let at_home = places.inline.is_some() || places.spooled.as_ref().is_some_and(|s| s.file.is_home());
-        self.is_needed() && !at_home && places.stored.as_ref().is_some_and(|object| is_key(&object.key))
+        self.is_needed()
+            && !self.is_local()
+            && self.places().stored.as_ref().is_some_and(|it| is_key(&it.key))
     }
 }
 

@@ -1,20 +1,46 @@
-//! Telling the ledger what a system call did.
+//! Telling the write side what a system call did.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::blob::Blob;
+use super::draft::{Draft, Drafts, LONGEST_HOLD, Progress};
+use super::history::{Recent, Saves};
 use super::janitor::Chore;
-use super::op::{Class, Op, Seq, key_of};
-use super::record::{Draft, Record};
-use super::spool_file::SpoolFile;
-use super::{Ledger, State};
+use super::journal::{DraftRecord, Record};
+use super::op::{Base, Class, Op, Seq, key_of};
+use super::plan::Plan;
+use super::rules::Rules;
+use super::spool_file::{SpoolFile, Stamp};
 use crate::index::Kind;
-use crate::path::split;
-use crate::store::HIDDEN_DIR;
 
 /// The pause between uploads of a file that keeps changing and is not a live file.
-pub(super) const REWRITE_PAUSE: Duration = Duration::from_secs(2);
+pub const REWRITE_PAUSE: Duration = Duration::from_secs(2);
+/// The end of a mapping is polled for, and seen within this.
+const MAPPED_HOLD: Duration = Duration::from_millis(400);
+
+/// What the mount has around a name.
+#[derive(Clone, Copy, Default)]
+pub struct Site {
+    /// A directory above it holds a commit.
+    pub is_vouched: bool,
+    /// Its checkpoint directory has a marker, or was renamed into place.
+    pub is_committed: bool,
+}
+
+/// Why a name gets new content.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    Written,
+    /// Written by changing what it held.
+    Edited,
+    /// As it stands while still open.
+    Snapshot {
+        is_edit: bool,
+    },
+    /// A directory is renamed into place. All in it must have been put before.
+    Placed,
+}
 
 /// New content for a name.
 pub struct Publication<'a> {
@@ -22,170 +48,237 @@ pub struct Publication<'a> {
     pub kind: Kind,
     pub blob: &'a Arc<Blob>,
     pub mtime: SystemTime,
-    /// What the name held until now, as far as the store and the ledger know.
+    /// What the name held until now, as far as the store and the journal know.
     pub replaces: Option<&'a Arc<Blob>>,
-    /// The place in the order that it inherits: from its close, or from its earlier name.
-    pub first: Option<Seq>,
-    /// A copy of a file that is still open.
-    pub is_snapshot: bool,
+    pub site: Site,
+    pub cause: Cause,
+    pub place: Place,
+}
+
+/// Where in the order a put belongs.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Now,
+    /// At its close, which was a moment ago.
+    Held(Seq),
+    /// Now, but it was owed since then under another name.
+    Renamed(Seq),
 }
 
 /// Changes that are journalled together.
 pub struct Change<'a> {
-    ledger: &'a Ledger,
-    state: &'a mut State,
-    records: Vec<Record>,
-    now: Instant,
+    pub(super) rules: &'a Rules,
+    pub(super) plan: &'a mut Plan,
+    pub(super) drafts: &'a mut Drafts,
+    pub(super) saves: &'a mut Saves,
+    pub(super) recent: &'a Recent,
+    pub(super) last_seq: &'a mut Seq,
+    pub(super) records: &'a mut Vec<Record>,
+    pub(super) chores: &'a mut Vec<Chore>,
+    pub(super) now: Instant,
+    pub(super) has_commit: bool,
 }
 
-impl Ledger {
-    /// After a crash, all that `make` did has happened or none of it.
-    pub fn change<T>(&self, make: impl FnOnce(&mut Change) -> T) -> T {
-        let state = &mut *self.state.lock();
-        let mut change = Change { ledger: self, state, records: Vec::new(), now: Instant::now() };
-        let made = make(&mut change);
-        let records = change.records;
-        self.commit(state, records);
-        self.work.notify_one();
-        made
-    }
-
-    fn class_of(&self, path: &str, kind: Kind) -> Class {
-        let (dir, name) = split(path);
-        match kind {
-            Kind::Dir => Class::Directory,
-            Kind::Symlink => Class::Link,
-            Kind::File if dir == HIDDEN_DIR => Class::Snapshot,
-            Kind::File if self.options.commit_markers.matches(name) => Class::Marker,
-            Kind::File if self.is_live(path) => Class::Live,
-            Kind::File => Class::Data,
-        }
-    }
+pub(super) fn record(file: u64, draft: &Draft) -> Record {
+    Record::Draft(
+        file,
+        DraftRecord { path: draft.path.clone(), flushed: draft.progress.hold(), synced: draft.synced },
+    )
 }
 
 impl Change<'_> {
-    /// `file` is being written, under this name from now on.
-    pub fn draft(&mut self, file: &SpoolFile, path: &str) {
-        let flushed = self.state.drafts.get(&file.id).and_then(|draft| draft.flushed);
-        self.set_draft(file, Draft { path: path.to_owned(), flushed });
-        self.ledger.want_noted(self.state, path);
+    fn next_seq(&mut self) -> Seq {
+        self.last_seq.0 += 1;
+        *self.last_seq
     }
 
-    /// `file` seems closed: later markers and deletes wait for it.
-    pub fn hold(&mut self, file: &SpoolFile) {
-        if let Some(draft) = self.state.drafts.get(&file.id).filter(|draft| draft.flushed.is_none()).cloned()
-        {
-            let flushed = Some(self.state.next_seq());
-            self.set_draft(file, Draft { flushed, ..draft });
+    fn journal(&mut self, file: u64) {
+        self.records.extend(self.drafts.get(file).map(|draft| record(file, draft)));
+    }
+
+    /// `file` is being written, under this name from now on. `overwrites`: the name has a closed version.
+    pub fn draft(&mut self, file: u64, path: &str, site: Site, overwrites: bool) {
+        let class = self.rules.class_of(path, Kind::File);
+        let dir = self.rules.checkpoint_of(path).filter(|_| !overwrites && !class.is_log());
+        let fills = dir.is_some_and(|dir| self.plan.fill(dir, path, site.is_committed, self.now));
+        let (path, opened) = (path.to_owned(), self.now);
+        let new = Draft { path, class, progress: Progress::Open, opened, flushed: None, fills, synced: None };
+        let draft = match self.drafts.remove(file) {
+            Some(old) => Draft { path: new.path, class, fills, ..old },
+            None => new,
+        };
+        let is_held = draft.progress.hold().is_some();
+        self.drafts.insert(file, draft);
+        if is_held {
+            let place = self.next_seq();
+            self.drafts.move_hold(file, place);
+            self.has_commit |= class.is_commit();
+        }
+        self.journal(file);
+    }
+
+    /// A descriptor of `file` was closed. Until it proves to be open, later commits and deletes wait for it.
+    pub fn flush(&mut self, file: u64) {
+        self.hold(file, LONGEST_HOLD);
+        if let Some(draft) = self.drafts.get_mut(file) {
+            draft.flushed = Some(self.now);
+            self.has_commit |= draft.class.is_commit();
         }
     }
 
-    /// Ends a hold, and returns its place in the order.
-    pub fn lift_hold(&mut self, file: &SpoolFile) -> Option<Seq> {
-        let draft = self.state.drafts.get(&file.id).filter(|draft| draft.flushed.is_some())?.clone();
-        let flushed = draft.flushed;
-        self.set_draft(file, Draft { flushed: None, ..draft });
-        flushed
+    fn hold(&mut self, file: u64, length: Duration) {
+        let place = self.next_seq();
+        if self.drafts.hold(file, place, length, self.now) {
+            self.journal(file);
+        }
+    }
+
+    /// Gives the files that are only mapped a moment to show that they no longer are.
+    pub(super) fn hold_mapped(&mut self) {
+        let mapped = self.drafts.iter().filter(|(_, draft)| matches!(draft.progress, Progress::Mapped));
+        mapped
+            .map(|(file, _)| file)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|file| self.hold(file, MAPPED_HOLD));
+    }
+
+    /// `file` has proved to be open. Returns the place that it had been holding.
+    pub fn reopen(&mut self, file: u64) -> Place {
+        let Some(draft) = self.drafts.get_mut(file) else { return Place::Now };
+        let hold = std::mem::replace(&mut draft.progress, Progress::Open).hold();
+        draft.flushed = None;
+        hold.into_iter().for_each(|_| self.journal(file));
+        hold.map_or(Place::Now, Place::Held)
+    }
+
+    /// Only a mapping keeps `file` open.
+    pub fn mapped(&mut self, file: u64) {
+        if let Some(draft) =
+            self.drafts.get_mut(file).filter(|draft| matches!(draft.progress, Progress::Open))
+        {
+            draft.progress = Progress::Mapped;
+        }
+    }
+
+    /// `file` is on disk as it looked at `stamp`.
+    pub fn synced(&mut self, file: u64, stamp: Stamp) {
+        self.drafts.get_mut(file).into_iter().for_each(|draft| draft.synced = Some(stamp));
+        self.journal(file);
     }
 
     /// The writing goes on in another spool file.
-    pub fn move_draft(&mut self, from: &SpoolFile, to: &SpoolFile) {
-        if let Some(draft) = self.state.drafts.get(&from.id).cloned() {
-            self.end_draft(from);
-            self.set_draft(to, draft);
+    pub fn move_draft(&mut self, from: u64, to: u64) {
+        if let Some(draft) = self.drafts.remove(from) {
+            self.records.push(Record::DraftEnded(from));
+            self.drafts.insert(to, Draft { synced: None, ..draft });
+            self.journal(to);
         }
     }
 
-    /// Returns the place of its hold, if it had one.
-    pub fn end_draft(&mut self, file: &SpoolFile) -> Option<Seq> {
-        let draft = self.state.drafts.remove(&file.id)?;
-        self.records.push(Record::DraftEnded(file.id));
-        draft.flushed
+    /// All that a draft holds at its close. If the program synced it, that is not lost with the draft.
+    pub fn closed_version(&mut self, file: Arc<SpoolFile>, stamp: Stamp) -> Arc<Blob> {
+        let synced = self.drafts.get(file.id).and_then(|draft| draft.synced);
+        let blob = Blob::spooled(file, stamp);
+        blob.places().spooled.iter_mut().for_each(|spooled| spooled.synced = synced == Some(stamp));
+        self.chores.extend(synced.map(|_| Chore::Sync(None, Arc::downgrade(&blob))));
+        blob
     }
 
-    fn set_draft(&mut self, file: &SpoolFile, draft: Draft) {
-        self.records.push(Record::Draft(file.id, draft.clone()));
-        self.state.drafts.insert(file.id, draft);
+    pub fn end_draft(&mut self, file: u64) -> Place {
+        let draft = self.drafts.remove(file);
+        self.records.extend(draft.as_ref().map(|_| Record::DraftEnded(file)));
+        draft.and_then(|draft| draft.progress.hold()).map_or(Place::Now, Place::Held)
     }
 
-    /// The place in the order of what is owed for this name.
-    pub fn place_of(&self, path: &str, kind: Kind) -> Option<Seq> {
-        self.state.queue.get(&key_of(path, kind)).map(|op| op.first)
+    /// Since when something is owed for this name.
+    pub fn owed_since(&self, path: &str, kind: Kind) -> Option<Seq> {
+        self.plan.get(&key_of(path, kind)).map(|op| op.first)
     }
 
     pub fn put(&mut self, new: Publication) {
-        let class = match self.ledger.class_of(new.path, new.kind) {
+        let class = match (self.rules.class_of(new.path, new.kind), new.cause) {
+            (_, Cause::Placed) => Class::Placed,
             // Open or not, a marker vouches for the files before it.
-            class if class == Class::Marker || !new.is_snapshot => class,
-            _ => Class::Snapshot,
+            (class, Cause::Snapshot { .. }) if !class.is_commit() => Class::Snapshot,
+            (class, _) => class,
         };
-        let mut op = self.op(new.path, new.kind, class, Some(new.blob), new.replaces);
+        let newest = self.plan.get(&key_of(new.path, new.kind)).map(|op| op.seq);
+        let held = if let Place::Held(held) = new.place { Some(held) } else { None };
+        let seq = held.filter(|&held| newest < Some(held));
+        let mut op = self.op(seq, new.path, new.kind, class, (Some(new.blob), new.replaces), new.site);
+        if let Place::Held(first) | Place::Renamed(first) = new.place {
+            (op.first, op.unsent) = (first, first);
+        }
         op.mtime = new.mtime;
-        op.first = new.first.unwrap_or(op.seq);
-        op.unsent = op.first;
+        op.is_edit = matches!(new.cause, Cause::Edited | Cause::Snapshot { is_edit: true });
         let spooled = new.blob.places().spooled.as_ref().map(|spooled| spooled.synced);
-        if let (Some(&last), Some(_)) = (self.state.recent.get(&op.key), spooled) {
-            let is_live = matches!(class, Class::Live | Class::Snapshot);
-            op.quiet_until = last + if is_live { self.ledger.options.live_interval } else { REWRITE_PAUSE };
+        if let (Some(last), Some(_)) = (self.recent.of(&op.key), spooled) {
+            op.quiet_until = last + if class.is_log() { self.rules.live_interval } else { REWRITE_PAUSE };
         }
         if spooled == Some(false) {
-            self.state.unsynced.push_back((Some(self.now), Arc::downgrade(new.blob)));
+            self.chores.push(Chore::Sync(Some(self.now), Arc::downgrade(new.blob)));
         }
-        if class == Class::Data {
-            (self.state.last_close, self.state.last_dir) = (Some(self.now), Some(op.dir().into()));
+        // A held commit cut the batch when it was closed.
+        self.has_commit |= class.is_commit() && seq.is_none();
+        self.saves.place(&mut op, newest.is_none() && new.replaces.is_none());
+        if let Some(dir) = op.checkpoint_dir().filter(|_| op.is_checkpoint_part() && !op.overwrites()) {
+            op.fills =
+                self.plan.fill(dir, &op.key, new.site.is_committed && class != Class::Directory, self.now);
         }
-        self.state.largest_file = self.state.largest_file.max(new.blob.len());
-        self.ledger.want_noted(self.state, &op.key);
-        self.push(op);
+        self.plan.push(op, self.now);
     }
 
-    /// The program has asked for `blob` to be on disk.
-    pub fn sync_soon(&mut self, blob: &Arc<Blob>) {
-        self.state.unsynced.push_front((None, Arc::downgrade(blob)));
-        self.ledger.sync_work.notify_one();
+    /// The puts that follow fill a directory that is being renamed into place.
+    pub fn begin_placing(&mut self, dir: &str) {
+        self.plan.fill(dir, &key_of(dir, Kind::Dir), false, self.now);
     }
 
     /// Gives a directory a marker, so that it outlives its last file.
     pub fn keep_dir(&mut self, path: &str, marker: &Arc<Blob>) {
-        let op = self.op(path, Kind::Dir, Class::Kept, Some(marker), Some(marker));
-        self.push(op);
+        let op = self.op(None, path, Kind::Dir, Class::Kept, (Some(marker), Some(marker)), Site::default());
+        self.plan.push(op, self.now);
     }
 
-    pub fn delete(&mut self, path: &str, kind: Kind, held: &Arc<Blob>) {
-        let op = self.op(path, kind, self.ledger.class_of(path, kind), None, Some(held));
-        if self.state.queue.get(&op.key).is_some_and(|older| older.blob.is_some()) {
-            self.state.last_cancel = Some(op.seq);
-            self.records.push(Record::Cancelled(op.seq));
-        }
-        self.push(op);
+    pub fn delete(&mut self, path: &str, kind: Kind, held: &Arc<Blob>, site: Site) {
+        let mut op = self.op(None, path, kind, self.rules.class_of(path, kind), (None, Some(held)), site);
+        self.saves.place(&mut op, false);
+        self.plan.push(op, self.now);
     }
 
     /// Nothing will read `blob` under any name again, so the cache need not keep it.
     pub fn forget(&mut self, blob: &Blob) {
-        let object = blob.object().filter(|object| object.size > 0 && self.ledger.uploads());
-        self.state.chores.extend(object.map(Chore::Evict));
+        let object = blob.object().filter(|object| object.size > 0 && self.rules.uploads);
+        self.chores.extend(object.map(Chore::Evict));
     }
 
     fn op(
         &mut self,
+        seq: Option<Seq>,
         path: &str,
         kind: Kind,
         class: Class,
-        new: Option<&Arc<Blob>>,
-        old: Option<&Arc<Blob>>,
+        (new, old): (Option<&Arc<Blob>>, Option<&Arc<Blob>>),
+        site: Site,
     ) -> Op {
-        let mut op = Op::new(self.state.next_seq(), key_of(path, kind), class, new, self.now);
-        (op.stored, op.overwrites) = (old.is_some(), old.is_some());
-        op.displaced
-            .extend(old.filter(|old| new.is_none_or(|new| !Arc::ptr_eq(old, new))).map(Arc::downgrade));
-        if op.is_barrier() {
-            op.follows = self.state.last_dir.clone();
+        let seq = seq.unwrap_or_else(|| self.next_seq());
+        let mut op = Op::new(seq, key_of(path, kind), class, new, self.now);
+        if let Some(old) = old {
+            let here =
+                old.object().filter(|object| object.key.strip_prefix(&self.rules.prefix) == Some(&op.key));
+            op.base = here.and_then(|object| object.etag).map_or(Base::Unknown, Base::Version);
+            op.displaced.push(Arc::downgrade(old));
         }
+        op.checkpoint = self.rules.checkpoint_of(&op.key).map(str::len);
+        op.is_vouched = site.is_vouched || op.checkpoint.is_some();
         op
     }
 
-    fn push(&mut self, op: Op) {
-        self.records.extend(self.state.successors.remove(&op.key).map(|done| Record::OpEnded(done.seq)));
-        self.records.extend(self.state.queue.push(op, self.now).into_iter().flat_map(Record::op));
+    /// A commit makes the state that this call leaves one that the store should reach.
+    pub(super) fn end(mut self) {
+        if self.has_commit && self.rules.uploads {
+            self.hold_mapped();
+            self.plan.cut(*self.last_seq, self.now);
+        }
     }
 }

@@ -2,33 +2,52 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::Ledger;
+use parking_lot::Mutex;
+
 use super::blob::Blob;
-use super::change::REWRITE_PAUSE;
-use super::queue::SHORT_SAVE;
-use super::record::Record;
+use super::books::Books;
+use super::core::Core;
+use super::plan::SHORT_SAVE;
+use super::spool::is_full;
 use super::spool_file::checksum;
-use crate::cache::Hold;
+use super::upload::Uploader;
+use crate::cache::{Cache, Group, Hold, Item};
+use crate::config::Options;
 use crate::store::ObjectRef;
 
-const TICK: Duration = Duration::from_millis(100);
+pub const TICK: Duration = Duration::from_millis(100);
 const LONGEST_UNSYNCED: Duration = Duration::from_secs(10);
 /// A checkpoint with more files than this is kept in part.
 const MOST_HOLDS: usize = 4096;
 
 pub enum Chore {
+    /// Get a file that was closed at this time onto the drive. No time means at once.
+    Sync(Option<Instant>, Weak<Blob>),
     /// Move the blob's spool file to the cache, if it is stored and nothing else needs the file.
     Adopt(Arc<Blob>),
     Evict(ObjectRef),
 }
 
+/// A mount's part of the cache.
+#[derive(Clone)]
+pub struct Shelf {
+    pub cache: Arc<Cache>,
+    pub group: Group,
+    pub store_identity: Arc<str>,
+}
+
+impl Shelf {
+    pub fn item(&self, object: &ObjectRef) -> Item {
+        Item::new(&self.store_identity, object, self.group)
+    }
+}
+
 /// The cached files of the newest `keep_local` checkpoints, oldest checkpoint first.
 #[derive(Default)]
-pub struct Kept(VecDeque<(String, Vec<(String, Hold)>)>);
+struct Kept(VecDeque<(String, Vec<(String, Hold)>)>);
 
 impl Kept {
     fn add(&mut self, checkpoint: &str, key: &str, hold: Hold, most: usize) {
@@ -46,158 +65,207 @@ impl Kept {
     }
 }
 
-impl Ledger {
-    pub(super) async fn tidy_often(self: Arc<Self>) {
-        let mut was_full = false;
-        for round in 0u64.. {
-            tokio::time::sleep(TICK).await;
-            let has_work = !self.state.lock().chores.is_empty() || self.spool.has_garbage();
-            if (has_work || self.journal.is_unsynced() || self.journal.wants_rewrite())
-                && let Err(error) = self.blocking(Self::tidy).await
-            {
-                tracing::warn!("cannot tidy the spool in {}: {error}", self.spool.dir().display());
-                tokio::time::sleep(20 * TICK).await;
+pub struct Janitor {
+    books: Arc<Books>,
+    /// Absent in `recover`.
+    shelf: Option<Shelf>,
+    keep_local: usize,
+    shared_write: bool,
+    kept: Mutex<Kept>,
+    /// Closed files that are not known to be on disk, with the time of the close.
+    unsynced: Mutex<VecDeque<(Option<Instant>, Weak<Blob>)>>,
+    /// Synced files that have no checksum yet.
+    unsummed: Mutex<Vec<Weak<Blob>>>,
+    chores: Mutex<Vec<Chore>>,
+    /// Held while chores and garbage are in hand, so that the next to tidy sees their room freed.
+    tidying: Mutex<()>,
+}
+
+impl Janitor {
+    pub fn new(books: Arc<Books>, shelf: Option<Shelf>, options: &Options) -> Self {
+        let (kept, unsynced, unsummed, chores, tidying) = Default::default();
+        let Options { keep_local, shared_write, .. } = *options;
+        Self { books, shelf, keep_local, shared_write, kept, unsynced, unsummed, chores, tidying }
+    }
+
+    fn collect_chores(&self) {
+        for chore in self.books.edit_quietly(Core::take_chores) {
+            match chore {
+                Chore::Sync(None, blob) => self.unsynced.lock().push_front((None, blob)),
+                Chore::Sync(closed, blob) => self.unsynced.lock().push_back((closed, blob)),
+                chore => self.chores.lock().push(chore),
             }
-            if round % 10 == 0 {
-                let kept_for = self.options.metadata_ttl.max(self.options.live_interval).max(REWRITE_PAUSE);
-                self.state
-                    .lock()
-                    .recent
-                    .retain(|_, at| at.elapsed() < kept_for.saturating_add(self.options.timeout));
-                self.warn_when_full(&mut was_full);
+        }
+    }
+
+    pub async fn tidy_often(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TICK).await;
+            self.collect_chores();
+            let (janitor, journal, spool) = (self.clone(), self.books.journal(), self.books.spool());
+            let has_work = !self.chores.lock().is_empty() || spool.has_garbage();
+            if (has_work || journal.is_unsynced() || journal.wants_rewrite())
+                && let Err(error) = self.books.blocking(move |_| janitor.tidy()).await
+            {
+                tracing::warn!("cannot tidy the spool in {}: {error}", spool.dir().display());
+                tokio::time::sleep(20 * TICK).await;
             }
         }
     }
 
     /// Blocking.
-    pub(super) fn tidy(&self) -> io::Result<()> {
+    pub fn tidy(&self) -> io::Result<()> {
         let _tidying = self.tidying.lock();
-        if self.journal.wants_rewrite() {
-            // On a full drive the garbage may be all that stands in the way; the store or the open
-            // files have replaced it, so only a crash in this moment could miss it.
-            self.rewrite_journal().or_else(|_| {
-                self.spool.collect_garbage(|| Ok(()))?;
-                self.rewrite_journal()
-            })?;
+        let (journal, spool) = (self.books.journal(), self.books.spool());
+        let rewritten = if journal.wants_rewrite() { self.books.rewrite_journal() } else { Ok(()) };
+        if rewritten.as_ref().is_err_and(is_full) && journal.file().is_err() {
+            // The garbage may be all that stands in the way; the store or the open files have replaced it,
+            // so only a crash in this moment could miss it.
+            spool.collect_garbage(|| Ok(()))?;
+            self.books.rewrite_journal()?;
         }
-        let chores = std::mem::take(&mut self.state.lock().chores);
-        if let Err(error) = self.journal.sync() {
-            self.state.lock().chores.extend(chores);
+        self.collect_chores();
+        let chores = std::mem::take(&mut *self.chores.lock());
+        if let Err(error) = journal.sync() {
+            self.chores.lock().extend(chores);
             return Err(error);
         }
         for chore in chores {
-            match chore {
-                Chore::Adopt(blob) => self.adopt(blob),
-                Chore::Evict(object) => {
-                    self.state.lock().kept.remove(&object.key);
-                    self.item(&object).map(|(cache, item)| cache.evict(&item));
+            match (chore, &self.shelf) {
+                (Chore::Adopt(blob), _) => self.adopt(blob),
+                (Chore::Evict(object), Some(shelf)) => {
+                    self.kept.lock().remove(&object.key);
+                    shelf.cache.evict(&shelf.item(&object));
                 }
+                _ => {}
             }
         }
-        self.spool.collect_garbage(|| self.journal.sync())?;
-        self.progress.notify_waiters();
-        Ok(())
+        spool.collect_garbage(|| journal.sync())?;
+        self.books.progressed();
+        rewritten
     }
 
     fn adopt(&self, blob: Arc<Blob>) {
-        let mut state = self.state.lock();
-        let places = blob.places();
-        let (Some(object), Some(spooled)) = (places.stored.clone(), &places.spooled) else { return };
-        if blob.is_needed() || Arc::strong_count(&spooled.file) > 1 {
+        // Under the lock, since no change may come to need the file just as it leaves.
+        let leaving = self.books.read(|_| {
+            let places = blob.places();
+            let (object, spooled) = (places.stored.clone()?, places.spooled.as_ref()?);
+            let is_free = !blob.is_needed() && Arc::strong_count(&spooled.file) == 1;
+            Some(is_free.then(|| (object, spooled.file.clone(), spooled.file.leave())))
+        });
+        let Some(leaving) = leaving else { return };
+        let Some((object, file, opened)) = leaving else {
             // An open handle or a pending change has the file. Try again, unless only we remember the blob.
-            drop(places);
-            return state.chores.extend((Arc::strong_count(&blob) > 1).then(|| Chore::Adopt(blob.clone())));
-        }
-        let (file, stamp) = (spooled.file.clone(), spooled.stamp);
-        let opened = file.leave();
-        drop((places, state));
-        let is_intact = file.look().is_ok_and(|(now, _)| now.len == stamp.len);
-        if let (Ok(opened), Some((cache, item)), true) = (opened, self.item(&object), is_intact) {
-            let key = object.key.strip_prefix(&self.location.prefix).unwrap_or_default();
-            if let Some(checkpoint) = self.checkpoint_of(key).or((!item.is_small()).then_some(key)) {
-                let hold = cache.hold(&item);
-                self.state.lock().kept.add(checkpoint, &object.key, hold, self.options.keep_local);
+            return self
+                .chores
+                .lock()
+                .extend((Arc::strong_count(&blob) > 1).then(|| Chore::Adopt(blob.clone())));
+        };
+        let is_intact = file.look().is_ok_and(|(now, _)| now.len == blob.len());
+        if let (Ok(opened), Some(shelf), true) = (opened, &self.shelf, is_intact) {
+            let (rules, item) = (self.books.rules(), shelf.item(&object));
+            let key = object.key.strip_prefix(&rules.prefix).unwrap_or_default();
+            if let Some(checkpoint) = rules.checkpoint_of(key).or((!item.is_small()).then_some(key)) {
+                self.kept.lock().add(checkpoint, &object.key, shelf.cache.hold(&item), self.keep_local);
             }
-            cache.adopt(&item, &file.path());
-            if let Some(tier) = cache.shared().filter(|_| self.options.shared_write) {
-                self.tasks.spawn(async move { tier.write_through(&item, opened).await });
+            shelf.cache.adopt(&item, &file.path());
+            if let Some(tier) = shelf.cache.shared().filter(|_| self.shared_write) {
+                self.books.tasks().spawn(async move { tier.write_through(&item, opened).await });
             }
         }
         blob.places().spooled.take_if(|spooled| Arc::ptr_eq(&spooled.file, &file));
     }
 
-    /// Blocking.
-    pub(super) fn rewrite_journal(&self) -> io::Result<()> {
-        self.journal.rewrite(|write| {
-            let state = self.state.lock();
-            let start = Record::Start { epoch: self.spool.epoch(), next_file: self.spool.next_file_id() };
-            let mut records = vec![start, Record::Noted(state.note.listed_dirs())];
-            records.extend(state.last_cancel.map(Record::Cancelled));
-            records.extend(state.drafts.iter().map(|(&file, draft)| Record::Draft(file, draft.clone())));
-            records
-                .extend(state.multiparts.iter().map(|(&id, upload)| Record::Multipart(id, upload.clone())));
-            records.extend(state.queue.ops().chain(state.successors.values()).flat_map(Record::op));
-            write(records)
-        })
+    /// Blocking. Asks the cache for `bytes` of the spool's drive, and for the kept checkpoints too if `is_short`
+    /// still holds.
+    pub fn take_from_cache(&self, bytes: u64, is_short: impl Fn() -> bool) {
+        let Some(Shelf { cache, .. }) = self.shelf.as_ref().filter(|_| is_short()) else { return };
+        cache.give_way(self.books.spool().dir(), bytes);
+        if is_short() {
+            self.release_kept();
+            cache.give_way(self.books.spool().dir(), bytes);
+        }
+    }
+
+    pub fn release_kept(&self) {
+        *self.kept.lock() = Kept::default();
     }
 
     /// Most trainers never call fsync, so closed files are synced for them.
-    pub(super) async fn sync_closed_files(self: Arc<Self>) {
-        let (mut sent, mut flowed_at) = ((0, 0), None);
+    pub async fn sync_closed_files(self: Arc<Self>, uploader: Arc<Uploader>) {
+        let (mut requests, mut flowed_at) = (0, None);
         loop {
-            let _ = tokio::time::timeout(2 * TICK, self.sync_work.notified()).await;
-            let files_and_parts = (self.state.lock().delivered, self.sent_bytes.load(SeqCst));
-            if std::mem::replace(&mut sent, files_and_parts) < sent {
+            tokio::time::sleep(TICK).await;
+            if std::mem::replace(&mut requests, uploader.requests()) < requests {
                 flowed_at = Some(Instant::now());
             }
             // A file that is about to be in the store need never reach the drive.
             let is_flowing = flowed_at.is_some_and(|at| at.elapsed() < SHORT_SAVE);
             let delay = if is_flowing { LONGEST_UNSYNCED } else { SHORT_SAVE };
             let due: Vec<_> = {
-                let unsynced = &mut self.state.lock().unsynced;
+                let unsynced = &mut *self.unsynced.lock();
                 let count =
                     unsynced.iter().take_while(|(at, _)| at.is_none_or(|at| at.elapsed() >= delay)).count();
-                unsynced.drain(..count).filter_map(|(_, blob)| blob.upgrade()).collect()
+                unsynced.drain(..count).map(|(_, blob)| blob).collect()
             };
-            if !due.is_empty()
-                && let Err(error) = self.blocking(move |ledger| ledger.seal_blobs(&due)).await
-            {
-                tracing::warn!("cannot sync the spool in {}: {error}", self.spool.dir().display());
+            let blobs: Vec<_> =
+                due.iter().filter_map(Weak::upgrade).filter(|blob| blob.is_needed()).collect();
+            if blobs.is_empty() {
+                continue;
+            }
+            match self.books.blocking(move |books| sync_blobs(books, &blobs)).await {
+                Ok(()) => self.unsummed.lock().extend(due),
+                Err(error) => {
+                    tracing::warn!("cannot sync the spool in {}: {error}", self.books.spool().dir().display())
+                }
             }
         }
     }
 
-    /// Blocking. Makes every closed file, and the journal, survive a power loss.
-    pub fn sync_all(&self) -> io::Result<()> {
-        let blobs = self.state.lock().queue.blobs();
-        self.sync_blobs(&blobs)
-    }
-
-    /// Blocking. Makes these blobs, all spool files' names and the journal survive a power loss.
-    pub fn sync_blobs(&self, blobs: &[Arc<Blob>]) -> io::Result<()> {
-        self.spool.sync_names()?;
-        for blob in blobs.iter().filter(|blob| blob.is_needed()) {
-            let is_synced = blob.places().spooled.as_ref().is_none_or(|spooled| spooled.synced);
-            if let Some(file) = blob.spool_file().filter(|_| !is_synced) {
-                // Not just the data: recovery compares the mtime.
-                file.open_to_read()?.sync_all()?;
-                self.update(blob, |blob| blob.places().spooled.iter_mut().for_each(|s| s.synced = true));
+    /// Records checksums against later damage. Apart from the syncing, which a huge file would hold up.
+    pub async fn sum_synced_files(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TICK).await;
+            let due = std::mem::take(&mut *self.unsummed.lock());
+            if !due.is_empty() {
+                let sum = move |books: &Books| {
+                    due.iter().filter_map(Weak::upgrade).try_for_each(|it| sum(books, &it))
+                };
+                _ = self
+                    .books
+                    .blocking(sum)
+                    .await
+                    .inspect_err(|error| tracing::warn!("cannot read the spool: {error}"));
             }
         }
-        self.journal.sync()
     }
+}
 
-    /// Blocking. As [`Self::sync_blobs`], and records checksums against later damage.
-    pub(super) fn seal_blobs(&self, blobs: &[Arc<Blob>]) -> io::Result<()> {
-        self.sync_blobs(blobs)?;
-        for blob in blobs.iter().filter(|blob| blob.is_needed()) {
-            let has_crc = blob.places().spooled.as_ref().is_none_or(|spooled| spooled.crc.is_some());
-            if let Some(file) = blob.spool_file().filter(|_| !has_crc) {
-                let (generation, crc) = (file.generation(), checksum(&file.path(), blob.len())?);
-                let crc = (generation == file.generation()).then_some(crc);
-                self.update(blob, |blob| blob.places().spooled.iter_mut().for_each(|s| s.crc = crc));
-            }
+/// Blocking. Makes these blobs, all spool files' names and the journal survive a power loss.
+pub fn sync_blobs(books: &Books, blobs: &[Arc<Blob>]) -> io::Result<()> {
+    books.spool().sync_names()?;
+    for blob in blobs.iter().filter(|blob| blob.is_needed()) {
+        let is_synced = blob.places().spooled.as_ref().is_none_or(|spooled| spooled.synced);
+        if let Some(file) = blob.spool_file().filter(|_| !is_synced) {
+            // Not just the data: recovery compares the mtime.
+            file.open_to_read()?.sync_all()?;
+            books.update(blob, |blob| blob.places().spooled.iter_mut().for_each(|s| s.synced = true));
         }
-        Ok(())
     }
+    books.journal().sync()
+}
+
+/// Blocking. Stops when the file is stored or removed, or the mount ends.
+fn sum(books: &Books, blob: &Blob) -> io::Result<()> {
+    let has_crc = blob.places().spooled.as_ref().is_none_or(|spooled| spooled.crc.is_some());
+    let Some(file) = blob.spool_file().filter(|_| !has_crc) else { return Ok(()) };
+    let generation = file.generation();
+    match checksum(&file.path(), blob.len(), || blob.is_needed() && !books.tasks().is_closed()) {
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+        crc => {
+            let crc = Some(crc?).filter(|_| generation == file.generation());
+            books.update(blob, |blob| blob.places().spooled.iter_mut().for_each(|s| s.crc = crc));
+        }
+    }
+    Ok(())
 }

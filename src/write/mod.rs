@@ -1,215 +1,278 @@
-//! What the store is owed, and its delivery: spool, journal and upload order.
+//! What the store is owed, and its delivery. `docs/architecture.md` has the promises and the words.
 //!
-//! - The [`Ledger`] is told of each close, rename and delete, and journals it before the call returns.
+//! - The [`Writer`] is told of each close, rename and delete, and journals it before the call returns.
+//! - All decisions are made by `core`, `plan` and `lease`, which do no I/O. The other parts carry them out.
 //! - A spool file is deleted or moved only after the journal that no longer needs it is on disk.
-//! - Lock order: the caller's tree and nodes, the ledger's state, a blob, the journal. None is held across a
-//!   request to the store.
+//! - Lock order: the caller's tree and nodes, the books, a blob, the journal. None is held across a request
+//!   to the store.
 
-mod batch;
+mod aside;
 mod blob;
+mod books;
 mod change;
+mod core;
+mod dispatch;
+mod draft;
 pub mod figures;
+mod history;
 mod janitor;
 pub mod journal;
-mod note;
+mod lease;
 mod op;
 mod open;
-mod peers;
-mod queue;
-mod record;
+mod owed;
+mod plan;
 mod recover;
-mod replay;
 mod report;
 mod room;
-mod schedule;
+mod rules;
+mod siblings;
+#[cfg(test)]
+mod simulation;
 mod spool;
 mod spool_file;
-mod strays;
-mod transfer;
-mod wait;
+mod upload;
 
-use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-pub use blob::{Blob, Need, Source};
-pub use change::{Change, Publication};
-pub use note::notes_dir;
-pub use op::{Seq, key_of};
-pub use open::{Inherited, LedgerError};
-pub use peers::Peers;
-pub use record::nanos;
-pub use recover::{abandoned, recover};
-pub use report::{Owed, Unsynced};
-pub use spool_file::SpoolFile;
+pub use self::blob::{Blob, Need, Source};
+use self::books::{Books, vital_task};
+use self::change::REWRITE_PAUSE;
+pub use self::change::{Cause, Change, Place, Publication, Site};
+use self::dispatch::Dispatcher;
+use self::janitor::{Janitor, sync_blobs};
+pub use self::journal::nanos;
+use self::lease::Keeper;
+pub use self::lease::{Peers, notes_dir};
+pub use self::op::{Class, key_of};
+pub use self::open::{Inherited, Setting, WriterError, open};
+pub use self::owed::{Debts, Then};
+use self::plan::GRACE;
+pub use self::recover::{abandoned, recover};
+pub use self::report::{Owed, Unsynced};
+pub use self::room::Room;
+pub use self::rules::Rules;
+pub use self::siblings::Siblings;
+pub use self::spool_file::SpoolFile;
+use self::spool_file::shows_mappings;
+use self::upload::Uploader;
 
-use crate::cache::{Cache, Group, Item};
-use crate::config::{Access, Location, Options};
-use crate::index::Kind;
-use crate::path::{is_within, split};
-use crate::store::{ObjectRef, Store};
-use journal::Journal;
-use op::{Failure, Key, Op};
-use record::{Draft, Multipart, Record};
-use spool::Spool;
-
-const KINDS: [Kind; 3] = [Kind::File, Kind::Symlink, Kind::Dir];
-
-pub struct Ledger {
-    options: Options,
-    location: Location,
-    store: Store,
-    /// Absent in `recover`.
-    cache: Option<(Arc<Cache>, Group)>,
-    spool: Arc<Spool>,
-    journal: Journal,
-    peers: Arc<Peers>,
-    state: Mutex<State>,
-    /// Held while chores and garbage are in hand, so that the next to tidy sees their room freed.
-    tidying: Mutex<()>,
-    set_aside: Vec<report::SetAside>,
-    has_leases: bool,
-    sent_bytes: AtomicU64,
-    /// Wakes the scheduler.
-    work: Notify,
-    /// Wakes the task that keeps our note.
-    note_work: Notify,
-    /// Wakes the task that syncs closed files.
-    sync_work: Notify,
-    /// Wakes everyone who waits for uploads, the note or room.
-    progress: Notify,
+/// The write side of one mount.
+pub struct Writer {
+    books: Arc<Books>,
+    janitor: Arc<Janitor>,
+    keeper: Arc<Keeper>,
+    debts: Debts,
+    shows_mappings: bool,
+    /// How long it matters when a key last changed.
+    memory: Duration,
+    timeout: Duration,
     stop: CancellationToken,
-    tasks: TaskTracker,
 }
 
-#[derive(Default)]
-struct State {
-    last_seq: Seq,
-    queue: queue::Queue,
-    /// Finished puts of a name that changed its kind, while the old kind's delete is owed. They stay in the
-    /// journal: from the delete alone, the next mount would conclude that the name is gone.
-    successors: BTreeMap<Key, Op>,
-    /// By spool file.
-    drafts: BTreeMap<u64, Draft>,
-    multiparts: BTreeMap<u64, Multipart>,
-    /// Those of `multiparts` that no job is working on.
-    stray_multiparts: Vec<u64>,
-    /// When each key last changed in the store, for as long as that matters.
-    recent: BTreeMap<Key, Instant>,
-    /// Of the last file closed that is not a live file or a marker: when, and in which directory.
-    last_close: Option<Instant>,
-    last_dir: Option<Key>,
-    /// The last delete that cancelled an upload.
-    last_cancel: Option<Seq>,
-    largest_file: u64,
-    delivered: u64,
-    /// A failure that is not one change's own, and stops several.
-    stall: Option<Failure>,
-    /// The newest failure that found the store out of reach.
-    unreachable_at: Option<Instant>,
-    /// The newest fault that a running request is still retrying.
-    retrying: Option<(Key, String)>,
-    note: note::NoteState,
-    /// Closed files that are not known to be on disk, with the time of the close; none means "at once".
-    unsynced: VecDeque<(Option<Instant>, Weak<Blob>)>,
-    chores: Vec<janitor::Chore>,
-    kept: janitor::Kept,
-}
-
-impl State {
-    fn next_seq(&mut self) -> Seq {
-        self.last_seq.0 += 1;
-        self.last_seq
+impl Writer {
+    fn new(books: Arc<Books>, aside: aside::Aside, setting: Setting) -> Self {
+        let shelf = setting.shelf();
+        let Setting { store, sink, location, options, peers, .. } = setting;
+        let janitor = Arc::new(Janitor::new(books.clone(), shelf.clone(), &options));
+        Self {
+            keeper: Arc::new(Keeper::new(books.clone(), &store, &*sink, peers.clone(), options.timeout)),
+            debts: Debts {
+                books: books.clone(),
+                uploader: Arc::new(Uploader::new(books.clone(), sink, store, shelf)),
+                peers,
+                aside: Arc::new(aside),
+                room: Room::new(books.clone(), janitor.clone(), &options),
+                source: location.to_string(),
+            },
+            shows_mappings: shows_mappings(books.spool()).unwrap_or(false),
+            memory: options
+                .metadata_ttl
+                .max(options.live_interval)
+                .max(REWRITE_PAUSE)
+                .saturating_add(options.timeout),
+            timeout: options.timeout,
+            stop: CancellationToken::new(),
+            books,
+            janitor,
+        }
     }
 
-    /// Whether a change is owed to this name as a file, a symlink or a directory.
-    fn owes(&self, path: &str) -> bool {
-        KINDS.iter().any(|&kind| self.queue.get(&key_of(path, kind)).is_some())
-    }
-
-    /// The files that were closed but are not released yet.
-    fn holds(&self) -> impl Iterator<Item = (Seq, &str)> {
-        self.drafts.values().filter_map(|draft| Some((draft.flushed?, draft.path.as_str())))
-    }
-}
-
-impl Ledger {
-    pub fn create_file(&self) -> io::Result<Arc<SpoolFile>> {
-        SpoolFile::create(&self.spool)
-    }
-
-    /// Whether [`SpoolFile::has_writer`] works on this drive.
-    pub fn has_leases(&self) -> bool {
-        self.has_leases
-    }
-
-    /// Fails if a crash now would lose changes.
-    pub fn check_journal(&self) -> io::Result<()> {
-        self.journal.file().map(drop)
-    }
-
-    /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.
-    pub fn was_settled(&self, path: &str, time: Instant) -> bool {
-        let state = self.state.lock();
-        let is_busy = |key: Key| {
-            state.queue.get(&key).is_some() || state.recent.get(&key).is_some_and(|&at| at >= time)
+    /// Starts the uploads and the upkeep.
+    pub fn start(&self, siblings: &Arc<Siblings>) {
+        let Debts { books, uploader, peers, aside, room, .. } = &self.debts;
+        if peers.has_predecessors() {
+            books.edit(|core| core.expect_succession());
+        }
+        siblings.join(books);
+        let dispatcher = Dispatcher {
+            books: books.clone(),
+            uploader: uploader.clone(),
+            keeper: self.keeper.clone(),
+            peers: peers.clone(),
+            siblings: siblings.clone(),
+            aside: aside.clone(),
         };
-        !(is_busy(key_of(path, Kind::File))
-            || is_busy(key_of(path, Kind::Symlink))
-            || state.queue.has_below(path)
-            || batch::below(&state.recent, path).any(|&at| at >= time)
-            || state.drafts.values().any(|draft| is_within(&draft.path, path)))
-    }
-
-    fn uploads(&self) -> bool {
-        self.options.access != Access::Overlay
-    }
-
-    pub fn is_live(&self, path: &str) -> bool {
-        self.options.live_files.matches(split(path).1)
-    }
-
-    fn whole_key(&self, key: &str) -> String {
-        format!("{}{key}", self.location.prefix)
-    }
-
-    fn item(&self, object: &ObjectRef) -> Option<(&Arc<Cache>, Item)> {
-        self.cache.as_ref().map(|(cache, group)| (cache, Item::new(self.store.identity(), object, *group)))
-    }
-
-    /// The innermost directory of `path` that matches `checkpoint_dirs`.
-    fn checkpoint_of<'a>(&self, path: &'a str) -> Option<&'a str> {
-        let dirs = path.rmatch_indices('/').map(|(end, _)| &path[..end]);
-        dirs.into_iter().find(|dir| self.options.checkpoint_dirs.matches(split(dir).1))
-    }
-
-    /// Journals `records` with the changes that the queue has dropped. Call it with the state still locked.
-    fn commit(&self, state: &mut State, mut records: Vec<Record>) {
-        records.extend(state.queue.dropped.iter().map(|op| Record::OpEnded(op.seq)));
-        if !records.is_empty() {
-            self.journal.append(&records);
-        }
-        for op in std::mem::take(&mut state.queue.dropped) {
-            figures::SKIPPED.add(u64::from(op.bytes() > 0));
-            if let Some(blob) = op.blob.as_ref().filter(|blob| blob.object().is_some()) {
-                state.chores.push(janitor::Chore::Adopt(Arc::clone(blob)));
+        books.tasks().spawn(vital_task(dispatcher.run(self.stop.clone())));
+        self.spawn(self.janitor.clone().tidy_often());
+        self.spawn(self.janitor.clone().sync_closed_files(uploader.clone()));
+        self.spawn(self.janitor.clone().sum_synced_files());
+        self.spawn(aside.clone().collect_often(books.clone()));
+        let (books, uploader, room, memory) = (books.clone(), uploader.clone(), room.clone(), self.memory);
+        self.spawn(async move { Uploader::abort_strays_often(&uploader).await });
+        self.spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                room.warn_when_full();
+                Instant::now()
+                    .checked_sub(memory)
+                    .map(|time| books.edit_quietly(|core| core.forget_before(time)));
             }
-        }
+        });
+    }
+
+    /// Runs `task` until the writer closes.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.books.tasks().spawn(self.stop.clone().run_until_cancelled_owned(vital_task(task)));
     }
 
     /// Runs disk work off the runtime's threads.
     pub async fn blocking<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let ledger = self.clone();
-        self.tasks.spawn_blocking(move || work(&ledger)).await?
+        self.books.blocking(|_| work()).await
     }
+
+    pub fn rules(&self) -> &Rules {
+        self.books.rules()
+    }
+
+    pub fn debts(&self) -> &Debts {
+        &self.debts
+    }
+
+    pub fn room(&self) -> &Arc<Room> {
+        &self.debts.room
+    }
+
+    pub fn create_file(&self) -> io::Result<Arc<SpoolFile>> {
+        SpoolFile::create(self.books.spool())
+    }
+
+    /// Whether [`SpoolFile::has_writer`] sees a mapping on this drive.
+    pub fn shows_mappings(&self) -> bool {
+        self.shows_mappings
+    }
+
+    /// To be asked before a call changes anything. Fails unless the journal can take so many changes.
+    pub fn admit(&self, changes: usize, is_delete: bool) -> io::Result<()> {
+        self.check_standing()?;
+        self.books.reserve(changes, is_delete)
+    }
+
+    /// Fails once another node has taken over.
+    pub fn check_standing(&self) -> io::Result<()> {
+        if self.books.read(|core| core.is_revoked()) {
+            let source = &self.debts.source;
+            let cause =
+                format!("another node took over {source} while this one was silent; mount it again to write");
+            return Err(io::Error::new(io::ErrorKind::ReadOnlyFilesystem, cause));
+        }
+        Ok(())
+    }
+
+    /// After a crash, all that `make` did has happened or none of it.
+    pub fn change<T>(&self, make: impl FnOnce(&mut Change) -> T) -> T {
+        self.books.edit(|core| core.change(Instant::now(), make))
+    }
+
+    /// Fails if a crash now would lose changes.
+    pub fn check_journal(&self) -> io::Result<()> {
+        self.books.journal().file().map(drop)
+    }
+
+    /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.
+    pub fn was_settled(&self, path: &str, time: Instant) -> bool {
+        self.books.read(|core| core.was_settled(path, time))
+    }
+
+    /// When a descriptor of `file` was last closed, if it may turn out to have been the last.
+    pub fn closing_since(&self, file: &SpoolFile) -> Option<Instant> {
+        self.books
+            .read(|core| core.drafts().get(file.id).filter(|draft| draft.progress.hold().is_some())?.flushed)
+    }
+
+    /// Whether a closed file at `path` has outlived the grace period without reaching the store.
+    pub fn is_overdue(&self, path: &str) -> bool {
+        self.books
+            .read(|core| core.plan().get(path).is_some_and(|op| op.is_put() && op.since.elapsed() > GRACE))
+    }
+
+    /// With `writers=many`, returns once other nodes can tell that we owe `path`, or no longer do.
+    pub async fn announce(&self, path: &str) -> Result<(), String> {
+        let is_shared = self.rules().has_peers && !self.rules().is_live(path);
+        if is_shared { self.keeper.announce(path).await } else { Ok(()) }
+    }
+
+    /// Makes a lost writer's directory ours.
+    pub async fn take_over(&self, dir: &str) -> Result<(), String> {
+        self.keeper.take_over(dir).await
+    }
+
+    /// Makes an open file as it stands, a closed one, and the journal survive a power loss.
+    pub async fn sync_file(&self, draft: Option<Arc<SpoolFile>>, blob: Option<Arc<Blob>>) -> io::Result<()> {
+        let sync = move |books: &Books| {
+            if let Some(file) = draft {
+                let stamp = file.look()?.0;
+                file.open_to_read()?.sync_all()?;
+                books
+                    .edit_quietly(|core| core.change(Instant::now(), |change| change.synced(file.id, stamp)));
+            }
+            sync_blobs(books, blob.as_slice())
+        };
+        self.books.blocking(sync).await
+    }
+
+    /// The same for every closed file.
+    pub async fn sync_closed(&self) -> io::Result<()> {
+        self.debts.closes().await;
+        self.books.blocking(sync_owed).await
+    }
+
+    /// Stops without waiting for uploads. The spool is removed if it owes nothing, and synced otherwise.
+    pub async fn close(&self) -> Result<(), Unsynced> {
+        let (books, janitor) = (&self.books, self.janitor.clone());
+        self.stop.cancel();
+        books.tasks().close();
+        books.tasks().wait().await;
+        let finish = books.blocking(move |books| {
+            let tidied = janitor.tidy();
+            if books.read(|core| core.is_done()) {
+                books.spool().remove()
+            } else {
+                tidied.and(sync_owed(books))
+            }
+        });
+        if let Err(error) = finish.await {
+            tracing::error!("cannot close the spool in {}: {error}", books.spool().dir().display());
+        }
+        // The last files may still be on their way to the shared tier.
+        let _ = timeout(self.timeout, books.tasks().wait()).await;
+        self.janitor.release_kept();
+        books.spool().unlock();
+        self.debts.unsynced("").map_or(Ok(()), Err)
+    }
+}
+
+/// Blocking.
+fn sync_owed(books: &Books) -> io::Result<()> {
+    let blobs: Vec<_> =
+        books.read(|core| core.plan().ops().filter_map(|op| op.blob.as_deref().cloned()).collect());
+    sync_blobs(books, &blobs)
 }

@@ -6,9 +6,10 @@ use std::time::{Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::blob::{Blob, Need};
+use super::draft::{Failure, Progress};
 use crate::index::Kind;
 use crate::path::split;
-use crate::store::SYMLINK_SUFFIX;
+use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// A position in the order of closes, renames and deletes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -30,42 +31,54 @@ pub fn path_of(key: &str) -> (&str, Kind) {
     dir.or(key.strip_suffix(SYMLINK_SUFFIX).map(|path| (path, Kind::Symlink))).unwrap_or((key, Kind::File))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+/// The directories that hold a key, from the root down. A directory's own key counts as inside it.
+pub fn dirs_above(key: &str) -> impl DoubleEndedIterator<Item = &str> {
+    std::iter::once("").chain(key.match_indices('/').map(|(end, _)| &key[..end]))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Data,
     /// A closed file that matches `live_files`.
     Live,
-    /// No marker or delete waits for it: a copy of an open file that is no marker, or bookkeeping.
+    /// Nothing waits for it: a copy of an open file that is no marker, or bookkeeping.
     Snapshot,
+    /// A commit that vouches for its own directory and all below it.
     Marker,
+    /// A commit that names a checkpoint elsewhere, and so vouches for what was saved since the one before.
+    Pointer,
+    /// A symlink, which counts as a pointer.
     Link,
     Directory,
+    /// A directory that was renamed into place, which commits all below it.
+    Placed,
     /// A directory marker that only keeps a directory from vanishing with its last file.
     Kept,
 }
 
-/// The steps of a batch, in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    Data,
-    Markers,
-    MarkerDeletes,
-    Deletes,
-    DirectoryDeletes,
+impl Class {
+    pub fn is_pointer(self) -> bool {
+        matches!(self, Self::Pointer | Self::Link)
+    }
+
+    pub fn is_commit(self) -> bool {
+        self.is_pointer() || matches!(self, Self::Marker | Self::Placed)
+    }
+
+    pub fn is_log(self) -> bool {
+        matches!(self, Self::Live | Self::Snapshot)
+    }
 }
 
-impl Phase {
-    pub const ALL: [Self; 5] =
-        [Self::Data, Self::Markers, Self::MarkerDeletes, Self::Deletes, Self::DirectoryDeletes];
-}
-
-#[derive(Clone, Debug)]
-pub struct Failure {
-    pub cause: String,
-    pub at: Instant,
-    pub retry_at: Instant,
-    pub count: u32,
+/// What the store has under a key, as far as this mount knows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Base {
+    Absent,
+    /// By its ETag.
+    Version(String),
+    /// Something, or perhaps nothing.
+    Unknown,
 }
 
 pub struct Op {
@@ -79,20 +92,38 @@ pub struct Op {
     /// What the key is to hold; nothing for a delete.
     pub blob: Option<Need>,
     pub mtime: SystemTime,
-    /// The key may be in the store.
-    pub stored: bool,
-    /// The key was in the store before this change was made.
-    pub overwrites: bool,
-    /// A marker that the program removed, whatever it put there afterwards.
-    pub withdrawn: bool,
+    pub progress: Progress,
+    pub failures: u32,
+    pub base: Base,
+    /// A put of ours may have reached the key without our hearing of it.
+    pub was_tried: bool,
+    /// It was made from the bytes of `base`, and must not replace any others.
+    pub is_edit: bool,
+    /// A commit may stand for the key's old content.
+    pub is_vouched: bool,
+    /// It would damage a checkpoint in the store, so it waits for the save that it is part of.
+    pub is_guarded: bool,
+    /// It no longer waits for that save.
+    pub is_forced: bool,
+    /// A marker or directory that the program removed, whatever it put there afterwards.
+    pub was_removed: bool,
+    /// The store would not let this marker be withdrawn.
+    pub stays: bool,
+    /// The length of the path of its checkpoint directory.
+    pub checkpoint: Option<usize>,
+    /// It adds to that directory, which is not whole without it.
+    pub fills: bool,
     /// What the key held before. Renamed or open files may still be reading it from there.
     pub displaced: Vec<Weak<Blob>>,
-    /// For a marker or a delete: the directory of the last file closed before it.
+    /// For a commit or a delete: the directory of the last file closed before it.
     pub follows: Option<Key>,
+    /// For a pointer: it vouches for the changes after this one.
+    pub after: Seq,
+    /// When the oldest change that it stands for was made.
     pub since: Instant,
+    pub made: Instant,
     /// The end of the pause between uploads of a file that keeps changing.
     pub quiet_until: Instant,
-    pub failure: Option<Failure>,
 }
 
 impl Op {
@@ -105,30 +136,73 @@ impl Op {
             class,
             blob: blob.map(Blob::need),
             mtime: SystemTime::UNIX_EPOCH,
-            stored: false,
-            overwrites: false,
-            withdrawn: blob.is_none() && class == Class::Marker,
+            progress: Progress::Queued,
+            failures: 0,
+            base: Base::Absent,
+            was_tried: false,
+            is_edit: false,
+            is_vouched: false,
+            is_guarded: false,
+            is_forced: false,
+            was_removed: blob.is_none() && matches!(class, Class::Marker | Class::Directory),
+            stays: false,
+            checkpoint: None,
+            fills: false,
             displaced: Vec::new(),
             follows: None,
+            after: Seq(0),
             since: now,
+            made: now,
             quiet_until: now,
-            failure: None,
         }
     }
 
-    pub fn phase(&self) -> Phase {
-        match (self.blob.is_some(), self.class) {
-            (true, Class::Marker | Class::Link) => Phase::Markers,
-            (true, _) => Phase::Data,
-            (false, Class::Marker | Class::Link) => Phase::MarkerDeletes,
-            (false, Class::Directory | Class::Kept) => Phase::DirectoryDeletes,
-            (false, _) => Phase::Deletes,
-        }
+    pub fn is_put(&self) -> bool {
+        self.blob.is_some()
     }
 
-    /// Whether it is a marker or a delete, and so waits for the files closed before it.
+    pub fn is_commit(&self) -> bool {
+        self.is_put() && self.class.is_commit()
+    }
+
+    /// Whether it is a directory that takes the place of whatever had its name.
+    pub fn replaces_dir(&self) -> bool {
+        self.is_put() && (self.class == Class::Placed || self.class == Class::Directory && self.was_removed)
+    }
+
+    /// Whether it waits for the files closed before it.
     pub fn is_barrier(&self) -> bool {
-        self.phase() != Phase::Data
+        !self.is_put() || self.class.is_commit() || self.replaces_dir()
+    }
+
+    /// Whether a checkpoint is incomplete without it.
+    pub fn is_checkpoint_part(&self) -> bool {
+        self.is_put() && !self.class.is_log() && self.class != Class::Kept
+    }
+
+    pub fn is_bookkeeping(&self) -> bool {
+        self.dir() == HIDDEN_DIR
+    }
+
+    /// Logs go on for a whole job, and are not worth a lease that is renewed all that time.
+    pub fn needs_lease(&self) -> bool {
+        !(self.is_put() && self.class.is_log())
+    }
+
+    pub fn overwrites(&self) -> bool {
+        self.base != Base::Absent
+    }
+
+    pub fn may_be_stored(&self) -> bool {
+        self.overwrites() || self.was_tried
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        self.progress.failure()
+    }
+
+    pub fn is_staged(&self) -> bool {
+        matches!(self.progress, Progress::Staged)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -139,31 +213,32 @@ impl Op {
         path_of(&self.key).0
     }
 
+    /// The directory that it is in, or that it is.
     pub fn dir(&self) -> &str {
         split(&self.key).0
     }
 
-    /// Whether a checkpoint is incomplete without it.
-    pub fn is_checkpoint_part(&self) -> bool {
-        self.blob.is_some() && !matches!(self.class, Class::Live | Class::Snapshot | Class::Kept)
+    pub fn checkpoint_dir(&self) -> Option<&str> {
+        self.key.get(..self.checkpoint?)
     }
 
     /// Takes the place of an older change to the same key.
-    pub fn absorb(&mut self, older: &mut Self, older_is_running: bool) {
+    pub fn absorb(&mut self, older: &mut Self, older_is_sending: bool) {
         self.first = self.first.min(older.first);
-        if !older_is_running {
+        if !older_is_sending {
             self.unsent = self.unsent.min(older.unsent);
         }
-        self.stored = older.stored;
-        self.overwrites = older.overwrites;
-        self.withdrawn |= older.withdrawn;
+        (self.base, self.was_tried) = (older.base.clone(), older.was_tried);
+        self.is_edit &= older.is_edit && !older.was_tried;
+        self.is_vouched |= older.is_vouched;
+        self.is_forced |= older.is_forced;
+        self.was_removed |= older.was_removed;
         self.since = self.since.min(older.since);
-        if self.class == Class::Snapshot && older.blob.is_some() {
-            self.class = older.class;
-        }
-        if self.class == Class::Kept && older.class == Class::Directory && older.blob.is_some() {
-            self.class = Class::Directory;
-        }
+        self.class = match (self.class, older.class) {
+            _ if !older.is_put() || !self.is_put() => self.class,
+            (Class::Snapshot | Class::Kept, older) if older != Class::Kept => older,
+            (class, _) => class,
+        };
         self.displaced.append(&mut older.displaced);
         self.displaced.retain(|blob| blob.strong_count() > 0);
     }

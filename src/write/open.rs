@@ -1,28 +1,28 @@
-//! Starting and stopping a ledger.
+//! Getting a writer: on a new spool, or on one that a dead mount left.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
-
-use parking_lot::Mutex;
+use std::time::{Instant, SystemTime};
 
 use super::blob::Blob;
-use super::journal::{self, Journal};
-use super::note::{NoteState, note_path};
-use super::op::{Seq, path_of};
-use super::peers::{Peers, load_note};
-use super::recover::deliver;
-use super::report::{Recovered, Unsynced};
+use super::books::Books;
+use super::core::Core;
+use super::janitor::Shelf;
+use super::journal::salvage::{Salvage, salvage};
+use super::journal::{self, Head};
+use super::op::{Op, path_of};
+use super::recover::{deliver, drain};
+use super::report::Recovered;
 use super::spool::{Found, Header, Spool, SpoolError, at};
-use super::spool_file::{SpoolFile, lease};
-use super::{Ledger, State, replay};
-use crate::cache::{Cache, Group};
-use crate::config::{Access, Location, Options, Writers};
+use super::{Peers, Rules, Siblings, Writer};
+use crate::cache::Cache;
+use crate::config::{Access, Location, Options, host_name};
 use crate::index::Kind;
+use crate::origin::Sink;
 use crate::store::{Store, StoreError};
 
 #[derive(Debug, thiserror::Error)]
-pub enum LedgerError {
+pub enum WriterError {
     #[error(transparent)]
     Spool(#[from] SpoolError),
     #[error(transparent)]
@@ -38,25 +38,32 @@ pub struct Inherited {
     pub mtime: SystemTime,
 }
 
-/// What a ledger works with.
-pub(super) struct Setting {
+/// What a writer works with.
+#[derive(Clone)]
+pub struct Setting {
     pub store: Store,
+    pub sink: Arc<dyn Sink>,
     pub location: Location,
     pub options: Options,
-    pub cache: Option<(Arc<Cache>, Group)>,
+    /// Absent in `recover`.
+    pub cache: Option<Arc<Cache>>,
     pub peers: Arc<Peers>,
+    pub siblings: Arc<Siblings>,
 }
 
-impl Ledger {
-    /// Takes over the spool that a dead mount of the same tree left, or makes one.
-    pub async fn open(
-        store: &Store,
-        location: &Location,
-        options: &Options,
-        cache: &Arc<Cache>,
-        peers: &Arc<Peers>,
-    ) -> Result<(Arc<Self>, Vec<Inherited>), LedgerError> {
-        let header = Header {
+impl Setting {
+    pub(super) fn shelf(&self) -> Option<Shelf> {
+        let (cache, identity) = (self.cache.clone()?, self.store.identity());
+        Some(Shelf {
+            group: cache.group(identity, &self.location.prefix),
+            cache,
+            store_identity: identity.into(),
+        })
+    }
+
+    fn header(&self) -> Header {
+        let Self { store, location, options, .. } = self;
+        Header {
             bucket: location.bucket.clone(),
             prefix: location.prefix.clone(),
             store_identity: store.identity().to_owned(),
@@ -67,159 +74,85 @@ impl Ledger {
             sse_kms_key: options.sse_kms_key.clone(),
             upload_checksum: options.upload_checksum,
             writers: options.writers,
-        };
-        let mut abandoned = Vec::new();
-        for found in Spool::find(&options.spool_dir, |found| found.is_same_tree(&header))? {
-            match found {
-                Found::Abandoned(spool, header) => abandoned.push((spool, header)),
-                Found::Unusable(error) => tracing::warn!("{error}"),
-                Found::InUse => {}
-            }
         }
-        let inherited = abandoned.pop().map(|(spool, _)| spool);
-        // Left for a later `recover`, what these owe could overwrite what this mount writes.
-        let mut earlier = Recovered::default();
-        for (spool, header) in abandoned.into_iter().filter(|_| !header.overlay) {
-            deliver(spool, &header, options, &mut earlier).await?;
+    }
+}
+
+/// Takes over the spool that a dead mount of the same tree left, or makes one. The last value says whether
+/// anything was delivered meanwhile.
+pub async fn open(setting: Setting) -> Result<(Arc<Writer>, Vec<Inherited>, bool), WriterError> {
+    let (header, options) = (setting.header(), &setting.options);
+    let mut abandoned = Vec::new();
+    for found in Spool::find(&options.spool_dir, |found| found.is_same_tree(&header))? {
+        match found {
+            Found::Abandoned(spool, header) => abandoned.push((spool, header)),
+            Found::Unusable(error) => tracing::warn!("{error}"),
+            Found::InUse => {}
         }
-        earlier.problems().for_each(|problem| tracing::warn!("{problem}"));
-        let is_new = inherited.is_none();
-        let spool = inherited.map_or_else(|| Spool::create(&options.spool_dir), Ok)?;
+    }
+    let newest = abandoned.pop().map(|(spool, _)| spool);
+    // Left for a later `recover`, what these owe could overwrite what this mount writes.
+    let mut earlier = Recovered::default();
+    for (spool, header) in abandoned.into_iter().filter(|_| !header.overlay) {
+        deliver(spool, &header, options, &mut earlier).await?;
+    }
+    let mut inherited = None;
+    if let Some(spool) = newest {
         spool.write_header(&header)?;
-        let cache = Some((cache.clone(), cache.group(store.identity(), &location.prefix)));
-        let (store, location, options, peers) =
-            (store.clone(), location.clone(), options.clone(), peers.clone());
-        let ledger = Self::load(spool, Setting { store, location, options, cache, peers }, is_new).await?;
-        ledger.set_aside.iter().for_each(|entry| tracing::warn!("set aside after a crash: {entry}"));
-        let inherit = |op: &super::op::Op| {
-            let (path, kind) = path_of(&op.key);
-            (
-                op.seq,
-                Inherited { path: path.to_owned(), kind, blob: op.blob.as_deref().cloned(), mtime: op.mtime },
-            )
-        };
-        let changes: std::collections::BTreeMap<_, _> =
-            ledger.state.lock().queue.ops().map(inherit).collect();
-        Ok((ledger, changes.into_values().collect()))
+        inherited = Some(load(spool, setting.clone(), false).await?);
     }
-
-    pub(super) async fn load(
-        spool: Arc<Spool>,
-        setting: Setting,
-        is_new: bool,
-    ) -> Result<Arc<Self>, LedgerError> {
-        let Setting { store, location, options, cache, peers } = setting;
-        let dir = spool.dir().to_owned();
-        let replayed = journal::read(&dir).map_err(at(&dir))?;
-        let note_key = format!("{}{}", location.prefix, note_path(&spool));
-        let may_have_note = !is_new && options.access != Access::Overlay;
-        let note =
-            if may_have_note { load_note(&store, &note_key).await? } else { None }.map(|(note, _)| note);
-        peers.set_own_key(note_key);
-        let listed = note.as_ref().map(|note| note.checkpoints.clone()).unwrap_or_default();
-        let taken_over: BTreeSet<_> = replayed.noted.difference(&listed).cloned().collect();
-
-        let build = move || {
-            let thorough = cache.is_none();
-            let (ops, set_aside) =
-                replay::replay(&spool, &replayed, &location.prefix, &taken_over, thorough)?;
-            let numbers = replayed.ops.keys().map(|seq| seq.0).chain(replayed.multiparts.keys().copied());
-            let last_seq = Seq(numbers.max().unwrap_or(0).min(u64::MAX / 2))
-                .max(note.as_ref().map_or(Seq(0), |n| n.clock));
-            let mut state = State {
-                last_seq,
-                stray_multiparts: replayed.multiparts.keys().copied().collect(),
-                multiparts: replayed.multiparts,
-                note: note.map(|note| NoteState::inherited(note.beat)).unwrap_or_default(),
-                ..State::default()
-            };
-            let now = Instant::now();
-            for op in ops {
-                state.unsynced.extend(op.blob.as_deref().map(|blob| (None, Arc::downgrade(blob))));
-                state.queue.push(op, now);
-            }
-            state.queue.hurry(last_seq, now);
-            let has_leases = lease(&*SpoolFile::create(&spool)?.open_to_read()?).is_ok();
-            let ledger = Self {
-                journal: Journal::new(spool.dir()),
-                state: Mutex::new(state),
-                options,
-                location,
-                store,
-                cache,
-                spool,
-                peers,
-                set_aside,
-                has_leases,
-                tidying: Mutex::default(),
-                sent_bytes: 0.into(),
-                work: Default::default(),
-                note_work: Default::default(),
-                sync_work: Default::default(),
-                progress: Default::default(),
-                stop: Default::default(),
-                tasks: Default::default(),
-            };
-            // On a drive too full for a second journal the old one still holds, and uploads can free room.
-            match ledger.rewrite_journal() {
-                Err(error) if is_new || error.kind() != std::io::ErrorKind::StorageFull => Err(error),
-                _ => Ok(ledger),
-            }
-        };
-        let built = tokio::task::spawn_blocking(build).await.map_err(std::io::Error::from).flatten();
-        Ok(Arc::new(built.map_err(at(&dir))?))
+    // That writer was replaced, and may only finish what it can. This mount is a new one.
+    if let Some(replaced) = inherited.take_if(|writer| writer.books.read(Core::is_revoked)) {
+        drain(&replaced, &mut earlier).await;
     }
-
-    /// Starts the uploads and the upkeep.
-    pub fn start(self: &Arc<Self>) {
-        self.spawn(self.clone().tidy_often());
-        self.spawn(self.clone().sync_closed_files());
-        if self.uploads() {
-            self.tasks.spawn(self.clone().schedule());
-            self.spawn(self.clone().keep_note());
-            self.spawn(self.clone().abort_strays_often());
+    earlier.errors.iter().for_each(|error| tracing::warn!("{error}"));
+    let writer = match inherited {
+        Some(writer) => writer,
+        None => {
+            let spool = Spool::create(&options.spool_dir)?;
+            spool.write_header(&header)?;
+            load(spool, setting.clone(), true).await?
         }
-        if self.uploads() && self.options.writers == Writers::Many {
-            self.spawn(self.clone().watch_lost_writers());
-        }
-    }
+    };
+    writer.debts.aside.inherit(earlier.set_aside);
+    let inherit = |op: &Op| {
+        let (path, kind) = path_of(&op.key);
+        (
+            op.seq,
+            Inherited { path: path.to_owned(), kind, blob: op.blob.as_deref().cloned(), mtime: op.mtime },
+        )
+    };
+    let changes: BTreeMap<_, _> = writer.books.read(|core| core.plan().ops().map(inherit).collect());
+    Ok((Arc::new(writer), changes.into_values().collect(), earlier.delivered > 0))
+}
 
-    /// Runs `task` until the ledger closes.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
-    }
-
-    /// Stops without waiting for uploads. The spool is removed if it owes nothing, and synced otherwise.
-    pub async fn close(self: &Arc<Self>) -> Result<(), Unsynced> {
-        const LAST_REQUESTS: Duration = Duration::from_secs(5);
-        self.stop.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
-        let _ = tokio::time::timeout(LAST_REQUESTS, self.abort_strays()).await;
-        if self.uploads() && self.state.lock().queue.ops().next().is_none() {
-            self.want_fresh_note(&mut self.state.lock());
-            let _ = tokio::time::timeout(LAST_REQUESTS, self.write_note()).await;
+/// Reads the spool, and finds out whether its writer has been replaced.
+pub(super) async fn load(spool: Arc<Spool>, setting: Setting, is_new: bool) -> Result<Writer, WriterError> {
+    let dir = spool.dir().to_owned();
+    setting.peers.set_own_id(&spool.id());
+    let build = move || {
+        let (rules, now) = (Rules::new(&setting.location.prefix, &setting.options), setting.siblings.started);
+        let replayed = journal::read(spool.dir())?;
+        let Salvage { ops, lost, aside, files } =
+            salvage(&spool, &replayed, &rules, setting.cache.is_none(), now)?;
+        let mut core = Core::new(rules, host_name(), Head { epoch: spool.epoch(), ..Head::default() });
+        if !is_new {
+            core.restore(&replayed, ops, &lost, now);
         }
-        let finish = self.blocking(|ledger| {
-            let tidied = ledger.tidy();
-            let state = ledger.state.lock();
-            let blobs = state.queue.blobs();
-            let owes_nothing = state.queue.ops().next().is_none() && state.drafts.is_empty();
-            let is_done = owes_nothing && state.multiparts.is_empty() && state.note.is_absent();
-            drop(state);
-            if is_done {
-                ledger.spool.remove()
-            } else {
-                tidied.and(ledger.seal_blobs(&blobs)).and(ledger.journal.sync())
-            }
-        });
-        if let Err(error) = finish.await {
-            tracing::error!("cannot close the spool in {}: {error}", self.spool.dir().display());
-        }
-        // The last files may still be on their way to the shared tier.
-        let _ = tokio::time::timeout(self.options.timeout, self.tasks.wait()).await;
-        self.state.lock().kept = Default::default();
-        self.spool.unlock();
-        self.unsynced("").map_or(Ok(()), Err)
+        let books = Books::open(spool, core, &replayed)?;
+        drop(files);
+        Ok(Writer::new(books, aside, setting))
+    };
+    let built = tokio::task::spawn_blocking(build).await.map_err(std::io::Error::from).flatten();
+    let writer = built.map_err(at(&dir))?;
+    let next =
+        |core: &mut Core| core.is_unsure(Instant::now()).then(|| core.errand(Instant::now())).flatten();
+    while let Some(errand) = writer.books.edit_quietly(next) {
+        writer.keeper.run(errand).await?;
     }
+    if !is_new && writer.rules().has_peers {
+        writer.keeper.clear_supplements().await?;
+    }
+    writer.debts.aside.collect(&writer.books).await.map_err(at(&dir))?;
+    Ok(writer)
 }

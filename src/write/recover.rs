@@ -6,11 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::op::path_of;
-use super::open::{LedgerError, Setting};
+use super::open::{Setting, WriterError, load};
 use super::report::Recovered;
 use super::spool::{Found, Header, Spool, SpoolError};
-use super::{Ledger, Peers, journal};
+use super::{Peers, Siblings, Then, Unsynced, Writer, journal};
 use crate::config::{Access, Connection, Options};
+use crate::origin::S3Sink;
 use crate::path::is_within;
 use crate::store::{HIDDEN_DIR, Store, StoreError};
 
@@ -44,7 +45,7 @@ pub(super) async fn deliver(
     header: &Header,
     given: &Options,
     recovered: &mut Recovered,
-) -> Result<(), LedgerError> {
+) -> Result<(), WriterError> {
     let recorded = header.connection.clone();
     // The spool says where the data belongs; the caller may bring other credentials.
     let connection = Connection {
@@ -69,19 +70,27 @@ pub(super) async fn deliver(
         return Err(StoreError::Config(format!("the spool belongs to {theirs}, not {ours}")).into());
     }
     let location = header.location();
-    let peers = Peers::new(store.clone(), &location);
-    let ledger = Ledger::load(spool, Setting { store, location, options, cache: None, peers }, false).await?;
-    recovered.set_aside.extend(ledger.set_aside.iter().cloned());
-    let aborted = ledger.abort_strays().await;
-    ledger.start();
-    let synced = ledger.sync("").await;
-    let closed = ledger.close().await;
-    recovered.delivered += ledger.state.lock().delivered;
-    recovered.errors.extend(synced.and(closed).err().map(|unsynced| unsynced.to_string()));
+    let (peers, siblings) = (Peers::new(store.clone(), &location), Siblings::new());
+    let sink = Arc::new(S3Sink::new(store.clone(), &location.prefix));
+    let setting = Setting { store, sink, location, options, cache: None, peers, siblings };
+    drain(&load(spool, setting, false).await?, recovered).await;
+    Ok(())
+}
+
+/// Delivers what a writer that no mount uses still owes, and closes it.
+pub(super) async fn drain(writer: &Writer, recovered: &mut Recovered) {
+    let debts = writer.debts();
+    let aborted = debts.uploader.abort_strays().await;
+    writer.start(&Siblings::none());
+    let synced = debts.sync("", Then::ReleaseLease).await;
+    let closed = writer.close().await;
+    recovered.delivered += writer.books.read(|core| core.delivered());
+    recovered.set_aside.extend(debts.aside.all());
+    let owed = [synced, closed].into_iter().filter_map(Result::err).find(|unsynced| unsynced.count > 0);
+    recovered.errors.extend(owed.map(|owed| Unsynced { set_aside: Vec::new(), ..owed }.to_string()));
     recovered
         .errors
         .extend(aborted.err().map(|error| format!("cannot abort an open multipart upload: {error}")));
-    Ok(())
 }
 
 /// Blocking. The files that dead mounts of `source` (`s3://bucket/prefix/`) still owe.

@@ -27,7 +27,7 @@ pub struct Owed {
     pub spool_bytes: u64,
     /// `spool_size`, or less if the drive has less.
     pub spool_capacity_bytes: u64,
-    /// What the crash of an earlier mount left that could not be published.
+    /// What could not be published after a crash, a conflict or a takeover.
     pub set_aside: Vec<SetAside>,
     /// Other writers that stopped while they owed uploads.
     pub lost_writers: Vec<LostWriter>,
@@ -64,6 +64,7 @@ pub enum Reason {
     HeldBack,
     DeleteHeldBack,
     TakenOver,
+    Conflict,
 }
 
 impl fmt::Display for SetAside {
@@ -71,8 +72,13 @@ impl fmt::Display for SetAside {
         let why = match self.reason {
             Reason::StillOpen => "was still open",
             Reason::Damaged => "is damaged, or was never synced to disk",
-            Reason::HeldBack => "is a commit marker behind a file that was set aside",
-            Reason::DeleteHeldBack => "was not deleted, because a file before it was set aside",
+            Reason::HeldBack => {
+                "is a commit marker behind a file that was set aside, or part of its checkpoint"
+            }
+            Reason::DeleteHeldBack => {
+                "was not deleted, because a file before it was set aside or another node has taken over"
+            }
+            Reason::Conflict => "was changed in the store by another writer meanwhile",
             Reason::TakenOver => "belongs to a checkpoint that another node has given up on",
         };
         write!(f, "{} {why}", self.path)?;
@@ -90,12 +96,22 @@ pub struct Unsynced {
     pub files: Vec<String>,
     pub cause: Option<String>,
     pub spool_dir: PathBuf,
+    /// The first few of the changes that were given up. `count` leaves them out.
+    pub set_aside: Vec<SetAside>,
 }
 
 impl std::error::Error for Unsynced {}
 
 impl fmt::Display for Unsynced {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if !self.set_aside.is_empty() {
+            write!(f, "some changes will not reach {}:", self.source)?;
+            self.set_aside.iter().try_for_each(|file| write!(f, "\nset aside: {file}"))?;
+            match self.count {
+                0 => return Ok(()),
+                _ => writeln!(f)?,
+            }
+        }
         let noun = if self.count == 1 { "change is" } else { "changes are" };
         write!(f, "{} {noun} not in {}: {}", self.count, self.source, self.files.join(", "))?;
         if self.count > self.files.len() as u64 {

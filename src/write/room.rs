@@ -2,10 +2,13 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::op::Phase;
-use super::{Ledger, figures};
+use super::books::Books;
+use super::figures;
+use super::janitor::Janitor;
+use crate::config::{Amount, Options};
 
 /// Left free on the drive for the journal.
 const DRIVE_RESERVE: u64 = 1 << 20;
@@ -17,45 +20,66 @@ const GIVE_WAY: u64 = 64 << 20;
 /// Nothing may seem to drain for this long while a release is on its way or a file moves to the cache.
 const LULL: Duration = Duration::from_secs(2);
 
-impl Ledger {
+pub struct Room {
+    books: Arc<Books>,
+    janitor: Arc<Janitor>,
+    limit: Option<Amount>,
+    largest_file: AtomicU64,
+    was_full: AtomicBool,
+}
+
+impl Room {
+    pub(super) fn new(books: Arc<Books>, janitor: Arc<Janitor>, options: &Options) -> Arc<Self> {
+        Arc::new(Self {
+            books,
+            janitor,
+            limit: options.spool_size,
+            largest_file: 0.into(),
+            was_full: false.into(),
+        })
+    }
+
     /// The bytes that the spool holds, and how many more fit.
-    pub fn spool_fill(&self) -> (u64, u64) {
-        let (used, (drive, free)) = (self.spool.used_bytes(), self.spool.drive_bytes());
-        let allowed = self.options.spool_size.map_or(u64::MAX, |size| size.of(drive).saturating_sub(used));
+    pub fn fill(&self) -> (u64, u64) {
+        let spool = self.books.spool();
+        let (used, (drive, free)) = (spool.used_bytes(), spool.drive_bytes());
+        let allowed = self.limit.map_or(u64::MAX, |size| size.of(drive).saturating_sub(used));
         (used, allowed.min(free.saturating_sub(DRIVE_RESERVE)))
     }
 
     /// How many more bytes fit.
-    pub fn room(&self) -> u64 {
-        self.spool_fill().1
+    pub fn left(&self) -> u64 {
+        self.fill().1
     }
 
-    pub fn has_ample_room(&self) -> bool {
-        let largest = self.state.lock().largest_file;
-        self.room() >= AMPLE.max(largest.saturating_mul(4))
+    /// A file of this size was closed.
+    pub fn saw(&self, bytes: u64) {
+        self.largest_file.fetch_max(bytes, Relaxed);
+    }
+
+    pub fn is_ample(&self) -> bool {
+        self.left() >= AMPLE.max(self.largest_file.load(Relaxed).saturating_mul(4))
     }
 
     /// Returns when `bytes` more fit. Fails with `ENOSPC` when waiting can't help.
-    pub async fn room_for(self: &Arc<Self>, bytes: u64) -> io::Result<()> {
-        if self.room() >= bytes {
+    pub async fn wait_for(self: &Arc<Self>, bytes: u64) -> io::Result<()> {
+        if self.left() >= bytes {
             return Ok(());
         }
         let began = Instant::now();
         let mut last_hope = began;
         let result = loop {
-            let progress = self.progress.notified();
+            let progress = self.books.progress();
             if self.will_drain() {
                 last_hope = Instant::now();
             }
-            let is_hopeless = last_hope.elapsed() > LULL;
-            if self.blocking(move |ledger| Ok(ledger.make_room(bytes))).await? {
+            let (is_hopeless, room) = (last_hope.elapsed() > LULL, self.clone());
+            if self.books.blocking(move |_| Ok(room.make(bytes))).await? {
                 break Ok(());
             }
             if is_hopeless {
-                tracing::error!(
-                    "the spool in {} is full, and no upload can empty it",
-                    self.spool.root().display()
-                );
+                let root = self.books.spool().root().display();
+                tracing::error!("the spool in {root} is full, and no upload can empty it");
                 break Err(io::Error::from_raw_os_error(libc::ENOSPC));
             }
             let _ = tokio::time::timeout(Duration::from_millis(200), progress).await;
@@ -67,43 +91,24 @@ impl Ledger {
 
     /// Whether an upload that will free room is under way or can start; if so it starts now.
     fn will_drain(&self) -> bool {
-        let state = &mut *self.state.lock();
-        let is_healthy =
-            self.uploads() && state.stall.is_none() && state.queue.ops().all(|op| op.failure.is_none());
-        let is_free_to_go =
-            |phase| phase == Phase::Data || state.holds().next().is_none() && !state.queue.is_suspended();
-        let will_drain =
-            is_healthy && state.queue.ops().any(|op| op.bytes() > 0 && is_free_to_go(op.phase()));
-        if will_drain {
-            state.queue.hurry(state.last_seq, Instant::now());
-            self.work.notify_one();
-        }
-        will_drain || state.queue.is_advancing()
+        let can_upload = self.books.rules().uploads && self.books.stalled().is_none();
+        can_upload && self.books.edit(|core| core.drain(Instant::now()))
     }
 
     /// Blocking. Frees what needs no upload, and says whether `bytes` fit now.
-    fn make_room(&self, bytes: u64) -> bool {
-        let _ = self.tidy();
-        let drive_is_short = || self.spool.drive_bytes().1 < bytes.saturating_add(DRIVE_RESERVE);
-        if let Some((cache, _)) = self.cache.as_ref().filter(|_| drive_is_short()) {
-            cache.give_way(self.spool.dir(), bytes.max(GIVE_WAY));
-            if drive_is_short() {
-                self.state.lock().kept = Default::default();
-                cache.give_way(self.spool.dir(), bytes.max(GIVE_WAY));
-            }
-        }
-        self.room() >= bytes
+    fn make(&self, bytes: u64) -> bool {
+        let _ = self.janitor.tidy();
+        let drive_is_short = || self.books.spool().drive_bytes().1 < bytes.saturating_add(DRIVE_RESERVE);
+        self.janitor.take_from_cache(bytes.max(GIVE_WAY), drive_is_short);
+        self.left() >= bytes
     }
 
-    pub(super) fn warn_when_full(&self, was_full: &mut bool) {
-        let (used, room) = self.spool_fill();
+    pub(super) fn warn_when_full(&self) {
+        let (used, room) = self.fill();
         let is_full = used > 0 && used / 4 >= room;
-        if is_full && !*was_full {
-            tracing::warn!(
-                "the spool in {} is over 80% full; writers will wait for uploads",
-                self.spool.root().display()
-            );
+        if is_full > self.was_full.swap(is_full, Relaxed) {
+            let root = self.books.spool().root().display();
+            tracing::warn!("the spool in {root} is over 80% full; writers will wait for uploads");
         }
-        *was_full = is_full;
     }
 }

@@ -156,14 +156,17 @@ impl Spool {
 
     pub fn write_header(&self, header: &Header) -> Result<(), SpoolError> {
         let write = || -> io::Result<()> {
+            let text = serde_json::to_vec_pretty(&Versioned { format: FORMAT, rest: header })?;
             let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
-            file.write_all(&serde_json::to_vec_pretty(&Versioned { format: FORMAT, rest: header })?)?;
+            file.write_all(&text)?;
             file.as_file().sync_all()?;
             file.persist(self.dir.join(HEADER))?;
             self.lock.sync_all()?;
             File::open(self.root())?.sync_all()
         };
-        write().map_err(at(&self.dir))
+        // On a full drive an earlier header will do: it names the same tree.
+        let can_stay = |error: &io::Error| is_full(error) && self.dir.join(HEADER).exists();
+        write().or_else(|error| if can_stay(&error) { Ok(()) } else { Err(error) }).map_err(at(&self.dir))
     }
 
     pub fn dir(&self) -> &Path {
@@ -252,6 +255,10 @@ impl Spool {
     pub fn unlock(&self) {
         let _ = self.lock.unlock();
     }
+}
+
+pub(super) fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 pub(super) fn private_dir(path: &Path) -> io::Result<()> {

@@ -30,7 +30,7 @@ impl Stamp {
 
 /// Dropping the last reference deletes the file, once the journal no longer names it.
 pub struct SpoolFile {
-    pub(super) id: u64,
+    pub id: u64,
     spool: Arc<Spool>,
     counted_bytes: AtomicU64,
     /// Rises when the name passes to another inode, so that an upload of the old one is given up.
@@ -132,8 +132,17 @@ impl Drop for SpoolFile {
     }
 }
 
+/// Whether [`SpoolFile::has_writer`] sees a mapping on this drive. On overlayfs, for one, it doesn't.
+pub(super) fn shows_mappings(spool: &Arc<Spool>) -> io::Result<bool> {
+    let file = SpoolFile::create(spool)?;
+    let opened = OpenOptions::new().read(true).write(true).open(file.path())?;
+    let _mapping = memmap2::MmapOptions::new().len(1).map_raw(&opened)?;
+    drop(opened);
+    Ok(file.has_writer())
+}
+
 /// Takes a read lease and gives it back.
-pub(super) fn lease(file: &File) -> io::Result<()> {
+fn lease(file: &File) -> io::Result<()> {
     // SAFETY: fcntl on a descriptor that `file` keeps open.
     let set = |kind: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) };
     if set(libc::F_RDLCK) < 0 {
@@ -143,13 +152,16 @@ pub(super) fn lease(file: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// Blocking. The CRC-32C of the first `len` bytes.
-pub(super) fn checksum(path: &Path, len: u64) -> io::Result<u32> {
+/// Blocking. The CRC-32C of the first `len` bytes. Gives up once it is no longer `wanted`.
+pub(super) fn checksum(path: &Path, len: u64, wanted: impl Fn() -> bool) -> io::Result<u32> {
     const STEP: u64 = 256 << 10;
     let file = File::open(path)?;
     let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
     let mut buffer = vec![0; len.min(STEP) as usize];
     for offset in (0..len).step_by(STEP as usize) {
+        if !wanted() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
         let piece = &mut buffer[..(len - offset).min(STEP) as usize];
         file.read_exact_at(piece, offset)?;
         digest.update(piece);

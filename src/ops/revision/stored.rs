@@ -74,11 +74,14 @@ pub async fn sha256(store: &Store, object: &ObjectRef, read: impl Fn(u64)) -> an
     Ok(hasher.finish().0)
 }
 
-/// Goes by the notes of writing mounts, which cover only `checkpoint_dirs` unless `writers=many`.
+/// Goes by the leases of writing mounts, which cover all but live files.
 pub fn refuse_if_owed(listing: &[Listed], location: &Location) -> anyhow::Result<()> {
     let notes_dir = format!("/{}", crate::write::notes_dir());
     let is_note = |key: &&str| key.contains(&notes_dir) || key.starts_with(&notes_dir[1..]);
-    match some_of(listing.iter().map(|listed| listed.key.as_str()).filter(is_note)) {
+    // A writer that may not delete its note empties it.
+    match some_of(
+        listing.iter().filter(|listed| listed.size > 0).map(|listed| listed.key.as_str()).filter(is_note),
+    ) {
         None => Ok(()),
         Some(notes) => bail!(
             "a mount still owes uploads to {location}: run `warmfs sync` or `warmfs recover` on its node, \

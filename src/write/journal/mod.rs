@@ -2,22 +2,28 @@
 //!
 //! - A frame is appended before its system call returns, and applies whole or not at all.
 //! - Reading stops at the first bad frame, so what survives a power loss is a prefix.
+//! - Room is allocated ahead. A call is refused before it changes anything unless its records will fit, so
+//!   a drive that someone else fills loses nothing, and recovery can go on in the same file.
 //! - After a failed append nothing more is appended until a rewrite succeeds.
+
+mod record;
+pub(super) mod salvage;
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crc_fast::crc32_iscsi;
+use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
 
-use super::record::{Record, Replayed};
+pub use self::record::*;
 
-/// Allocated ahead, so that closes can still be recorded on a drive that has filled up.
-const RESERVE_BYTES: u64 = 256 << 10;
+/// Room is allocated in steps of this.
+const STEP_BYTES: u64 = 256 << 10;
 const REWRITE_BYTES: u64 = 4 << 20;
 
 pub fn encode(records: &[Record]) -> Vec<u8> {
@@ -34,6 +40,7 @@ pub fn decode(mut bytes: &[u8]) -> Replayed {
     let mut state = Replayed::default();
     while let Some((records, rest)) = frame(bytes) {
         records.into_iter().for_each(|record| state.apply(record));
+        state.len += (bytes.len() - rest.len()) as u64;
         bytes = rest;
     }
     state.torn = !bytes.is_empty();
@@ -62,14 +69,28 @@ struct Log {
 }
 
 impl Log {
+    /// Makes sure that `bytes` more will fit.
+    fn reserve(&mut self, bytes: u64) -> io::Result<()> {
+        let needed = self.len + bytes;
+        if needed <= self.allocated {
+            return Ok(());
+        }
+        let start = self.allocated.max(self.len);
+        let allocate = |end: u64| {
+            fallocate(&self.file, FallocateFlags::FALLOC_FL_KEEP_SIZE, start as i64, (end - start) as i64)
+                .map(|()| end)
+        };
+        self.allocated = match allocate(needed + STEP_BYTES).or_else(|_| allocate(needed)) {
+            Ok(end) => end,
+            Err(error @ (Errno::ENOSPC | Errno::EDQUOT)) => return Err(error.into()),
+            // Where room can't be set aside, only a failed append shows that there is none.
+            Err(_) => needed + STEP_BYTES,
+        };
+        Ok(())
+    }
+
     fn append(&mut self, frame: &[u8]) -> io::Result<()> {
         let end = self.len + frame.len() as u64;
-        if end + RESERVE_BYTES / 2 > self.allocated
-            && fallocate(&self.file, FallocateFlags::FALLOC_FL_KEEP_SIZE, end as i64, RESERVE_BYTES as i64)
-                .is_ok()
-        {
-            self.allocated = end + RESERVE_BYTES;
-        }
         self.file.write_all_at(frame, self.len)?;
         self.len = end;
         Ok(())
@@ -95,9 +116,27 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Unusable until the first [`Self::rewrite`].
+    /// Unusable until the first [`Self::rewrite`] or [`Self::resume`].
     pub fn new(dir: &Path) -> Self {
         Self { dir: dir.to_owned(), syncing: Mutex::default(), logs: Mutex::default() }
+    }
+
+    /// Goes on after the first `len` bytes of the present file, in the room that was allocated for it.
+    pub fn resume(&self, len: u64) -> io::Result<()> {
+        let file = OpenOptions::new().write(true).open(self.dir.join("journal"))?;
+        let metadata = file.metadata()?;
+        // Cutting the file would free that room. Zeroes are no frame either.
+        file.write_all_at(&vec![0; metadata.len().saturating_sub(len) as usize], len)?;
+        let allocated = (metadata.blocks() * 512).saturating_sub(metadata.blksize());
+        let logs = &mut *self.logs.lock();
+        (logs.current, logs.rewritten_len) = (Some(Log { file: Arc::new(file), len, allocated }), len);
+        Ok(())
+    }
+
+    /// Fails unless `bytes` more will fit, and nothing is missing so far.
+    pub fn reserve(&self, bytes: u64) -> io::Result<()> {
+        self.file()?;
+        self.logs.lock().current.as_mut().map_or(Ok(()), |log| log.reserve(bytes))
     }
 
     pub fn append(&self, records: &[Record]) {
@@ -143,19 +182,20 @@ impl Journal {
     }
 
     /// Blocking. Replaces the file with a short one. `snapshot` must pass the whole state to the function
-    /// that it is given, while it holds off appends.
+    /// that it is given, with the room to reserve, while it holds off appends.
     pub fn rewrite(
         &self,
-        snapshot: impl FnOnce(&dyn Fn(Vec<Record>) -> io::Result<()>) -> io::Result<()>,
+        snapshot: impl FnOnce(&dyn Fn(Vec<Record>, u64) -> io::Result<()>) -> io::Result<()>,
     ) -> io::Result<()> {
         let _syncing = self.syncing.lock();
         let path = self.dir.join("journal.new");
         let file =
             Arc::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?);
         let replace = || {
-            snapshot(&|records| {
+            snapshot(&|records, reserve| {
                 let mut log = Log { file: file.clone(), len: 0, allocated: 0 };
                 records.chunks(1000).try_for_each(|records| log.append(&encode(records)))?;
+                log.reserve(reserve)?;
                 self.logs.lock().next = Some(log);
                 Ok(())
             })?;
@@ -179,10 +219,9 @@ impl Journal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::write::record::Draft;
 
     fn draft(file: u64) -> Record {
-        Record::Draft(file, Draft { path: format!("file-{file}"), flushed: None })
+        Record::Draft(file, DraftRecord { path: format!("file-{file}"), flushed: None, synced: None })
     }
 
     #[test]

@@ -1,0 +1,280 @@
+//! The [`Core`] behind its lock, with the journal that follows it. The parts that do I/O meet here.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+use tokio_util::task::TaskTracker;
+
+use super::blob::Blob;
+use super::core::Core;
+use super::journal::{Journal, Record, Replayed};
+use super::rules::Rules;
+use super::spool::{Spool, is_full};
+use crate::store::StoreError;
+
+/// What the records of one change take in the journal until it is stored, with a key of usual length.
+const BYTES_A_CHANGE: u64 = 1024;
+/// Kept free in the journal besides, for closes and the lease.
+const SPARE_BYTES: u64 = 128 << 10;
+/// The two clocks differ by more than this only if the machine was suspended, or its time was set.
+const CLOCK_JUMP: Duration = Duration::from_secs(1);
+
+/// A failure that is not one change's own, and stops all of them.
+#[derive(Clone)]
+pub struct Stall {
+    pub cause: String,
+    pub at: Instant,
+}
+
+/// The lease's validity, as of one moment on both clocks. The steady one stops while the machine sleeps.
+#[derive(Clone, Copy)]
+struct Validity {
+    steady: Instant,
+    wall: SystemTime,
+    until: Option<Instant>,
+}
+
+impl Validity {
+    fn has_slept(&self) -> bool {
+        self.wall.elapsed().is_ok_and(|wall| wall > self.steady.elapsed() + CLOCK_JUMP)
+    }
+}
+
+pub struct Books {
+    rules: Rules,
+    spool: Arc<Spool>,
+    journal: Journal,
+    core: Mutex<Core>,
+    validity: Mutex<Validity>,
+    stall: Mutex<Option<Stall>>,
+    /// Wakes the task that starts steps.
+    work: Notify,
+    /// Wakes everyone who waits for uploads, the lease or room.
+    progress: Notify,
+    tasks: TaskTracker,
+}
+
+fn room_for(core: &Core) -> u64 {
+    (core.plan().len() + core.drafts().len()) as u64 * BYTES_A_CHANGE
+}
+
+impl Books {
+    /// Blocking. `core` was restored from `earlier`.
+    pub fn open(spool: Arc<Spool>, core: Core, earlier: &Replayed) -> io::Result<Arc<Self>> {
+        let validity = Validity { steady: Instant::now(), wall: SystemTime::now(), until: None };
+        let books = Self {
+            rules: core.rules().clone(),
+            journal: Journal::new(spool.dir()),
+            spool,
+            core: Mutex::new(core),
+            validity: Mutex::new(validity),
+            stall: Mutex::default(),
+            work: Notify::new(),
+            progress: Notify::new(),
+            tasks: TaskTracker::new(),
+        };
+        let mut news = Vec::new();
+        books.core.lock().take_records(|records| news = records);
+        match books.rewrite_journal() {
+            Err(error) if is_full(&error) && earlier.len > 0 => {
+                news.extend(
+                    books
+                        .core
+                        .lock()
+                        .snapshot(earlier.head.next_file)
+                        .into_iter()
+                        .filter(|it| !earlier.has(it)),
+                );
+                books.journal.resume(earlier.len)?;
+                books.journal.append(&news);
+            }
+            rewritten => rewritten?,
+        }
+        Ok(Arc::new(books))
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn spool(&self) -> &Arc<Spool> {
+        &self.spool
+    }
+
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
+    pub fn tasks(&self) -> &TaskTracker {
+        &self.tasks
+    }
+
+    pub fn whole_key(&self, key: &str) -> String {
+        format!("{}{key}", self.rules.prefix)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Core) -> T) -> T {
+        look(&self.core.lock())
+    }
+
+    /// After a crash, all that `change` did has happened or none of it.
+    pub fn edit<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let changed = self.edit_quietly(change);
+        self.wake();
+        changed
+    }
+
+    /// For a change that gives no step a reason to start.
+    pub fn edit_quietly<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let core = &mut *self.core.lock();
+        let (steady, wall) = (Instant::now(), SystemTime::now());
+        if self.validity.lock().has_slept() {
+            core.lapse();
+        }
+        let changed = change(core);
+        core.take_records(|records| self.journal.append(&records));
+        *self.validity.lock() = Validity { steady, wall, until: core.lease().valid_until() };
+        changed
+    }
+
+    /// Changes where a blob is, and journals that.
+    pub fn update(&self, blob: &Blob, change: impl FnOnce(&Blob)) {
+        self.edit_quietly(|core| {
+            change(blob);
+            core.journal(Record::blob(blob));
+        });
+    }
+
+    /// Whether the lease still covers a step that has begun.
+    pub fn holds_lease(&self) -> bool {
+        let validity = *self.validity.lock();
+        validity.until > Some(Instant::now()) && !validity.has_slept()
+    }
+
+    /// Fails unless the journal has room for so many more changes, and then for delivering all that is owed.
+    /// A delete may use most of the spare room, since it is how the drive is freed.
+    pub fn reserve(&self, changes: usize, is_delete: bool) -> io::Result<()> {
+        let spare = if is_delete { SPARE_BYTES / 4 } else { SPARE_BYTES };
+        self.journal.reserve(self.read(room_for) + changes as u64 * BYTES_A_CHANGE + spare)
+    }
+
+    /// Blocking.
+    pub fn rewrite_journal(&self) -> io::Result<()> {
+        self.journal.rewrite(|write| {
+            let core = &mut *self.core.lock();
+            write(core.snapshot(self.spool.next_file_id()), room_for(core) + SPARE_BYTES)
+        })
+    }
+
+    pub fn wake(&self) {
+        self.work.notify_one();
+    }
+
+    pub fn work(&self) -> Notified<'_> {
+        self.work.notified()
+    }
+
+    pub fn progressed(&self) {
+        self.progress.notify_waiters();
+    }
+
+    pub fn progress(&self) -> Notified<'_> {
+        self.progress.notified()
+    }
+
+    pub async fn until(&self, mut is_done: impl FnMut(&Core) -> bool) {
+        loop {
+            let progress = self.progress();
+            if self.read(&mut is_done) {
+                return;
+            }
+            progress.await;
+        }
+    }
+
+    /// As [`Self::until`], but fails with the cause of a stall that comes first.
+    pub async fn until_stalled(&self, mut is_done: impl FnMut(&Core) -> bool) -> Result<(), String> {
+        let (began, mut stall) = (Instant::now(), None);
+        self.until(|core| {
+            let is_done = is_done(core);
+            stall = self.stalled().filter(|stall| stall.at >= began && !is_done);
+            is_done || stall.is_some()
+        })
+        .await;
+        stall.map_or(Ok(()), |stall| Err(stall.cause))
+    }
+
+    pub fn stalled(&self) -> Option<Stall> {
+        self.stall.lock().clone()
+    }
+
+    pub fn stall(&self, error: &StoreError) {
+        let stall = Stall { cause: error.to_string(), at: Instant::now() };
+        if self.stall.lock().replace(stall).is_none() {
+            tracing::warn!("uploads are stalled: {error}");
+        }
+        self.progressed();
+    }
+
+    pub fn end_stall(&self) {
+        *self.stall.lock() = None;
+    }
+
+    /// Runs disk work off the runtime's threads.
+    pub async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let books = self.clone();
+        self.tasks.spawn_blocking(move || vital(|| work(&books))).await?
+    }
+}
+
+/// Ends the process if it is dropped by a panic. What the write side had in hand would otherwise be owed for
+/// ever, while the next mount or `recover` finishes it from the journal.
+struct Vital;
+
+impl Drop for Vital {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            tracing::error!(
+                "the write side has failed; the next mount or `warmfs recover` delivers what is owed"
+            );
+            std::process::abort();
+        }
+    }
+}
+
+fn vital<T>(work: impl FnOnce() -> T) -> T {
+    let _vital = Vital;
+    work()
+}
+
+/// A task whose panic ends the process.
+pub async fn vital_task<T>(task: impl Future<Output = T>) -> T {
+    let mut task = std::pin::pin!(task);
+    std::future::poll_fn(|context| vital(|| task.as_mut().poll(context))).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    #[test]
+    #[ignore = "the next test runs it in a process of its own"]
+    fn a_task_panics() {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        drop(runtime.block_on(runtime.spawn(super::vital_task(async { panic!("in an upload") }))));
+    }
+
+    #[test]
+    fn a_panic_in_a_task_ends_the_process() {
+        let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = tests.args(["--ignored", "books::tests::a_task_panics"]).output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{output:?}");
+    }
+}

@@ -1,0 +1,207 @@
+//! Carrying out the lease's requests.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+use super::announce::Announced;
+use super::peers::{load, remove};
+use super::{BEAT, Note, Peers, Reply, Request, notes_dir};
+use crate::origin::{Fence, Sink};
+use crate::store::{Condition, Store, StoreError};
+use crate::write::books::Books;
+use crate::write::core::{Core, Errand};
+use crate::write::op::Key;
+use crate::write::plan::{Gate, Hidden};
+
+const LOOKS_AT_ONCE: usize = 64;
+/// A request that takes longer than this is of no use to the lease any more.
+const PATIENCE: Duration = Duration::from_secs(12);
+
+pub struct Keeper {
+    books: Arc<Books>,
+    store: Store,
+    sink: Arc<dyn Sink>,
+    peers: Arc<Peers>,
+    announced: Mutex<Announced>,
+    /// Whether the journal says that the lease is held, and what that it lists.
+    listed: Mutex<(bool, Hidden)>,
+    /// Since when the store has been out of reach.
+    failing_since: Mutex<Option<Instant>>,
+    timeout: Duration,
+}
+
+impl Keeper {
+    pub fn new(
+        books: Arc<Books>,
+        store: &Store,
+        sink: &dyn Sink,
+        peers: Arc<Peers>,
+        timeout: Duration,
+    ) -> Self {
+        let (announced, listed, failing_since) = Default::default();
+        let (store, sink) = (store.impatient(PATIENCE), sink.impatient(PATIENCE));
+        Self { books, store, sink, peers, announced, listed, failing_since, timeout }
+    }
+
+    fn stem(&self) -> String {
+        let name = self.books.read(|core| core.lease().name(&self.books.spool().id()));
+        self.books.whole_key(&format!("{}{name}", notes_dir()))
+    }
+
+    pub async fn run(&self, errand: Errand) -> Result<(), StoreError> {
+        let began = Instant::now();
+        let is_write = matches!(errand, Errand::Lease(Request::Write(..) | Request::Release));
+        let outcome = match errand {
+            Errand::Lease(request) => self.request(request).await,
+            Errand::Look(keys) => self.look(keys).await,
+            Errand::Succeed => {
+                let outcome = self.peers.succeed(&*self.sink).await;
+                self.books.edit(|core| core.succeeded(outcome.is_ok(), Instant::now()));
+                outcome
+            }
+        };
+        // A store that is away is given its `timeout` before anyone is told.
+        let failing_since = &mut *self.failing_since.lock();
+        *failing_since =
+            if outcome.is_ok() { failing_since.filter(|_| !is_write) } else { failing_since.or(Some(began)) };
+        let is_news = |error: &&StoreError| {
+            !error.is_unreachable() || failing_since.is_some_and(|at| at.elapsed() >= self.timeout)
+        };
+        match &outcome {
+            Ok(()) if is_write => self.books.end_stall(),
+            Err(error) if is_news(&error) => self.books.stall(error),
+            _ => {}
+        }
+        outcome
+    }
+
+    async fn request(&self, request: Request) -> Result<(), StoreError> {
+        let (stem, began) = (self.stem(), Instant::now());
+        let key = format!("{stem}.json");
+        // After a power loss, a journal that claims more of the note than is true would take it for revoked.
+        let listed = self.books.read(|core| (core.lease().record().is_held, core.lease().listed().clone()));
+        let before = std::mem::replace(&mut *self.listed.lock(), listed.clone());
+        if before.0 && !listed.0 || before.1.keys().any(|dir| !listed.1.contains_key(dir)) {
+            let _ = self.books.blocking(|books| books.journal().sync()).await;
+        }
+        let outcome = match &request {
+            Request::Read => load(&self.store, &key).await.map(Reply::Found),
+            Request::Write(note, condition) => self.write(&key, note, condition, began).await,
+            Request::Release => {
+                self.announced.lock().writing(&[]);
+                self.remove_supplements(&stem, true).await;
+                remove(&*self.sink, &key).await.map(Reply::Released)
+            }
+        };
+        let (reply, outcome) = match outcome {
+            Ok(reply) => (reply, Ok(())),
+            Err(StoreError::Conflict { .. }) => (Reply::Conflict, Ok(())),
+            Err(error) => (Reply::Failed, Err(error)),
+        };
+        self.remove_supplements(&stem, false).await;
+        *self.listed.lock() = self.books.edit(|core| {
+            core.answer(reply, Instant::now());
+            (core.lease().record().is_held, core.lease().listed().clone())
+        });
+        outcome
+    }
+
+    async fn write(
+        &self,
+        key: &str,
+        note: &Note,
+        condition: &Condition,
+        began: Instant,
+    ) -> Result<Reply, StoreError> {
+        let stored = self.sink.put(key, note.encode(), &Fence::on(condition.clone())).await?;
+        self.announced.lock().written(&note.files, began);
+        Ok(Reply::Written(stored.etag.unwrap_or_default()))
+    }
+
+    /// To be called with the books still locked from composing the note.
+    pub fn composed(&self, errand: &Errand) {
+        if let Errand::Lease(Request::Write(note, _)) = errand {
+            self.announced.lock().writing(&note.files);
+        }
+    }
+
+    async fn look(&self, keys: Vec<Key>) -> Result<(), StoreError> {
+        let look = |key: Key| async move {
+            let found = self.store.head(&self.books.whole_key(&key)).await?;
+            Ok::<_, StoreError>(found.map(|listed| (key, listed.etag)))
+        };
+        let found: Result<Vec<_>, _> =
+            stream::iter(keys).map(look).buffer_unordered(LOOKS_AT_ONCE).try_collect().await;
+        let seen = found.as_ref().ok().map(|found| found.iter().flatten().cloned().collect());
+        self.books.edit(|core| core.looked(seen, Instant::now()));
+        found.map(drop)
+    }
+
+    /// Lets the current batch through a gate once the other nodes are ready for that.
+    pub async fn pass(&self, number: u64, gate: &Gate) {
+        let superseded = self.books.until(|core| !core.plan().awaits(number));
+        let passed = async {
+            while let Err(error) = self.peers.pass(gate).await {
+                self.books.stall(&error);
+                tokio::time::sleep(BEAT).await;
+            }
+            self.books.edit(|core| core.clear(number));
+        };
+        tokio::select! { () = superseded => {}, () = passed => {} }
+    }
+
+    /// Returns once other nodes can tell that we owe `path`, or no longer do.
+    pub async fn announce(&self, path: &str) -> Result<(), String> {
+        let is_known = |core: &Core| self.announced.lock().has(path) || !core.owes_or_writes(path);
+        let mut has_tried = false;
+        loop {
+            let can_add = |core: &Core| !has_tried && core.lease().allows_steps(Instant::now());
+            self.books.until_stalled(|core| is_known(core) || can_add(core)).await?;
+            if self.books.read(is_known) {
+                return Ok(());
+            }
+            has_tried = true;
+            let host = crate::config::host_name();
+            let Some((number, note)) = self.announced.lock().add(path, &host, Instant::now()) else {
+                continue;
+            };
+            let key = format!("{}.{number}.json", self.stem());
+            let stored = self.sink.put(&key, note.encode(), &Fence::on(Condition::None)).await;
+            self.announced.lock().added(number, stored.is_ok(), Instant::now());
+        }
+    }
+
+    async fn remove_supplements(&self, stem: &str, all: bool) {
+        let spent = self.books.read(|core| self.announced.lock().take_spent(all, |path| core.owes(path)));
+        let remove = |number| async move {
+            if let Err(error) = remove(&*self.sink, &format!("{stem}.{number}.json")).await {
+                tracing::warn!("a writer's note is left in the bucket: {error}");
+            }
+            self.announced.lock().removed(number, Instant::now());
+        };
+        join_all(spent.into_iter().map(remove)).await;
+    }
+
+    /// Makes a lost writer's directory ours: our note lists it, and then theirs no longer does.
+    pub async fn take_over(&self, dir: &str) -> Result<(), String> {
+        self.books.edit(|core| core.take_over(dir, Instant::now()));
+        self.books.until_stalled(|core| core.lease().listed().contains_key(dir) || core.is_revoked()).await?;
+        self.peers.set_hidden(dir, false);
+        self.peers.succeed(&*self.sink).await.map_err(|error| error.to_string())
+    }
+
+    /// Removes the supplements of an earlier daemon.
+    pub async fn clear_supplements(&self) -> Result<(), StoreError> {
+        let stem = format!("{}.", self.stem());
+        for listed in self.store.list_all(&stem).await? {
+            if listed.size > 0 && listed.key != format!("{stem}json") {
+                remove(&*self.sink, &listed.key).await?;
+            }
+        }
+        Ok(())
+    }
+}

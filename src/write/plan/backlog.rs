@@ -1,0 +1,239 @@
+//! All that is owed, as a row of batches. Each takes the store from one past state of the mount to a later one.
+//!
+//! The first batch is being delivered, the last is open for new changes, and those between wait. Waiting
+//! batches are merged, which is how checkpoints are skipped when saves outrun the link.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use super::batch::{Batch, Cut};
+use crate::write::journal::Record;
+use crate::write::op::{Base, Class, Key, Op, Seq, dirs_above};
+
+/// Cuts that follow each other closely are delivered after this at the latest.
+pub const LONGEST_BURST: Duration = Duration::from_secs(5);
+/// A trainer that takes turns among up to this many slots has whole turns skipped.
+const MOST_SLOTS: usize = 3;
+
+pub struct Running {
+    pub seq: Seq,
+    /// It stages, so its work is of no use to a newer change.
+    pub is_invisible: bool,
+    pub cancel: Arc<AtomicBool>,
+}
+
+pub struct Backlog {
+    batches: VecDeque<Batch>,
+    /// One step at a time works on a key.
+    pub running: HashMap<Key, Running>,
+    /// For the journal.
+    pub records: Vec<Record>,
+    /// Changes that were replaced. Their content lives until the journal has `records`.
+    pub replaced: Vec<Op>,
+}
+
+impl Default for Backlog {
+    fn default() -> Self {
+        let (running, records, replaced) = Default::default();
+        Self { batches: [Batch::default(), Batch::default()].into(), running, records, replaced }
+    }
+}
+
+impl Backlog {
+    pub fn batches(&self) -> &VecDeque<Batch> {
+        &self.batches
+    }
+
+    pub fn current(&self) -> &Batch {
+        &self.batches[0]
+    }
+
+    pub fn open(&self) -> &Batch {
+        &self.batches[self.batches.len() - 1]
+    }
+
+    /// The oldest batch that waits.
+    pub fn next_cut(&self) -> Option<Cut> {
+        self.batches[1].cut
+    }
+
+    pub fn cuts(&self) -> Vec<Seq> {
+        self.batches.iter().filter(|batch| !batch.is_empty()).filter_map(|it| Some(it.cut?.through)).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.batches.iter().map(Batch::len).sum()
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.batches.iter().flat_map(Batch::ops)
+    }
+
+    pub fn later_ops(&self) -> impl Iterator<Item = &Op> {
+        self.batches.iter().skip(1).flat_map(Batch::ops)
+    }
+
+    pub fn ops_mut(&mut self) -> impl Iterator<Item = &mut Op> {
+        self.batches.iter_mut().flat_map(Batch::ops_mut)
+    }
+
+    pub fn open_ops_mut(&mut self) -> impl Iterator<Item = &mut Op> {
+        self.batches.back_mut().into_iter().flat_map(Batch::ops_mut)
+    }
+
+    pub fn newest(&self, key: &str) -> Option<&Op> {
+        self.batches.iter().rev().find_map(|batch| batch.get(key))
+    }
+
+    pub fn oldest_mut(&mut self, key: &str) -> Option<&mut Op> {
+        self.batches.iter_mut().find_map(|batch| batch.get_mut(key))
+    }
+
+    pub fn below(&self, path: &str) -> impl Iterator<Item = &Op> {
+        self.batches.iter().flat_map(move |batch| batch.below(path))
+    }
+
+    /// Whether a directory above the key, or a marker in one, was removed and is still in the store.
+    pub fn is_being_replaced(&self, key: &str) -> bool {
+        dirs_above(key).any(|dir| self.batches.iter().any(|batch| batch.has_removal_in(dir)))
+    }
+
+    /// Adds a change to the batch where its place in the order is, and returns it unless it came to nothing.
+    pub fn push(&mut self, mut op: Op) -> Option<&Op> {
+        let at = (1..self.batches.len()).find(|&at| !self.batches[at].ends_before(op.seq))?;
+        if let Some(earlier) = (0..at).rev().find(|&earlier| self.batches[earlier].get(&op.key).is_some()) {
+            op.base = Base::Unknown;
+            // No commit counts on a snapshot, so it need not keep its own turn.
+            if self.batches[earlier].get(&op.key).is_some_and(|older| older.class == Class::Snapshot) {
+                let older = self.batches[earlier].remove(&op.key)?;
+                self.replace(&mut op, older);
+            }
+        }
+        let key = op.key.clone();
+        if let Some(older) = self.batches[at].remove(&key) {
+            self.replace(&mut op, older);
+        }
+        op.is_guarded = op.is_put()
+            && op.class == Class::Data
+            && (op.is_vouched && op.overwrites() || self.is_being_replaced(&key));
+        self.keep(at, op);
+        self.batches[at].get(&key)
+    }
+
+    /// Adds a change that the journal already has.
+    pub fn restore(&mut self, mut op: Op) {
+        let at = (1..self.batches.len()).find(|&at| !self.batches[at].ends_before(op.seq)).unwrap_or(1);
+        match self.batches[at].remove(&op.key) {
+            Some(older) => {
+                self.replace(&mut op, older);
+                self.keep(at, op);
+            }
+            None => self.batches[at].insert(op),
+        }
+    }
+
+    fn replace(&mut self, op: &mut Op, mut older: Op) {
+        let running = self.running.get(&op.key).filter(|running| running.seq == older.seq);
+        if let Some(running) = running.filter(|running| running.is_invisible || !op.is_put()) {
+            running.cancel.store(true, SeqCst);
+        }
+        op.absorb(&mut older, running.is_some_and(|running| !running.is_invisible));
+        self.records.push(Record::OpEnded(older.seq));
+        self.replaced.push(older);
+    }
+
+    /// A delete of what never reached the store comes to nothing.
+    fn keep(&mut self, at: usize, mut op: Op) {
+        op.was_removed &= op.may_be_stored();
+        if op.is_put() || op.may_be_stored() {
+            self.records.extend(Record::op(&op));
+            self.batches[at].insert(op);
+        } else {
+            self.records.push(Record::OpEnded(op.seq));
+        }
+    }
+
+    /// Takes out the change to `key` that has this place, if it is still owed.
+    pub fn take(&mut self, key: &str, seq: Seq) -> Option<Op> {
+        self.batches.iter_mut().find(|batch| batch.get(key).is_some_and(|op| op.seq == seq))?.remove(key)
+    }
+
+    /// Ends the open batch.
+    pub fn cut(&mut self, through: Seq, now: Instant, ready_at: Instant) {
+        if let Some(open) = self.batches.back_mut() {
+            open.cut = Some(Cut { through, first_made: now, ready_at });
+        }
+        self.batches.push_back(Batch::default());
+    }
+
+    /// Makes the batch after `at` part of it.
+    pub fn merge(&mut self, at: usize) {
+        let Some(newer) = self.batches.remove(at + 1) else { return };
+        if self.batches[at].is_empty() {
+            return self.batches[at] = newer;
+        }
+        let first_made = self.batches[at].cut.map(|cut| cut.first_made);
+        self.batches[at].cut = newer.cut.map(|cut| {
+            let first_made = first_made.unwrap_or(cut.first_made);
+            Cut { first_made, ready_at: cut.ready_at.min(first_made + LONGEST_BURST), ..cut }
+        });
+        for mut op in newer.into_ops() {
+            match self.batches[at].remove(&op.key) {
+                Some(older) => {
+                    self.replace(&mut op, older);
+                    self.keep(at, op);
+                }
+                None => self.batches[at].insert(op),
+            }
+        }
+    }
+
+    /// Merges the waiting batches that end before `hold`, as far as that is safe.
+    pub fn compact(&mut self, hold: Seq) {
+        let end = |backlog: &Self| (1..).find(|&at| !backlog.batches[at].ends_before(hold)).unwrap_or(1);
+        let mut at = 1;
+        while at + 1 < end(self) {
+            match self.needs_its_pointer(at) {
+                true => at += 1,
+                false => self.merge(at),
+            }
+        }
+        let last = end(self);
+        let repeats =
+            |slots: &usize| (last - 2 * slots..last - slots).all(|at| self.is_redone(at, at + slots));
+        if let Some(slots) = (1..=MOST_SLOTS).filter(|slots| last > 2 * slots).find(repeats) {
+            (0..slots).for_each(|_| self.skip(last - 2 * slots, slots));
+        } else if last - 1 > 2 * MOST_SLOTS {
+            self.merge(last - 2);
+        }
+    }
+
+    /// Whether the next batch may overwrite the checkpoint that the stored pointer names, from which this
+    /// batch's pointer would first have moved away.
+    fn needs_its_pointer(&self, at: usize) -> bool {
+        let next = &self.batches[at + 1];
+        let beside: HashSet<_> = next.ops().filter(|op| op.class.is_pointer()).map(Op::dir).collect();
+        self.batches[at].has_pointers() && next.ops().any(|op| op.is_guarded && !beside.contains(op.dir()))
+    }
+
+    fn is_redone(&self, at: usize, by: usize) -> bool {
+        let mut destructive = self.batches[at].ops().filter(|op| op.is_guarded || !op.is_put());
+        destructive.all(|op| self.batches[by].get(&op.key).is_some())
+    }
+
+    /// Leaves a batch's changes to the `slots` batches after it.
+    fn skip(&mut self, at: usize, slots: usize) {
+        for older in self.batches.remove(at).into_iter().flat_map(Batch::into_ops) {
+            let newer = (at..at + slots).find_map(|at| Some((at, self.batches[at].remove(&older.key)?)));
+            match newer {
+                Some((at, mut op)) => {
+                    self.replace(&mut op, older);
+                    self.keep(at, op);
+                }
+                None => self.batches[at + slots - 1].insert(older),
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What a change that can't go on holds back: the commit that it belongs to, and the deletes that counted on it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use super::swap::Swap;
+use crate::path::{is_within, split};
+use crate::write::op::{Class, Key, Op, Seq, dirs_above};
+
+/// What has reached the store, as far as it frees deletes.
+#[derive(Default)]
+pub struct Delivered {
+    commits: Commits,
+    /// The puts since something got stuck. Without a delete of these the store would only grow.
+    puts: HashMap<Key, Seq>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Commits {
+    any: Seq,
+    /// A stray marker, such as a dataset's, must not free the delete of a checkpoint directory.
+    of_checkpoint: Seq,
+}
+
+impl Commits {
+    fn add(&mut self, op: &Op) {
+        self.any = self.any.max(op.seq);
+        if op.class != Class::Marker || op.checkpoint.is_some() {
+            self.of_checkpoint = self.of_checkpoint.max(op.seq);
+        }
+    }
+}
+
+impl Delivered {
+    pub fn add(&mut self, op: &Op, is_anything_stuck: bool) {
+        if op.is_commit() {
+            self.commits.add(op);
+        }
+        match (is_anything_stuck, op.is_put()) {
+            (true, true) => drop(self.puts.insert(op.key.clone(), op.seq)),
+            (true, false) => drop(self.puts.remove(&op.key)),
+            (false, _) => self.puts = HashMap::new(),
+        }
+    }
+}
+
+/// The puts that are missing from the store.
+#[derive(Default)]
+struct Missing<'a> {
+    /// For each directory, the oldest at any depth below it.
+    oldest: HashMap<&'a str, Seq>,
+    keys: BTreeMap<Seq, &'a str>,
+    blobs: BTreeSet<u64>,
+}
+
+impl<'a> Missing<'a> {
+    fn add(&mut self, op: &'a Op) {
+        self.blobs.extend(op.blob.as_ref().map(|blob| blob.id));
+        if op.is_checkpoint_part() {
+            self.keys.insert(op.seq, &op.key);
+            for dir in dirs_above(&op.key) {
+                self.oldest.entry(dir).and_modify(|seq| *seq = op.first.min(*seq)).or_insert(op.first);
+            }
+        }
+    }
+
+    fn has_in(&self, dir: &str, before: Seq) -> bool {
+        self.oldest.get(dir).is_some_and(|&oldest| oldest < before)
+    }
+
+    fn breaks(&self, commit: &Op) -> bool {
+        if !commit.class.is_pointer() {
+            return self.has_in(commit.dir(), commit.seq);
+        }
+        // A table's log names files beside its own directory. A symlink can lead anywhere.
+        let reach = if commit.class == Class::Link { "" } else { split(commit.dir()).0 };
+        let since_the_last = self.keys.range(Seq(commit.after.0.saturating_add(1))..);
+        let follows = commit.follows.as_deref().filter(|dir| !is_within(commit.dir(), dir));
+        since_the_last.take_while(|(seq, _)| **seq < commit.seq).any(|(_, key)| is_within(key, reach))
+            || follows.is_some_and(|dir| self.has_in(dir, commit.seq))
+    }
+}
+
+/// The `stuck` changes, and those of `ops` that they hold back. `ops` is in order.
+///
+/// `broken` are the directories where another node's files are missing.
+pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &[String], done: &Delivered) -> HashSet<Seq> {
+    let mut held: HashSet<_> = stuck.iter().map(|op| op.seq).collect();
+    if stuck.is_empty() && broken.is_empty() {
+        return held;
+    }
+    let is_broken = |dir: &str| broken.iter().any(|it| dir == it || !it.is_empty() && is_within(dir, it));
+    let follows_broken = |op: &Op| op.follows.as_deref().is_some_and(is_broken);
+    let mut missing = Missing::default();
+    stuck.iter().for_each(|op| missing.add(op));
+
+    // A swap is all or nothing, so that the old checkpoint stays whole.
+    for swap in swaps.iter().filter(|swap| swap.is_staged) {
+        let lacks_a_file = !swap.dir.is_empty() && missing.oldest.contains_key(swap.dir);
+        let is_stuck = swap.files.iter().copied().chain(swap.markers()).any(|op| held.contains(&op.seq));
+        if is_stuck || is_broken(swap.dir) || lacks_a_file && !swap.commits.is_empty() {
+            held.extend(swap.ops().map(|op| op.seq));
+            swap.ops().for_each(|op| missing.add(op));
+        }
+    }
+
+    let mut commits = done.commits;
+    for &op in ops.iter().filter(|op| op.is_put() && op.is_barrier()) {
+        let is_above = |dir: &str| op.class.is_pointer() || is_within(dir, op.dir());
+        let counts_on_broken = follows_broken(op) && op.follows.as_deref().is_some_and(is_above);
+        if held.contains(&op.seq) || missing.breaks(op) || is_broken(op.dir()) || counts_on_broken {
+            held.insert(op.seq);
+            missing.add(op);
+        } else if op.is_commit() {
+            commits.add(op);
+        }
+    }
+
+    let deletes = || ops.iter().copied().filter(|op| !op.is_put());
+    let newest_missing = missing.keys.keys().next_back().copied();
+    let newest_missing = newest_missing.max(deletes().filter(|op| follows_broken(op)).map(|op| op.seq).max());
+    let is_source = |op: &Op| {
+        op.displaced.iter().filter_map(std::sync::Weak::upgrade).any(|blob| missing.blobs.contains(&blob.id))
+    };
+    for op in deletes() {
+        let commit = if op.checkpoint.is_some() { commits.of_checkpoint } else { commits.any };
+        let replaced_by = commit.max(done.puts.get(&op.key).copied().unwrap_or_default());
+        if newest_missing >= Some(replaced_by) || is_source(op) {
+            held.insert(op.seq);
+        }
+    }
+
+    // A marker that stays keeps its files, and a file that stays keeps its directories.
+    let marked: HashSet<_> =
+        deletes().filter(|op| op.class == Class::Marker && held.contains(&op.seq)).map(Op::dir).collect();
+    held.extend(deletes().filter(|op| dirs_above(&op.key).any(|dir| marked.contains(dir))).map(|op| op.seq));
+    let kept: HashSet<_> =
+        deletes().filter(|op| held.contains(&op.seq)).flat_map(|op| dirs_above(&op.key)).collect();
+    held.extend(
+        deletes().filter(|op| op.class == Class::Directory && kept.contains(op.dir())).map(|op| op.seq),
+    );
+    held
+}
