@@ -110,10 +110,12 @@ need_servers() {
 need_python() {
     PYTHON=$DEV_HOME/python/bin/python
     [[ -x $PYTHON ]] || conda_install python python=3.12 pip pytorch-cpu 'torchvision=*=cpu*'
-    local packages=(accelerate av boto3 datasets h5py lightning lmdb mypy pyarrow pytest ruff safetensors
-        tensorboard transformers webdataset)
+    # Each is MODULE[=PACKAGE]. Without an extra, jax is the CPU build.
+    local wanted=(accelerate av boto3 datasets h5py jax lightning lmdb mypy orbax=orbax-checkpoint pyarrow
+        pytest ruff safetensors tensorboard transformers webdataset)
+    local packages=("${wanted[@]#*=}")
     "$PYTHON" -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' \
-        "${packages[@]}" && return
+        "${wanted[@]%%=*}" && return
     say "Installing ${packages[*]}"
     "$PYTHON" -m pip install --quiet --no-compile "${packages[@]}" >&2
 }
