@@ -29,6 +29,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     GLOO_SOCKET_IFNAME="lo",
+    JAX_PLATFORMS="cpu",
     OMP_NUM_THREADS="1",
 )
 
@@ -101,18 +102,23 @@ class Bucket:
             key.removeprefix(f"{prefix}/") for key in keys if key[-1] != "/" and "/.warmfs/" not in key
         )
 
-    def mount(self, options: str, name: str = "mount") -> AbstractContextManager[Path]:
+    def logs(self) -> str:
+        return "".join(f"{log}:\n{log.read_text()}" for log in sorted(self.scratch.glob("state-*/log")))
+
+    def mount(self, options: str, name: str = "mount", endpoint: str = "") -> AbstractContextManager[Path]:
         """Mounts the prefix `job`."""
-        return self.mount_sources([self.url("job")], options, name)
+        return self.mount_sources([self.url("job")], options, name, endpoint)
 
     @contextmanager
-    def mount_sources(self, sources: list[str], options: str = "", name: str = "mount") -> Iterator[Path]:
-        """Every mount has an empty cache and spool. `name` picks the mount point."""
+    def mount_sources(
+        self, sources: list[str], options: str = "", name: str = "mount", endpoint: str = ""
+    ) -> Iterator[Path]:
+        """Every mount has an empty cache and spool. `name` picks the mount point, and `endpoint` a proxy."""
         top = self.scratch / name
         top.mkdir(exist_ok=True)
         state = self.scratch / f"state-{next(self.mounts)}"
         state.mkdir()
-        settings = [f"endpoint={self.client.meta.endpoint_url}", f"log_file={state}/log"]
+        settings = [f"endpoint={endpoint or self.client.meta.endpoint_url}", f"log_file={state}/log"]
         settings += [f"cache_dir={state}/cache", f"spool_dir={state}/spool", *filter(None, [options])]
         warmfs("mount", *sources, str(top), "-o", ",".join(settings))
         try:
@@ -123,8 +129,6 @@ class Bucket:
             # The traceback keeps files open, so only a lazy unmount can succeed.
             detach(top)
             raise
-        finally:
-            print(*(log.read_text() for log in state.glob("log")))
 
 
 def warmfs(*arguments: str) -> str:
@@ -149,8 +153,10 @@ def wait_until(what: str, condition: Callable[[], bool]) -> None:
 
 
 @pytest.fixture
-def bucket(s3: Any, tmp_path: Path) -> Bucket:
-    return Bucket(s3, tmp_path)
+def bucket(s3: Any, tmp_path: Path) -> Iterator[Bucket]:
+    bucket = Bucket(s3, tmp_path)
+    yield bucket
+    print(bucket.logs())
 
 
 @pytest.fixture(params=["auto", "off"])
