@@ -5,6 +5,9 @@
 #     scripts/frameworks.sh                       everything, with the debug build
 #     scripts/frameworks.sh -k lightning          arguments go to pytest
 #     WARMFS=/usr/bin/warmfs scripts/frameworks.sh    another binary
+#     LOSS_ROUNDS=30 scripts/frameworks.sh -k lost_node    lose each framework's node at 30 points, not 2
+#
+# A round's number is its seed, so `-k round17-orbax` with enough rounds repeats one.
 
 # shellcheck source=scripts/lib.sh
 source "$(dirname "$0")/lib.sh"
