@@ -30,7 +30,8 @@
 //! ```
 //!
 //! [`Proxy`] has the rules, link settings, counters and request log; [`Mount`] the signals and status.
-//! `WARMFS_TEST_STORE` picks the [`Server`].
+//! `WARMFS_TEST_STORE` picks the [`Server`]. `WARMFS_TEST_SETTING` is `pid-namespace`, `overlayfs` or `both`,
+//! and calls [`Node::use_pid_namespace`], [`Node::use_overlayfs`] or both on every rig.
 
 mod bucket;
 mod data;
@@ -40,6 +41,7 @@ mod process;
 mod proxy;
 mod scratch;
 mod server;
+mod sidecar;
 mod wait;
 
 pub use bucket::{Bucket, OpenUpload};

@@ -32,7 +32,7 @@ impl Mount {
     ) -> Result<Self, Output> {
         let mut command = rig.command_with(["mount", "--foreground"], &options);
         let readiness = Readiness::listen(command.args(&source).arg(&point));
-        let daemon = Process::spawn(command);
+        let daemon = Process::start(command, rig.has_pid_namespace());
         match poll(
             PATIENCE,
             || if daemon.is_running() { readiness.came().then_some(true) } else { Some(false) },

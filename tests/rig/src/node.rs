@@ -4,8 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -17,6 +17,7 @@ use crate::mount::Mount;
 use crate::process::{Output, Process, run};
 use crate::proxy::Proxy;
 use crate::scratch::{TempDir, mounts_under};
+use crate::sidecar::{Overlay, Setting};
 
 const HEDGE_SWITCH: &str = "WARMFS_TEST_HEDGE";
 
@@ -32,6 +33,8 @@ pub struct Node {
     root: TempDir,
     overrides: Mutex<Vec<(String, Option<OsString>)>>,
     mount_points: AtomicUsize,
+    pid_namespace: AtomicBool,
+    overlay: OnceLock<Overlay>,
 }
 
 impl Deref for Rig {
@@ -44,6 +47,7 @@ impl Deref for Rig {
 
 impl Rig {
     pub fn new(binary: impl Into<PathBuf>, bucket: Bucket) -> Self {
+        let setting = Setting::from_env();
         Self(Arc::new(Node {
             proxy: Proxy::start(bucket.endpoint.address),
             bucket,
@@ -51,6 +55,8 @@ impl Rig {
             root: TempDir::new(),
             overrides: Mutex::new(vec![(HEDGE_SWITCH.to_owned(), Some("off".into()))]),
             mount_points: AtomicUsize::new(0),
+            pid_namespace: AtomicBool::new(setting.pid_namespace),
+            overlay: if setting.overlayfs { Overlay::mount().into() } else { OnceLock::new() },
         }))
     }
 
@@ -124,7 +130,21 @@ impl Node {
     }
 
     pub fn spool_dir(&self) -> PathBuf {
-        self.path("spool")
+        self.overlay.get().map_or_else(|| self.path("spool"), |overlay| overlay.join("spool"))
+    }
+
+    /// Puts [`spool_dir`](Self::spool_dir) on overlayfs from now on.
+    pub fn use_overlayfs(&self) {
+        self.overlay.get_or_init(Overlay::mount);
+    }
+
+    /// Starts the daemon of each later [`Mount`] in a PID namespace of its own.
+    pub fn use_pid_namespace(&self) {
+        self.pid_namespace.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_pid_namespace(&self) -> bool {
+        self.pid_namespace.load(Ordering::Relaxed)
     }
 
     /// `options`, after the proxy's `endpoint`, `cache_dir` and `spool_dir` unless it names its own.

@@ -16,6 +16,7 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use crate::scratch::unused_path;
+use crate::sidecar::in_pid_namespace;
 use crate::wait::{PATIENCE, poll};
 
 /// A loopback port that was free a moment ago.
@@ -32,13 +33,14 @@ pub fn run(command: Command) -> Output {
 
 /// The kernel sends the parent-death signal when the parent *thread* ends, so one thread that never
 /// ends starts every child.
-fn spawn_tied(mut command: Command) -> io::Result<Child> {
-    type Order = (Command, mpsc::Sender<io::Result<Child>>);
+fn spawn_tied(mut command: Command, is_isolated: bool) -> io::Result<Child> {
+    type Order = (Command, bool, mpsc::Sender<io::Result<Child>>);
     static PARENT: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
         let (sender, orders) = mpsc::channel::<Order>();
         std::thread::spawn(move || {
-            for (mut command, answer) in orders {
-                let _ = answer.send(command.spawn());
+            for (mut command, is_isolated, answer) in orders {
+                let child = if is_isolated { in_pid_namespace(|| command.spawn()) } else { command.spawn() };
+                let _ = answer.send(child);
             }
         });
         sender
@@ -54,7 +56,7 @@ fn spawn_tied(mut command: Command) -> io::Result<Child> {
     // SAFETY: both calls are async-signal-safe, and the closure allocates nothing.
     unsafe { command.pre_exec(prepare) };
     let (answer, child) = mpsc::channel();
-    PARENT.send((command, answer)).map_err(io::Error::other)?;
+    PARENT.send((command, is_isolated, answer)).map_err(io::Error::other)?;
     child.recv().map_err(io::Error::other)?
 }
 
@@ -68,13 +70,19 @@ pub struct Process {
 
 impl Process {
     #[track_caller]
-    pub fn spawn(mut command: Command) -> Self {
+    pub fn spawn(command: Command) -> Self {
+        Self::start(command, false)
+    }
+
+    /// With `is_isolated`, in a PID namespace of its own.
+    #[track_caller]
+    pub(crate) fn start(mut command: Command, is_isolated: bool) -> Self {
         let words = std::iter::once(command.get_program()).chain(command.get_args());
         let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         let (stdout, stderr) = (unused_path(), unused_path());
         command.stdout(File::create(&stdout).expect("a file for stdout"));
         command.stderr(File::create(&stderr).expect("a file for stderr"));
-        match spawn_tied(command) {
+        match spawn_tied(command, is_isolated) {
             Ok(child) => Self { child: Mutex::new(child), line, stdout, stderr },
             Err(error) => panic!("cannot start `{line}`: {error} (scripts/test.sh puts servers on PATH)"),
         }

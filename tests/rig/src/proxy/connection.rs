@@ -76,6 +76,7 @@ impl<'a> Turn<'a> {
             Action::Delay(delay) => sleep(*delay),
             Action::Hold(gate) => self.wait_at(gate)?,
             Action::Ignore(name) => request = request.without(name).into(),
+            Action::DropSlash => request = request.without_slash().into(),
             _ => {}
         }
 

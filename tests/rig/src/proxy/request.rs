@@ -143,6 +143,15 @@ impl Request {
         }
         request
     }
+
+    /// Unsigned, and without the slash that its key ends in.
+    pub(super) fn without_slash(&self) -> Self {
+        let mut request = self.clone();
+        request.headers.remove("authorization");
+        let (path, query) = self.target.split_at(self.target.find('?').unwrap_or(self.target.len()));
+        request.target = format!("{}{query}", path.trim_end_matches('/'));
+        request
+    }
 }
 
 impl std::fmt::Debug for Request {

@@ -36,6 +36,8 @@ pub enum Action {
     /// A store that ignores this header or query parameter. The request goes on unsigned, so call
     /// [`Bucket::allow_anonymous`](crate::Bucket::allow_anonymous) first.
     Ignore(&'static str),
+    /// A store that drops a key's trailing slash. The request goes on unsigned, as with `Ignore`.
+    DropSlash,
 }
 
 impl Action {
