@@ -1,11 +1,21 @@
 //! Writable mounts: POSIX behaviour, upload order, failures, crashes and several writers.
 
+mod appends;
+mod callers;
+mod checkpoint;
 mod crashes;
+mod drives;
 mod failures;
+mod fencing;
+mod incomplete;
+mod lease;
 mod model;
 mod order;
 mod posix;
 mod power_loss;
+mod quirks;
+mod replacing;
+mod stuck;
 mod writers;
 
 use std::collections::BTreeMap;
@@ -53,6 +63,23 @@ fn errno<T>(result: io::Result<T>) -> Option<i32> {
 /// Runs `warmfs sync` for long enough that all that can be uploaded has been, and expects it to give up.
 fn sync_times_out(rig: &Rig, mount: &Mount, naming: &str) {
     rig.warmfs(["sync", &mount.arg(""), "--timeout", "1500ms"]).fails(1, naming);
+}
+
+/// Runs all cases at once, for those that spend their time waiting.
+fn in_parallel<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| check(case));
+        }
+    });
+}
+
+/// The reason that `status` gives for setting `path` aside, and the bytes that were kept.
+fn set_aside(mount: &Mount, path: &str) -> (String, Vec<u8>) {
+    let owed = uploads(mount);
+    let entry = owed["set_aside"].as_array().unwrap().iter().find(|entry| entry["path"] == path);
+    let entry = entry.unwrap_or_else(|| panic!("{path} is not set aside: {owed}"));
+    (entry["reason"].as_str().unwrap().to_owned(), std::fs::read(entry["kept_at"].as_str().unwrap()).unwrap())
 }
 
 /// A shared writable mapping.

@@ -1,5 +1,6 @@
 //! The order in which changes reach the store.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::symlink;
@@ -138,20 +139,33 @@ fn live_files_are_uploaded_while_open_and_checkpoints_never() {
 }
 
 #[test]
-fn a_file_that_only_a_child_still_has_open_holds_markers_back() {
+fn a_file_that_only_a_child_still_has_open_is_passed_over_and_stored_when_it_ends() {
     let rig = rig::new!();
     let mount = rig.mount("out", "rw");
-    let mut shard = File::create(mount.join("shard")).unwrap();
-    shard.write_all(b"shard").unwrap();
-    let mut child = std::process::Command::new("sleep").arg("600").stdout(shard).spawn().unwrap();
+    let mut trace = File::create(mount.join("trace")).unwrap();
+    trace.write_all(b"trace").unwrap();
+    let mut child = std::process::Command::new("sleep").arg("600").stdout(trace).spawn().unwrap();
     mount.write("_SUCCESS", "");
-    let waited = rig.warmfs(["sync", &mount.arg(""), "--timeout", "1500ms"]);
+    let waited = rig.warmfs(["sync", &mount.arg(""), "--timeout", "20s"]);
     let early = stored(&rig);
     child.kill().and_then(|()| child.wait()).unwrap();
-    waited.fails(1, "shard");
-    assert_eq!(early, [""; 0]);
-    mount.sync().ok();
-    assert_eq!(stored(&rig), ["out/shard", "out/_SUCCESS"]);
+    waited.ok();
+    assert_eq!(early, ["out/_SUCCESS"]);
+    rig::wait_until("the file is stored", || rig.bucket.exists("out/trace"));
+    assert_eq!(rig.bucket.get("out/trace"), b"trace");
+}
+
+#[test]
+fn the_markers_of_many_directories_are_stored_in_parallel() {
+    let rig = rig::new!();
+    let (mount, _gate) = (rig.mount("out", "rw"), hold(&rig, "state.json"));
+    (0..40).for_each(|run| mount.write(&format!("run-{run}/state.json"), "{}"));
+    // None is ever answered, so these are all under way at once.
+    rig::wait_until("several markers are held", || {
+        let puts = rig.proxy.requests(Kind::Put);
+        let markers = puts.iter().map(|put| &put.key).filter(|key| key.ends_with("state.json"));
+        markers.collect::<BTreeSet<_>>().len() >= 4
+    });
 }
 
 #[test]

@@ -203,7 +203,7 @@ fn a_large_file_can_be_rewritten_under_a_passthrough_reader() {
 }
 
 #[test]
-fn a_mapping_that_outlives_close_is_still_a_writer() {
+fn a_mapping_that_outlives_close_is_passed_over_and_stored_when_it_ends() {
     for options in PATHS {
         let rig = rig::new!();
         let mount = rig.mount("out", options);
@@ -212,13 +212,13 @@ fn a_mapping_that_outlives_close_is_still_a_writer() {
         let mut mapping = Mapping::new(&file, 8192);
         drop(file);
         mount.write("_SUCCESS", "");
-        sync_times_out(&rig, &mount, "array");
-        assert_eq!(stored(&rig), [""; 0]);
+        rig.warmfs(["sync", &mount.arg(""), "--timeout", "20s"]).ok();
+        assert_eq!(stored(&rig), ["out/_SUCCESS"]);
         mapping.bytes().copy_from_slice(&data(6, 8192));
         assert_same(&mount.read("array"), &data(6, 8192));
         drop(mapping);
-        mount.sync().ok();
-        assert_eq!(stored(&rig), ["out/array", "out/_SUCCESS"]);
+        rig::wait_until("the file is stored", || stored(&rig).len() > 1);
+        assert_eq!(stored(&rig), ["out/_SUCCESS", "out/array"]);
         assert_same(&rig.bucket.get("out/array"), &data(6, 8192));
     }
 }

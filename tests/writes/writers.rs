@@ -1,6 +1,7 @@
 //! Several nodes that write one checkpoint, and nodes that are lost with their spool.
 
-use std::fs;
+use std::path::Path;
+use std::{fs, io};
 
 use rig::{Mount, Rig};
 
@@ -61,6 +62,26 @@ fn opening_listing_and_renaming_wait_for_what_another_node_has_closed() {
             gate.open();
         });
     }
+}
+
+#[test]
+fn what_another_node_has_just_written_can_be_removed_or_renamed() {
+    type Change = fn(&Path) -> io::Result<()>;
+    let changes: [(&str, Change); 3] = [
+        ("unlinked", |dir| fs::remove_file(dir.join("part"))),
+        ("renamed", |dir| fs::rename(dir.join("part"), dir.join("final"))),
+        ("removed", |dir| fs::remove_dir_all(dir)),
+    ];
+    let (rig, rank0, _other, rank1) = pair();
+    for (dir, change) in changes {
+        fs::create_dir(rank0.join(dir)).unwrap();
+        rank1.write(&format!("{dir}/part"), "part");
+        assert_eq!(rank0.list(dir), ["part"]);
+        assert_eq!(rank0.read(&format!("{dir}/part")), b"part");
+        change(&rank0.join(dir)).unwrap();
+    }
+    rank0.sync().ok();
+    assert_eq!(rig.bucket.files("out"), files([("renamed/final", "part")]));
 }
 
 #[test]
