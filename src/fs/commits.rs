@@ -72,7 +72,9 @@ impl Commits {
         let mut above = std::iter::once("").chain(path.match_indices('/').map(|(end, _)| &path[..end]));
         Site {
             is_vouched: !is_new && above.any(|dir| has(dir, |_| true)),
-            is_committed: rules.checkpoint_of(path).is_some_and(|dir| has(dir, |class| class != Class::Link)),
+            is_committed: rules
+                .checkpoint_of(path)
+                .is_some_and(|dir| has(dir, |class| class == Class::Marker)),
         }
     }
 }

@@ -11,6 +11,7 @@ use super::{Fs, FsError, Result};
 use crate::config::Access;
 use crate::index::Kind;
 use crate::path::{is_within, join, rebase, split};
+use crate::write::{Class, Rules};
 
 #[derive(Clone)]
 pub struct Alias {
@@ -30,7 +31,7 @@ impl Fs {
     pub(super) async fn hide_incomplete(&self) -> Result<()> {
         for (real, unless) in self.peers.incomplete_dirs() {
             if let Some(marker) = unless
-                && self.index.resolve(&marker, None).await?.is_some()
+                && self.has_marker(&marker).await?
             {
                 continue;
             }
@@ -67,6 +68,17 @@ impl Fs {
         Ok(())
     }
 
+    /// A directory's path with a `/` stands for any marker in it.
+    async fn has_marker(&self, marker: &str) -> Result<bool> {
+        let Some(dir) = marker.strip_suffix('/') else {
+            return Ok(self.index.resolve(marker, None).await?.is_some());
+        };
+        let (listing, rules) =
+            (self.index.list(self.index.dir_at(dir)?, None).await?, Rules::new("", &self.options));
+        let mut entries = (0..).map_while(|position| listing.get(position));
+        Ok(entries.any(|(name, entry)| rules.class_of(&join(dir, name), entry.kind) == Class::Marker))
+    }
+
     /// Gives their names back to directories that no lost node's note lists any more.
     pub(super) async fn recheck_incomplete(&self, now: bool) {
         let since = if now || self.has_peers() { Some(Instant::now()) } else { self.horizon() };
@@ -81,7 +93,7 @@ impl Fs {
         // A node that has come back is still uploading, so the directory is incomplete while any note lists it.
         // But the other ranks of our own job must find the directory that one of them has taken over.
         let listed = if self.has_peers() {
-            self.peers.incomplete_dirs().into_keys().collect()
+            self.peers.incomplete_dirs().into_iter().map(|(dir, _)| dir).collect()
         } else {
             self.peers.unfinished_dirs()
         };
@@ -143,7 +155,9 @@ impl Fs {
     async fn set_aside(&self, alias: &Alias) -> Result<bool> {
         let (dir, name) = split(&alias.real);
         let parent = self.tree.lock().dir_id(dir).ok_or(FsError::Stale)?;
-        let (probe, views) = (self.probe(parent, name, None).await?, self.survey(&alias.real, None).await?);
+        // Its writer may have come back and stored more before it was shut out.
+        let now = Some(Instant::now());
+        let (probe, views) = (self.probe(parent, name, now).await?, self.survey(&alias.real, now).await?);
         let tree = &mut *self.tree.lock();
         let subtree = match self.resolve(tree, &probe) {
             Some(Some(top)) if tree.node_at(&alias.shown).is_none() => {

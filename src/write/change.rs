@@ -102,17 +102,26 @@ impl Change<'_> {
         let dir = self.rules.checkpoint_of(path).filter(|_| !overwrites && !class.is_log());
         let fills = dir.is_some_and(|dir| self.plan.fill(dir, path, site.is_committed, self.now));
         let (path, opened) = (path.to_owned(), self.now);
-        let new = Draft { path, class, progress: Progress::Open, opened, flushed: None, fills, synced: None };
+        let new = Draft {
+            path,
+            class,
+            progress: Progress::Open,
+            opened,
+            flushed: None,
+            overwrites,
+            fills,
+            synced: None,
+        };
         let draft = match self.drafts.remove(file) {
-            Some(old) => Draft { path: new.path, class, fills, ..old },
+            Some(old) => Draft { path: new.path, class, overwrites, fills, ..old },
             None => new,
         };
-        let is_held = draft.progress.hold().is_some();
+        let held = draft.progress.hold();
         self.drafts.insert(file, draft);
-        if is_held {
+        if let Some(held) = held {
             let place = self.next_seq();
             self.drafts.move_hold(file, place);
-            self.has_commit |= class.is_commit();
+            self.has_commit |= self.plan.uncut(held) || class.is_commit();
         }
         self.journal(file);
     }
@@ -185,6 +194,13 @@ impl Change<'_> {
         blob
     }
 
+    /// `file` has lost its name, and will never be published.
+    pub fn drop_draft(&mut self, file: u64) {
+        if let Place::Held(held) = self.end_draft(file) {
+            self.has_commit |= self.plan.uncut(held);
+        }
+    }
+
     pub fn end_draft(&mut self, file: u64) -> Place {
         let draft = self.drafts.remove(file);
         self.records.extend(draft.as_ref().map(|_| Record::DraftEnded(file)));
@@ -226,7 +242,7 @@ impl Change<'_> {
             op.fills =
                 self.plan.fill(dir, &op.key, new.site.is_committed && class != Class::Directory, self.now);
         }
-        self.plan.push(op, self.now);
+        self.plan.push(op, self.rules.has_peers, self.now);
     }
 
     /// The puts that follow fill a directory that is being renamed into place.
@@ -237,13 +253,13 @@ impl Change<'_> {
     /// Gives a directory a marker, so that it outlives its last file.
     pub fn keep_dir(&mut self, path: &str, marker: &Arc<Blob>) {
         let op = self.op(None, path, Kind::Dir, Class::Kept, (Some(marker), Some(marker)), Site::default());
-        self.plan.push(op, self.now);
+        self.plan.push(op, self.rules.has_peers, self.now);
     }
 
     pub fn delete(&mut self, path: &str, kind: Kind, held: &Arc<Blob>, site: Site) {
         let mut op = self.op(None, path, kind, self.rules.class_of(path, kind), (None, Some(held)), site);
         self.saves.place(&mut op, false);
-        self.plan.push(op, self.now);
+        self.plan.push(op, self.rules.has_peers, self.now);
     }
 
     /// Nothing will read `blob` under any name again, so the cache need not keep it.

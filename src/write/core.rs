@@ -324,7 +324,7 @@ impl Core {
             self.lease.end_soon();
             return self.lease.is_absent();
         }
-        let unfinished = self.plan.unfinished();
+        let unfinished = self.plan.unfinished(self.rules.has_peers);
         self.lease.maybe_listed().keys().all(|dir| unfinished.contains_key(dir))
     }
 
@@ -363,6 +363,7 @@ impl Core {
             self.records.extend(self.drafts.get(file).map(|draft| change::record(file, draft)));
         }
         if !self.rules.uploads {
+            self.plan.conclude_saves(&self.drafts, now);
             return (
                 Decision {
                     wake_at: self.drafts.oldest_hold().map(|_| now + HOLD_STEP),
@@ -459,8 +460,7 @@ impl Core {
         let is_changed =
             |op: &&Op| found.get(&op.key).is_some_and(|etag| op.base != Base::Version(etag.clone()));
         let changed: Vec<_> = self.looks().filter(is_changed).collect();
-        let is_replaced =
-            !self.rules.has_peers && changed.iter().any(|op| op.is_vouched || op.class.is_commit());
+        let is_replaced = changed.iter().any(|op| op.is_vouched || op.class.is_commit());
         let changed = changed.iter().map(|op| op.seq).collect();
         (self.succession.looked_at, self.succession.is_unseen) = (Some(now), false);
         match is_replaced {
@@ -496,16 +496,17 @@ impl Core {
     fn yield_to_successor(&mut self, now: Instant) {
         let Some(mut level) = self.revoked else { return };
         let overwrites = |op: &Op| op.is_checkpoint_part() && op.overwrites() && !op.key.ends_with('/');
+        let commits = self.plan.ops().filter(|op| op.is_commit() && !op.class.is_pointer());
+        let committed: HashSet<_> = commits.map(|op| op.dir().to_owned()).collect();
+        let is_under = |op: &Op, skip| dirs_above(&op.key).skip(skip).any(|dir| committed.contains(dir));
         // A save that replaces a checkpoint can't be finished by adding to it.
-        if self.plan.ops().any(|op| op.is_guarded || overwrites(op) && op.class == Class::Data) {
+        let replaces =
+            |op: &Op| overwrites(op) && op.class == Class::Data && (op.is_vouched || is_under(op, 0));
+        if self.plan.ops().any(|op| op.is_guarded || replaces(op)) {
             level = Revoked::Writing;
         }
         let is_out = level == Revoked::Writing;
-        let commits = self.plan.ops().filter(|op| op.is_commit() && !op.class.is_pointer());
-        let committed: HashSet<_> =
-            commits.map(|op| op.dir().to_owned()).filter(|dir| !dir.is_empty()).collect();
-        let in_checkpoint =
-            |op: &Op| op.checkpoint.is_some() || dirs_above(&op.key).any(|dir| committed.contains(dir));
+        let in_checkpoint = |op: &Op| op.checkpoint.is_some() || is_under(op, 1);
         let is_unsafe = |op: &Op| {
             let is_blind = op.base == Base::Unknown && !op.key.ends_with('/');
             !op.is_put()
@@ -561,7 +562,7 @@ impl Core {
         let done = self.plan.finish(step, if is_beaten { Outcome::Interrupted } else { outcome }, now);
         if is_beaten {
             let beaten = || self.plan.ops().filter(|op| op.key == step.key);
-            let is_part = beaten().any(|op| op.is_checkpoint_part());
+            let is_part = beaten().any(|op| op.is_checkpoint_part() && (op.is_vouched || op.is_commit()));
             let beaten = beaten().filter(|op| self.is_revoked() || op.seq == step.seq || op.is_edit);
             let beaten = beaten.map(|op| op.seq).collect();
             if self.is_revoked() && is_part {
@@ -579,12 +580,17 @@ impl Core {
 
     fn note(&self) -> Note {
         let mut note = Note { host: self.host.clone(), clock: self.last_seq, ..Note::default() };
-        note.hide(self.plan.unfinished());
+        note.hide(self.plan.unfinished(self.rules.has_peers));
         if self.rules.has_peers {
             note.files = self.owed_files();
             let stored_markers = self.plan.ops().filter(|op| op.class == Class::Marker && op.overwrites());
             let will_go = stored_markers.filter(|op| !op.stays && !self.plan.is_held(op));
             note.replacing = will_go.map(|op| op.dir().to_owned()).collect();
+            let open = self.drafts.all().filter(|draft| draft.overwrites && !draft.class.is_log());
+            let paths = open.map(|draft| draft.path.as_str()).chain(self.plan.mid_save().map(Op::path));
+            note.saving = paths
+                .map(|path| self.rules.checkpoint_of(path).unwrap_or(split(path).0).to_owned())
+                .collect();
         }
         note
     }

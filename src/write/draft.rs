@@ -79,6 +79,8 @@ pub struct Draft {
     pub progress: Progress,
     pub opened: Instant,
     pub flushed: Option<Instant>,
+    /// Its name has a closed version.
+    pub overwrites: bool,
     /// It adds to a checkpoint directory, which is not whole without it.
     pub fills: bool,
     /// What the file looked like at its last `fsync`.

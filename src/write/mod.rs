@@ -122,6 +122,9 @@ impl Writer {
         self.spawn(self.janitor.clone().tidy_often());
         self.spawn(self.janitor.clone().sync_closed_files(uploader.clone()));
         self.spawn(self.janitor.clone().sum_synced_files());
+        if self.rules().has_peers {
+            self.spawn(self.keeper.clone().remove_supplements_often());
+        }
         self.spawn(aside.clone().collect_often(books.clone()));
         let (books, uploader, room, memory) = (books.clone(), uploader.clone(), room.clone(), self.memory);
         self.spawn(async move { Uploader::abort_strays_often(&uploader).await });

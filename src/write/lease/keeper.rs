@@ -27,6 +27,8 @@ pub struct Keeper {
     sink: Arc<dyn Sink>,
     peers: Arc<Peers>,
     announced: Mutex<Announced>,
+    /// The note is not released while its supplements are on their way out.
+    removing: tokio::sync::Mutex<()>,
     /// Whether the journal says that the lease is held, and what that it lists.
     listed: Mutex<(bool, Hidden)>,
     /// Since when the store has been out of reach.
@@ -42,9 +44,9 @@ impl Keeper {
         peers: Arc<Peers>,
         timeout: Duration,
     ) -> Self {
-        let (announced, listed, failing_since) = Default::default();
+        let (announced, removing, listed, failing_since) = Default::default();
         let (store, sink) = (store.impatient(PATIENCE), sink.impatient(PATIENCE));
-        Self { books, store, sink, peers, announced, listed, failing_since, timeout }
+        Self { books, store, sink, peers, announced, removing, listed, failing_since, timeout }
     }
 
     fn stem(&self) -> String {
@@ -90,19 +92,28 @@ impl Keeper {
         }
         let outcome = match &request {
             Request::Read => load(&self.store, &key).await.map(Reply::Found),
-            Request::Write(note, condition) => self.write(&key, note, condition, began).await,
+            &Request::Write(ref note, ref condition, deadline) => {
+                let fence = Fence {
+                    is_open: Arc::new(move || Instant::now() < deadline),
+                    ..Fence::on(condition.clone())
+                };
+                self.write(&key, note, &fence, began).await
+            }
             Request::Release => {
                 self.announced.lock().writing(&[]);
-                self.remove_supplements(&stem, true).await;
+                self.remove_supplements(true).await;
                 remove(&*self.sink, &key).await.map(Reply::Released)
             }
         };
         let (reply, outcome) = match outcome {
             Ok(reply) => (reply, Ok(())),
             Err(StoreError::Conflict { .. }) => (Reply::Conflict, Ok(())),
+            Err(StoreError::Cancelled) => {
+                let (action, endpoint) = (format!("renewing {key}"), self.store.identity().to_owned());
+                (Reply::Failed, Err(StoreError::Unreachable { action, endpoint, cause: "timed out".into() }))
+            }
             Err(error) => (Reply::Failed, Err(error)),
         };
-        self.remove_supplements(&stem, false).await;
         *self.listed.lock() = self.books.edit(|core| {
             core.answer(reply, Instant::now());
             (core.lease().record().is_held, core.lease().listed().clone())
@@ -114,17 +125,17 @@ impl Keeper {
         &self,
         key: &str,
         note: &Note,
-        condition: &Condition,
+        fence: &Fence,
         began: Instant,
     ) -> Result<Reply, StoreError> {
-        let stored = self.sink.put(key, note.encode(), &Fence::on(condition.clone())).await?;
+        let stored = self.sink.put(key, note.encode(), fence).await?;
         self.announced.lock().written(&note.files, began);
         Ok(Reply::Written(stored.etag.unwrap_or_default()))
     }
 
     /// To be called with the books still locked from composing the note.
     pub fn composed(&self, errand: &Errand) {
-        if let Errand::Lease(Request::Write(note, _)) = errand {
+        if let Errand::Lease(Request::Write(note, ..)) = errand {
             self.announced.lock().writing(&note.files);
         }
     }
@@ -175,7 +186,16 @@ impl Keeper {
         }
     }
 
-    async fn remove_supplements(&self, stem: &str, all: bool) {
+    pub async fn remove_supplements_often(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(BEAT).await;
+            self.remove_supplements(false).await;
+        }
+    }
+
+    async fn remove_supplements(&self, all: bool) {
+        let _removing = self.removing.lock().await;
+        let stem = &self.stem();
         let spent = self.books.read(|core| self.announced.lock().take_spent(all, |path| core.owes(path)));
         let remove = |number| async move {
             if let Err(error) = remove(&*self.sink, &format!("{stem}.{number}.json")).await {

@@ -36,7 +36,9 @@ const LINGER: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub enum Request {
     Read,
-    Write(Box<Note>, Condition),
+    /// To be given up at this time: later, a successor may have deleted the note, and some stores take
+    /// `If-Match` on a key that is gone for a match.
+    Write(Box<Note>, Condition, Instant),
     /// Delete the note, or empty it if that is not allowed.
     Release,
 }
@@ -208,12 +210,12 @@ impl Lease {
             State::Releasing => Request::Release,
             State::Held { .. } if is_valid && is_over => Request::Release,
             _ if self.written_at.is_some_and(|at| now < at + BEAT) => return None,
-            // Some stores take `If-Match` on a key that is gone for a match.
+
             State::Held { .. } if !is_valid && self.read_at.is_none_or(|at| now > at + BEAT) => Request::Read,
             State::Held { etag, .. } | State::Free(Some(etag)) => {
-                self.write(compose()?, Condition::IfMatch(etag.clone()))
+                self.write(compose()?, Condition::IfMatch(etag.clone()), now)
             }
-            State::Free(None) => self.write(compose()?, Condition::IfAbsent),
+            State::Free(None) => self.write(compose()?, Condition::IfAbsent, now),
         };
         if matches!(request, Request::Release) {
             (self.state, self.listed) = (State::Releasing, Hidden::new());
@@ -222,7 +224,7 @@ impl Lease {
         Some(request)
     }
 
-    fn write(&mut self, mut note: Note, condition: Condition) -> Request {
+    fn write(&mut self, mut note: Note, condition: Condition, now: Instant) -> Request {
         self.beat += 1;
         (note.format, note.beat, note.revoked) = (note::FORMAT, self.beat, self.revoked);
         note.is_first = matches!(self.state, State::Free(_));
@@ -230,7 +232,9 @@ impl Lease {
         self.listed.retain(|dir, _| dirs.contains_key(dir));
         self.listed.iter_mut().for_each(|(dir, unless)| *unless = dirs[dir].clone().or(unless.take()));
         self.maybe_listed.extend(dirs);
-        Request::Write(Box::new(note), condition)
+        let after_reading = now + if note.is_first { VALID } else { VALID / 2 };
+        let deadline = self.valid_until().filter(|&until| until > now).unwrap_or(after_reading);
+        Request::Write(Box::new(note), condition, deadline)
     }
 
     pub fn answer(&mut self, reply: Reply, now: Instant) {
@@ -239,7 +243,7 @@ impl Lease {
             self.written_at = Some(now);
         }
         match (reply, request) {
-            (Reply::Written(etag), Request::Write(note, _)) => {
+            (Reply::Written(etag), Request::Write(note, ..)) => {
                 self.state = State::Held { etag, renewed: Some(sent) };
                 (self.listed, self.maybe_listed) = (note.hidden(), note.hidden());
             }

@@ -36,6 +36,9 @@ pub struct Note {
     /// Only with `writers=many`: directories with a stored marker that the holder is going to withdraw.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub replacing: BTreeSet<String>,
+    /// Only with `writers=many`: directories where the holder is in the middle of overwriting files.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub saving: BTreeSet<String>,
     /// The holder may not have heard that this was stored.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_first: bool,
@@ -103,7 +106,7 @@ impl Note {
         let mut note = Self { revoked: self.revoked.max(Some(level)), ..self.clone() };
         if level == Revoked::Writing {
             note.hide(self.hidden().into_iter().filter(|(dir, _)| is_hidden(dir)).collect());
-            (note.files, note.replacing) = Default::default();
+            (note.files, note.replacing, note.saving) = Default::default();
         }
         Some(note).filter(|note| level == Revoked::Mounted || note.is_first || !note.is_empty())
     }

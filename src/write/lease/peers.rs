@@ -15,7 +15,7 @@ use crate::config::Location;
 use crate::origin::{Fence, Sink};
 use crate::store::{Condition, Listed, Store, StoreError};
 use crate::write::core::World;
-use crate::write::plan::{Gate, Hidden};
+use crate::write::plan::Gate;
 use crate::write::report::LostWriter;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -212,8 +212,8 @@ impl Peers {
         self.roster.lock().lost().filter(|(_, seen)| !seen.note.is_empty()).map(describe).collect()
     }
 
-    /// The directories that lost writers left half uploaded.
-    pub fn incomplete_dirs(&self) -> Hidden {
+    /// The directories that lost writers left half uploaded, unless they hold the marker that comes with each.
+    pub fn incomplete_dirs(&self) -> Vec<(String, Option<String>)> {
         self.roster.lock().incomplete()
     }
 

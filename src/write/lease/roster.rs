@@ -8,7 +8,7 @@ use super::SILENCE;
 use super::note::{Note, OwedFile, Revoked};
 use crate::path::{is_within, split};
 use crate::write::op::Seq;
-use crate::write::plan::{Gate, Hidden};
+use crate::write::plan::Gate;
 
 #[derive(Clone)]
 pub struct Seen {
@@ -111,9 +111,11 @@ impl Roster {
         self.leases().filter(|(_, seen)| is_gone(seen)).map(|(key, _)| key.clone()).collect()
     }
 
-    /// The directories that lost writers left half uploaded.
-    pub fn incomplete(&self) -> Hidden {
-        self.lost().flat_map(|(_, seen)| seen.note.hidden()).collect()
+    /// The directories that lost writers may have left half uploaded, each as often as it is listed.
+    pub fn incomplete(&self) -> Vec<(String, Option<String>)> {
+        let mut dirs: Vec<_> = self.lost().flat_map(|(_, seen)| seen.note.hidden()).collect();
+        dirs.sort();
+        dirs
     }
 
     /// The directories that any other writer, lost or not, has not finished.
@@ -174,9 +176,19 @@ impl Wait {
             }
             Gate::Committed => self.is_over(roster, |_| true),
             Gate::Withdrawn(dirs) => {
-                let mut marked =
-                    roster.leases().filter(|(_, it)| !it.is_lost).flat_map(|(_, it)| &it.note.replacing);
-                !marked.any(|marked| dirs.iter().any(|dir| is_within(dir, marked)))
+                let notes = || roster.leases().filter(|(_, it)| !it.is_lost).map(|(_, it)| &it.note);
+                // The marker is written last, so until somebody owes one, the save is still going on somewhere.
+                let markers = || {
+                    notes().flat_map(|note| &note.files).filter(|file| file.marker && file.closed.is_some())
+                };
+                let is_saving = |dir: &str| {
+                    let mut saving = notes().flat_map(|note| &note.saving);
+                    saving.any(|it| is_within(dir, it) || is_within(it, dir))
+                        && !markers().any(|it| is_within(dir, split(&it.path).0))
+                };
+                let is_marked =
+                    |dir: &str| notes().flat_map(|note| &note.replacing).any(|it| is_within(dir, it));
+                !dirs.iter().any(|(dir, is_closed)| is_marked(dir) || !is_closed && is_saving(dir))
             }
         }
     }

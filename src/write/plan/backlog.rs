@@ -32,12 +32,14 @@ pub struct Backlog {
     pub records: Vec<Record>,
     /// Changes that were replaced. Their content lives until the journal has `records`.
     pub replaced: Vec<Op>,
+    /// The keys of files that were removed before they were stored.
+    pub cancelled: Vec<Key>,
 }
 
 impl Default for Backlog {
     fn default() -> Self {
-        let (running, records, replaced) = Default::default();
-        Self { batches: [Batch::default(), Batch::default()].into(), running, records, replaced }
+        let (running, records, replaced, cancelled) = Default::default();
+        Self { batches: [Batch::default(), Batch::default()].into(), running, records, replaced, cancelled }
     }
 }
 
@@ -101,7 +103,8 @@ impl Backlog {
     }
 
     /// Adds a change to the batch where its place in the order is, and returns it unless it came to nothing.
-    pub fn push(&mut self, mut op: Op) -> Option<&Op> {
+    /// `has_peers`: a marker of another node may come to stand for any file.
+    pub fn push(&mut self, mut op: Op, has_peers: bool) -> Option<&Op> {
         let at = (1..self.batches.len()).find(|&at| !self.batches[at].ends_before(op.seq))?;
         if let Some(earlier) = (0..at).rev().find(|&earlier| self.batches[earlier].get(&op.key).is_some()) {
             op.base = Base::Unknown;
@@ -115,9 +118,8 @@ impl Backlog {
         if let Some(older) = self.batches[at].remove(&key) {
             self.replace(&mut op, older);
         }
-        op.is_guarded = op.is_put()
-            && op.class == Class::Data
-            && (op.is_vouched && op.overwrites() || self.is_being_replaced(&key));
+        let replaces = (op.is_vouched || has_peers) && op.overwrites();
+        op.is_guarded = op.is_put() && op.class == Class::Data && (replaces || self.is_being_replaced(&key));
         self.keep(at, op);
         self.batches[at].get(&key)
     }
@@ -138,6 +140,9 @@ impl Backlog {
         let running = self.running.get(&op.key).filter(|running| running.seq == older.seq);
         if let Some(running) = running.filter(|running| running.is_invisible || !op.is_put()) {
             running.cancel.store(true, SeqCst);
+        }
+        if older.is_checkpoint_part() && !op.is_put() {
+            self.cancelled.push(op.key.clone());
         }
         op.absorb(&mut older, running.is_some_and(|running| !running.is_invisible));
         self.records.push(Record::OpEnded(older.seq));
@@ -166,6 +171,14 @@ impl Backlog {
             open.cut = Some(Cut { through, first_made: now, ready_at });
         }
         self.batches.push_back(Batch::default());
+    }
+
+    pub fn uncut(&mut self, place: Seq) -> bool {
+        let before = self.batches.len();
+        while self.batches.len() > 2 && !self.batches[self.batches.len() - 2].ends_before(place) {
+            self.merge(self.batches.len() - 2);
+        }
+        self.batches.len() < before
     }
 
     /// Makes the batch after `at` part of it.
@@ -219,8 +232,10 @@ impl Backlog {
     }
 
     fn is_redone(&self, at: usize, by: usize) -> bool {
-        let mut destructive = self.batches[at].ops().filter(|op| op.is_guarded || !op.is_put());
-        destructive.all(|op| self.batches[by].get(&op.key).is_some())
+        let covers = |one: &Batch, other: &Batch| {
+            one.ops().filter(|op| op.is_guarded || !op.is_put()).all(|op| other.get(&op.key).is_some())
+        };
+        covers(&self.batches[at], &self.batches[by]) && covers(&self.batches[by], &self.batches[at])
     }
 
     /// Leaves a batch's changes to the `slots` batches after it.

@@ -66,14 +66,17 @@ impl Launch<'_> {
 
     /// Unless its key or its content is in use, or the lease does not cover it.
     pub fn start(&mut self, op: &Op, task: &Task) -> bool {
+        // A note that trusts any marker must not meet the first of several.
+        let is_listed = |dir: &str| {
+            self.facts.listed.get(dir).is_some_and(|unless| {
+                unless.is_none() || !op.is_commit() || self.unfinished.torn().contains_key(dir)
+            })
+        };
         let is_covered = match self.facts.permit {
             _ if !task.is_visible() => true,
             Permit::Nothing => false,
             Permit::Logs => !op.needs_lease(),
-            Permit::All => {
-                !op.is_checkpoint_part()
-                    || self.unfinished.above(&op.key).all(|it| self.facts.lists(it, None))
-            }
+            Permit::All => !op.is_checkpoint_part() || self.unfinished.above(&op.key).all(is_listed),
             Permit::Creates => true,
         };
         // A long upload need not wait for the lease. Only its last request does.

@@ -23,7 +23,7 @@ use self::launch::{Launch, Load, Share};
 use self::round::{Planner, Round};
 use self::unfinished::{Pending, Unfinished};
 use super::blob::Blob;
-use super::draft::{Drafts, Failure, Progress};
+use super::draft::{Draft, Drafts, Failure, Progress};
 use super::journal::Record;
 use super::op::{Base, Class, Key, Op, Seq};
 use crate::path::is_within;
@@ -41,7 +41,8 @@ const STANDOFF: Duration = Duration::from_secs(5);
 /// A put that is stuck in another mount holds back the deletes made within this time, as a move's would be.
 const LONGEST_MOVE: Duration = Duration::from_secs(600);
 
-/// Directories that are not whole, each with the marker that shows when it is, if one alone does.
+/// Directories that are not whole, each with the marker that shows when it is, if one alone does. The
+/// directory's own path with a `/` stands for any marker in it.
 pub type Hidden = BTreeMap<String, Option<String>>;
 
 #[derive(Clone)]
@@ -98,8 +99,8 @@ pub enum Outcome {
 pub enum Gate {
     /// Stored or staged them.
     Staged,
-    /// Withdrawn their markers from these directories.
-    Withdrawn(Vec<String>),
+    /// Withdrawn their markers from these directories. Each comes with whether our own commit has ended its save.
+    Withdrawn(Vec<(String, bool)>),
     /// As `Staged`, but stored those in these directories.
     Stored(Vec<String>),
     /// Stored them, and their markers.
@@ -231,8 +232,14 @@ impl Plan {
     }
 
     /// What the lease should list.
-    pub fn unfinished(&self) -> Hidden {
-        self.unfinished.listed()
+    pub fn unfinished(&self, has_peers: bool) -> Hidden {
+        // The node that commits a directory lists it until then. The others never learn when that is.
+        self.unfinished.listed(|dir| has_peers && !self.backlog.below(dir).any(Op::is_commit))
+    }
+
+    /// The overwrites whose save may not be over.
+    pub fn mid_save(&self) -> impl Iterator<Item = &Op> {
+        self.backlog.open().ops().filter(|op| op.is_guarded)
     }
 
     pub fn has_unfinished(&self) -> bool {
@@ -247,7 +254,11 @@ impl Plan {
     /// Notes that `key` is being added to the checkpoint directory `dir`, and returns whether that is
     /// incomplete without it. `is_committed`: it has a marker already.
     pub fn fill(&mut self, dir: &str, key: &str, is_committed: bool, now: Instant) -> bool {
-        let fills = (!is_committed || self.unfinished.is_known(dir)) && !self.backlog.is_being_replaced(key);
+        let is_saved_anew =
+            || self.unfinished.has_commit(dir) && self.backlog.below(dir).any(|op| op.is_guarded);
+        let fills = (!is_committed || self.unfinished.is_known(dir))
+            && !self.backlog.is_being_replaced(key)
+            && !is_saved_anew();
         if fills {
             self.unfinished.fill(dir, now);
         }
@@ -258,8 +269,8 @@ impl Plan {
         self.unfinished.take_over(dir, now);
     }
 
-    pub fn push(&mut self, op: Op, now: Instant) {
-        if let Some(op) = self.backlog.push(op) {
+    pub fn push(&mut self, op: Op, has_peers: bool, now: Instant) {
+        if let Some(op) = self.backlog.push(op, has_peers) {
             self.pace.note(op, now);
         }
     }
@@ -286,6 +297,11 @@ impl Plan {
     /// A commit was made: what has changed so far is a state that the store should reach.
     pub fn cut(&mut self, through: Seq, now: Instant) {
         self.cut_open(through, now, now + GRACE);
+    }
+
+    /// Undoes the cuts from `place` on, because a file that they counted on is gone. Returns whether there were any.
+    pub fn uncut(&mut self, place: Seq) -> bool {
+        self.backlog.uncut(place)
     }
 
     fn cut_open(&mut self, through: Seq, now: Instant, ready_at: Instant) {
@@ -335,15 +351,23 @@ impl Plan {
     }
 
     fn review(&mut self, drafts: &Drafts, now: Instant, is_final: bool) {
+        std::mem::take(&mut self.backlog.cancelled).iter().for_each(|key| self.unfinished.cancel(key));
         let backlog = &self.backlog;
         let adds = |op: &Op| op.is_checkpoint_part() && (op.fills || op.class == Class::Placed);
         let pending = |dir: &str| match () {
             () if backlog.current().below(dir).any(adds) => Pending::Now,
+            () if backlog.below(dir).any(|op| op.is_guarded) && self.unfinished.has_commit(dir) => {
+                Pending::Replacement
+            }
             () if backlog.below(dir).any(adds) => Pending::Later,
             () if drafts.all().any(|draft| draft.fills && is_within(&draft.path, dir)) => Pending::Later,
+            () if backlog.below(dir).any(|op| op.was_removed && op.class != Class::Marker) => {
+                Pending::Removal
+            }
             () if backlog.below(dir).next().is_some() => Pending::Replacement,
             () => Pending::Nothing,
         };
+        let pending: Vec<_> = self.unfinished.filling().map(pending).collect();
         self.unfinished.review(now, is_final, pending);
         self.reviewed = Some(now);
     }
@@ -373,7 +397,7 @@ impl Plan {
             self.backlog.compact(hold.unwrap_or(Seq(u64::MAX)));
         }
         self.advance(facts, hold, &mut decision);
-        if self.reviewed.is_none_or(|at| now >= at + REVIEW) {
+        if self.reviewed.is_none_or(|at| now >= at + REVIEW) || self.backlog.cancelled.len() > 1000 {
             self.review(facts.drafts, now, false);
         }
         if self.launch(facts, &mut decision) && self.pace.cut_at(facts.drafts).is_none() {
@@ -455,6 +479,7 @@ impl Plan {
             self.clearance = None;
         }
         self.unfinished.tear(&round.hides);
+        round.named.iter().for_each(|dir| self.unfinished.commit(dir));
         if round.is_destructive {
             self.review(facts.drafts, facts.now, true);
         }
@@ -484,7 +509,15 @@ impl Plan {
         // Another node may have got further with the next save, and its files must not get this one's marker.
         let is_overtaken = |op: &Op| {
             let is_newer = |later: &Op| later.is_guarded && is_within(later.dir(), op.dir());
-            op.is_put() && op.class == Class::Marker && self.backlog.later_ops().any(is_newer)
+            let is_rewritten = |draft: &Draft| {
+                draft.overwrites
+                    && !draft.class.is_log()
+                    && draft.opened > op.made
+                    && is_within(&draft.path, op.dir())
+            };
+            op.is_put()
+                && op.class == Class::Marker
+                && (self.backlog.later_ops().any(is_newer) || facts.drafts.all().any(is_rewritten))
         };
         let may_be_moved =
             |op: &Op| !op.is_put() && facts.elsewhere.stored_before.is_some_and(|at| at <= op.made);
@@ -504,7 +537,7 @@ impl Plan {
             prefix: facts.prefix,
             ops,
             swaps: swaps.iter().collect(),
-            torn: self.unfinished.torn(),
+            unfinished: &self.unfinished,
         }
         .next()
     }
@@ -523,7 +556,7 @@ impl Plan {
         };
         let mut is_sending = false;
         if let Some(Underway { round, waiting, running }) = &mut self.underway {
-            let listed = round.is_destructive.then(|| self.unfinished.listed());
+            let listed = round.is_destructive.then(|| self.unfinished.listed(|_| false));
             let is_covered = round.hides.iter().all(|(dir, unless)| facts.lists(dir, unless.as_ref()))
                 && listed.is_none_or(|listed| facts.maybe_listed.keys().all(|dir| listed.contains_key(dir)));
             for _ in 0..waiting.len() {
@@ -640,7 +673,11 @@ impl Plan {
             (Outcome::Conflict, _) => {
                 // Between two live mounts, the last upload wins.
                 op.base = Base::Unknown;
-                if op.is_guarded || op.is_barrier() { Progress::Staged } else { Progress::Queued }
+                op.is_guarded |= op.class == Class::Data && op.is_vouched;
+                if op.is_guarded {
+                    self.pace.wait_for_cut(now, true);
+                }
+                Progress::Queued
             }
             (Outcome::Failed { is_lasting: true, .. }, Task::Withdraw) => {
                 op.stays = true;

@@ -39,7 +39,11 @@ impl Pace {
         } else if op.is_guarded || op.is_barrier() {
             self.whole.take_if(|dir| is_within(op.dir(), dir));
             let takes_checkpoint = op.was_removed || op.is_vouched;
-            self.wait_for_cut(now, op.is_guarded || takes_checkpoint && self.whole.is_none());
+            self.wait_for_cut(
+                now,
+                op.is_guarded && (op.is_vouched || !op.overwrites())
+                    || takes_checkpoint && self.whole.is_none(),
+            );
         }
         if op.is_put() && op.class == Class::Data {
             self.last_close = Some(now);

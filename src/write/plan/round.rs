@@ -11,8 +11,10 @@ use std::sync::{Arc, Weak};
 
 use super::batch::Batch;
 use super::swap::Swap;
+use super::unfinished::Unfinished;
 use super::{Gate, Hidden, Task};
 use crate::index::Kind;
+use crate::path::is_within;
 use crate::write::blob::Blob;
 use crate::write::op::{Class, Key, Op, Seq, dirs_above, key_of};
 
@@ -24,7 +26,9 @@ pub struct Round {
     pub steps: Vec<(Key, Seq, Task)>,
     /// The lease must list these directories first.
     pub hides: Hidden,
-    /// It takes a checkpoint away, so the lease must no longer list the one that replaces it.
+    /// The directories that its pointers lead to.
+    pub named: Vec<String>,
+    /// It takes a checkpoint away, or points away from one, so the lease must no longer list the replacement.
     pub is_destructive: bool,
     /// What other nodes must have done first.
     pub gate: Option<Gate>,
@@ -36,8 +40,7 @@ pub struct Planner<'a> {
     /// The changes that can go on, in order, and their swaps that are staged.
     pub ops: Vec<&'a Op>,
     pub swaps: Vec<&'a Swap<'a>>,
-    /// The directories that the lease lists because a swap or a removal has begun.
-    pub torn: &'a Hidden,
+    pub unfinished: &'a Unfinished,
 }
 
 impl<'a> Planner<'a> {
@@ -72,12 +75,19 @@ impl<'a> Planner<'a> {
         let vouched =
             |(op, _): &(&Op, _)| if op.class.is_pointer() { String::new() } else { op.dir().into() };
         let gate = Some(Gate::Stored(ready.iter().map(vouched).collect()));
-        Some(Round { gate, ..self.round(ready.into_iter())? })
+        let pointers =
+            || ready.iter().map(|(op, _)| *op).filter(|op| op.class.is_pointer() && op.checkpoint.is_none());
+        let follows = pointers().filter_map(|op| Some((op.dir(), format!("{}/", op.follows.as_ref()?))));
+        let elsewhere = |(own, key): (&str, String)| {
+            dirs_above(&key).filter(|dir| !is_within(own, dir)).map(str::to_owned).collect::<Vec<_>>()
+        };
+        let (named, is_destructive) = (follows.flat_map(elsewhere).collect(), pointers().next().is_some());
+        Some(Round { gate, named, is_destructive, ..self.round(ready.into_iter())? })
     }
 
     fn swap(&self) -> Option<Round> {
         let has_begun = |swap: &Swap| {
-            self.torn.contains_key(swap.dir) || swap.markers().any(|op| op.was_removed && !op.overwrites())
+            self.unfinished.is_listed(swap.dir) || swap.markers().any(|op| op.was_removed && !op.overwrites())
         };
         let needed_by_others = |swap: &Swap<'a>| {
             let changed = swap.ops().chain(swap.outer_markers.iter().copied());
@@ -110,7 +120,7 @@ impl<'a> Planner<'a> {
             None => {
                 let puts = free.iter().flat_map(|swap| &swap.files).map(|&op| (op, Task::Put));
                 let deletes = free.iter().flat_map(|swap| &swap.deletes).map(|&op| (op, Task::Delete));
-                let dirs = free.iter().map(|swap| swap.dir.to_owned()).collect();
+                let dirs = free.iter().map(|swap| (swap.dir.to_owned(), swap.is_closed)).collect();
                 (self.round(puts.chain(deletes))?, Gate::Withdrawn(dirs))
             }
         };

@@ -52,6 +52,18 @@ pub fn find<'a>(ops: &[&'a Op], has_peers: bool) -> Vec<Swap<'a>> {
     }
     let puts_in = |dir: &str| markers.get(dir).into_iter().flatten().filter(|op| op.is_put());
 
+    // Where only a pointer commits, a checkpoint is the least directory that has all of a sibling's changed files.
+    let pointer = ops.iter().filter(|op| op.is_put() && op.class.is_pointer()).max_by_key(|op| op.seq);
+    let sibling = |op: &'a Op| {
+        let beside = pointer.map(|pointer| pointer.dir()).filter(|dir| is_within(op.dir(), dir))?;
+        dirs_above(&op.key).find(|dir| dir.len() > beside.len())
+    };
+    let mut pointed: HashMap<&str, &str> = HashMap::new();
+    for (op, sibling) in ops.iter().filter(|op| is_candidate(op)).filter_map(|&op| Some((op, sibling(op)?))) {
+        let least = pointed.entry(sibling).or_insert(op.dir());
+        *least = dirs_above(&op.key).rev().find(|dir| is_within(least, dir)).unwrap_or(sibling);
+    }
+
     let mut swaps: BTreeMap<&str, Swap> = BTreeMap::new();
     for &op in ops.iter().filter(|op| is_candidate(op)) {
         let whole_dir = dirs_above(&op.key).find(|dir| replaced.contains(dir)).or(op.checkpoint_dir());
@@ -62,7 +74,7 @@ pub fn find<'a>(ops: &[&'a Op], has_peers: bool) -> Vec<Swap<'a>> {
             false => whole_dir.is_some() || is_saved_anew(),
         };
         if belongs {
-            let dir = whole_dir.or(marked).unwrap_or(op.dir());
+            let dir = whole_dir.or(marked).or_else(|| pointed.get(sibling(op)?).copied()).unwrap_or(op.dir());
             let (files, deletes, commits, outer_markers) = Default::default();
             let (is_closed, must_hide, is_staged) = Default::default();
             let new = Swap { dir, files, deletes, commits, outer_markers, is_closed, must_hide, is_staged };
@@ -89,7 +101,6 @@ pub fn find<'a>(ops: &[&'a Op], has_peers: bool) -> Vec<Swap<'a>> {
         }
     }
 
-    let pointer = ops.iter().filter(|op| op.is_put() && op.class.is_pointer()).max_by_key(|op| op.seq);
     for swap in swaps.values_mut() {
         let above = dirs_above(swap.dir).filter(|dir| *dir != swap.dir);
         swap.outer_markers = above.flat_map(|dir| markers.get(dir)).flatten().copied().collect();

@@ -20,14 +20,18 @@ struct Save {
     ends_in_commit: bool,
     /// It holds a lost node's remains, so every change to it counts.
     is_taken_over: bool,
+    /// A file was removed before it was stored, so if the directory goes too, it was never whole.
+    is_cut_short: bool,
 }
 
 /// What is still to come in a directory.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Pending {
     Nothing,
     /// Only what replaces its content, which is staged.
     Replacement,
+    /// The removal of it, or of a directory in it.
+    Removal,
     /// Files that are open, or in a later batch.
     Later,
     Now,
@@ -42,9 +46,17 @@ pub struct Unfinished {
 }
 
 impl Unfinished {
-    pub fn listed(&self) -> Hidden {
-        let saves = self.saves.iter().filter(|(_, save)| save.is_listed).map(|(dir, _)| (dir.clone(), None));
-        self.torn.clone().into_iter().chain(saves).collect()
+    /// `is_for_others`: another node will commit the directory.
+    pub fn listed(&self, is_for_others: impl Fn(&str) -> bool) -> Hidden {
+        let unless = |dir: &str, save: &Save| {
+            (!save.has_commit && !save.is_taken_over && is_for_others(dir)).then(|| format!("{dir}/"))
+        };
+        let saves = self
+            .saves
+            .iter()
+            .filter(|(_, save)| save.is_listed)
+            .map(|(dir, save)| (dir.clone(), unless(dir, save)));
+        saves.chain(self.torn.clone()).collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,6 +65,19 @@ impl Unfinished {
 
     pub fn torn(&self) -> &Hidden {
         &self.torn
+    }
+
+    pub fn has_commit(&self, dir: &str) -> bool {
+        self.saves.get(dir).is_some_and(|save| save.has_commit)
+    }
+
+    /// The new directories that are listed.
+    pub fn filling(&self) -> impl Iterator<Item = &str> {
+        self.saves.iter().filter(|(_, save)| save.is_listed).map(|(dir, _)| dir.as_str())
+    }
+
+    pub fn is_listed(&self, dir: &str) -> bool {
+        self.torn.contains_key(dir) || self.saves.get(dir).is_some_and(|save| save.is_listed)
     }
 
     pub fn is_known(&self, dir: &str) -> bool {
@@ -68,7 +93,14 @@ impl Unfinished {
     pub fn fill(&mut self, dir: &str, now: Instant) {
         let (has_commit, is_taken_over) =
             self.saves.get(dir).map_or((false, false), |save| (save.has_commit, save.is_taken_over));
-        let save = Save { active: now, is_listed: true, has_commit, ends_in_commit: false, is_taken_over };
+        let save = Save {
+            active: now,
+            is_listed: true,
+            has_commit,
+            ends_in_commit: false,
+            is_taken_over,
+            is_cut_short: false,
+        };
         self.saves.insert(dir.to_owned(), save);
     }
 
@@ -88,8 +120,21 @@ impl Unfinished {
     pub fn stored(&mut self, op: &Op) {
         if op.class == Class::Placed {
             self.saves.remove(op.dir());
-        } else if let Some(save) = self.saves.get_mut(op.dir()).filter(|_| op.is_commit()) {
-            (save.has_commit, save.ends_in_commit, save.is_taken_over) = (true, true, false);
+        } else if op.is_commit() && !op.class.is_pointer() {
+            self.commit(op.dir());
+        }
+    }
+
+    pub fn commit(&mut self, dir: &str) {
+        if let Some(save) = self.saves.get_mut(dir) {
+            (save.has_commit, save.ends_in_commit) = (true, true);
+            (save.is_taken_over, save.is_cut_short) = (false, false);
+        }
+    }
+
+    pub fn cancel(&mut self, key: &str) {
+        for dir in dirs_above(key) {
+            self.saves.get_mut(dir).into_iter().for_each(|save| save.is_cut_short |= !save.ends_in_commit);
         }
     }
 
@@ -98,15 +143,22 @@ impl Unfinished {
         self.torn.retain(|dir, _| !is_done(dir));
     }
 
-    /// `is_final`: something is about to rely on the saves that look complete.
-    pub fn review(&mut self, now: Instant, is_final: bool, pending: impl Fn(&str) -> Pending) {
-        self.saves.retain(|dir, save| {
-            let pending = if save.is_listed { pending(dir) } else { Pending::Nothing };
-            let is_busy = pending > if save.is_taken_over { Pending::Nothing } else { Pending::Replacement };
+    /// `pending` is for each of [`Self::filling`]. `is_final`: something is about to rely on the saves that look complete.
+    pub fn review(&mut self, now: Instant, is_final: bool, pending: Vec<Pending>) {
+        let mut pending = pending.into_iter();
+        self.saves.retain(|_, save| {
+            let pending = save.is_listed.then(|| pending.next()).flatten().unwrap_or(Pending::Nothing);
+            let is_busy = match pending {
+                Pending::Nothing => false,
+                Pending::Replacement => save.is_taken_over,
+                Pending::Removal => save.is_taken_over || save.is_cut_short,
+                Pending::Later | Pending::Now => true,
+            };
             if is_busy {
                 save.active = now;
             }
-            save.is_listed &= is_busy || !save.ends_in_commit && now < save.active + LINGER;
+            let is_over = save.ends_in_commit || save.has_commit && pending == Pending::Replacement;
+            save.is_listed &= is_busy || !is_over && now < save.active + LINGER;
             match is_final {
                 true => is_busy && (!save.has_commit || pending == Pending::Now),
                 false => now < save.active + LONGEST_PAUSE,

@@ -1,0 +1,657 @@
+//! Time, the job and its faults.
+//!
+//! A job saves a few times. One fault may strike it, after which it goes on, starts again on the same spools,
+//! or is succeeded on other nodes. Then the weather clears, it saves once more, and that must be committed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::link::Answer;
+use super::mount::{LARGE, Mount};
+use super::node::{Node, read};
+use super::promises::{Checked, Promises, require};
+use super::store::{Store, Tag};
+use super::trainer::{Call, MARKER, SHARDS, Style};
+use crate::config::{MountPlan, Settings};
+use crate::index::Kind;
+use crate::path::is_within;
+use crate::write::core::Errand;
+use crate::write::lease::{Revoked, SILENCE, Wait};
+use crate::write::op::{Op, Seq};
+use crate::write::plan::{Outcome, Step};
+use crate::write::rules::Rules;
+
+const POLL: Duration = Duration::from_millis(250);
+const MOST_NODES: usize = 4;
+/// Far more than all uploads, retries and silences of a run take together.
+const LONGEST_RUN: Duration = Duration::from_secs(900);
+/// A file that stays open for good, and that every fork flushes.
+const IDLE_FILE: &str = "trace.bin";
+
+/// The default options, for one writer and for many.
+static RULES: LazyLock<[Rules; 2]> = LazyLock::new(|| {
+    ["rw", "rw,writers=many"].map(|options| {
+        let plan = MountPlan::new(Some("s3://bucket"), &[], &Settings::parse(options).unwrap()).unwrap();
+        Rules::new("", &plan.mounts[0].options)
+    })
+});
+
+/// What the model does wrong on purpose, to show that the checks can fail.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sabotage {
+    None,
+    /// Conditions always hold, and no request is stopped.
+    NoFence,
+    /// The bytes are sent only when the object is to appear.
+    NoStaging,
+}
+
+pub struct Weather {
+    pub latency_ms: u64,
+    pub upload_ms: u64,
+    /// Each in a hundred requests.
+    pub refusals: u8,
+    pub lost_answers: u8,
+    /// This file of this save is refused for good.
+    pub refused: Option<(u32, &'static str)>,
+}
+
+pub enum Event {
+    Wake,
+    Arrive(Step, Instant),
+    Return(Step, Outcome),
+    ErrandArrives(Errand, String),
+    ErrandReturns(Answer),
+    Release(u64),
+    Fork(u64),
+    /// Reads the other nodes' notes.
+    Watch,
+    /// These two are the world's, not a node's.
+    Train,
+    Fault,
+}
+
+/// What the job is doing between its calls.
+enum Phase {
+    Running,
+    /// Waits for `sync` of the changes up to here.
+    Syncing(Seq),
+    /// Waits until this time, and then starts again on the same spools, or on other nodes.
+    Down(Instant, bool),
+    /// New nodes are finding out who is lost.
+    Mounting,
+    Draining,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Summary {
+    pub changes: u64,
+    history: u64,
+}
+
+pub struct World {
+    pub now: Instant,
+    pub rng: Rng,
+    pub store: Store,
+    pub nodes: Vec<Node>,
+    pub weather: Weather,
+    pub promises: Promises,
+    pub sabotage: Sabotage,
+    began: Instant,
+    events: BTreeMap<(Instant, u64), (usize, u32, Event, bool)>,
+    scheduled: u64,
+    is_traced: bool,
+    history: DefaultHasher,
+    style: Style,
+    /// The nodes of the job, by rank.
+    job: Vec<usize>,
+    phase: Phase,
+    script: VecDeque<(usize, Call)>,
+    /// The directory of the save that is under way.
+    saving: Option<String>,
+    /// The step and the number of the last save that was begun, and how many are left.
+    step: u32,
+    save: u32,
+    saves_left: u32,
+    faults_left: u32,
+    /// Since when each node's oldest hold has been the same.
+    holds: BTreeMap<usize, (Seq, Instant)>,
+}
+
+impl World {
+    pub fn new(seed: u64, sabotage: Sabotage, is_traced: bool) -> Self {
+        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
+        let (style, saves) = (Style::draw(&mut rng), rng.u32(3..7));
+        let names = [SHARDS[0], SHARDS[1], SHARDS[2], MARKER];
+        let weather = Weather {
+            latency_ms: [3, 30, 120][rng.usize(..3)],
+            upload_ms: [100, 2000, 12_000][rng.usize(..3)],
+            refusals: [0, 0, 0, 4][rng.usize(..4)],
+            lost_answers: [0, 0, 0, 4][rng.usize(..4)],
+            refused: (rng.u8(..5) == 0).then(|| (rng.u32(1..saves), names[rng.usize(..4)])),
+        };
+        let mut world = Self {
+            faults_left: [0, 1, 1, 2][rng.usize(..4)],
+            now,
+            rng,
+            store: Store::default(),
+            nodes: Vec::new(),
+            weather,
+            promises: Promises::new(style),
+            sabotage,
+            began: now,
+            events: BTreeMap::new(),
+            scheduled: 0,
+            is_traced,
+            history: DefaultHasher::new(),
+            style,
+            job: Vec::new(),
+            phase: Phase::Mounting,
+            script: VecDeque::new(),
+            saving: None,
+            step: 0,
+            save: 0,
+            saves_left: saves,
+            holds: BTreeMap::new(),
+        };
+        world.trace(0, format_args!("{style:?}, refusing {:?}", world.weather.refused));
+        world.add_nodes();
+        world
+    }
+
+    pub fn trace(&self, node: usize, what: std::fmt::Arguments) {
+        if self.is_traced {
+            println!("{:8.3} node {node} {what}", (self.now - self.began).as_secs_f64());
+        }
+    }
+
+    pub fn chance(&mut self, in_a_hundred: u8) -> bool {
+        in_a_hundred > 0 && self.rng.u8(..100) < in_a_hundred
+    }
+
+    fn span(&mut self, milliseconds: std::ops::Range<u64>) -> Duration {
+        Duration::from_millis(self.rng.u64(milliseconds))
+    }
+
+    pub fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
+        self.scheduled += 1;
+        self.events.insert((self.now + delay, self.scheduled), (node, self.nodes[node].life, event, false));
+    }
+
+    fn add_nodes(&mut self) {
+        self.job = (self.nodes.len()..self.nodes.len() + self.style.ranks).collect();
+        let rules = &RULES[usize::from(self.style.ranks > 1)];
+        self.nodes.extend(self.job.iter().map(|&number| Node::new(number, rules.clone())));
+    }
+
+    pub fn run(mut self) -> Checked<Summary> {
+        self.schedule(Duration::ZERO, 0, Event::Train);
+        let first_fault = self.span(0..2500 * u64::from(self.saves_left));
+        self.schedule(first_fault, 0, Event::Fault);
+        while let Some(((at, _), (node, life, event, has_waited))) = self.events.pop_first() {
+            self.now = at;
+            require(at < self.began + LONGEST_RUN, 5, || format!("the run never ends{}", self.owed()))?;
+            let version = self.store.version;
+            match event {
+                Event::Train => self.train()?,
+                Event::Fault => self.strike()?,
+                _ if life != self.nodes[node].life => {}
+                _ => match self.nodes[node].frozen_until.filter(|&until| until > at) {
+                    Some(until) => {
+                        self.scheduled += 1;
+                        self.events.insert((until, self.scheduled), (node, life, event, true));
+                    }
+                    None => self.happen(node, event, has_waited)?,
+                },
+            }
+            if self.store.version != version {
+                (at - self.began, self.store.objects.len()).hash(&mut self.history);
+                self.promises.after_change(&self.store, at)?;
+            }
+        }
+        self.store.objects.hash(&mut self.history);
+        Ok(Summary { changes: self.store.version, history: self.history.finish() })
+    }
+
+    fn owed(&self) -> String {
+        let ops = self.nodes.iter().flat_map(|node| node.core.plan().ops().map(move |op| (node, op)));
+        let line = |(node, op): (&Node, &Op)| {
+            let (verb, held) = (if op.is_put() { "put" } else { "delete" }, node.core.plan().is_held(op));
+            format!(
+                "\n  {} owes {:?}: {verb} {}, {:?}, {:?}, held: {held}",
+                node.id, op.seq, op.key, op.base, op.progress
+            )
+        };
+        ops.filter(|_| self.is_traced).map(line).collect()
+    }
+
+    fn happen(&mut self, node: usize, event: Event, has_waited: bool) -> Checked {
+        let (now, state) = (self.now, &mut self.nodes[node]);
+        match event {
+            Event::Wake if state.wake_at.is_none_or(|at| at > now) => return Ok(()),
+            Event::Arrive(step, sent) => return self.arrive(node, step, sent, has_waited),
+            Event::ErrandArrives(errand, key) => {
+                // The keeper gives up on a request long before the lease can be revoked.
+                match has_waited {
+                    true => self.schedule(Duration::ZERO, node, Event::ErrandReturns(failed(&errand))),
+                    false => self.errand_arrives(node, &errand, &key),
+                }
+                return Ok(());
+            }
+            Event::Return(step, outcome) => drop(state.core.finish(&step, outcome, now)),
+            Event::ErrandReturns(Answer::Lease(reply)) => state.core.answer(reply, now),
+            Event::ErrandReturns(Answer::Look(found)) => state.core.looked(found, now),
+            Event::ErrandReturns(Answer::Succeeded(is_done)) => {
+                state.core.succeeded(is_done, now);
+                is_done.then(|| self.rely_on_succession(node));
+            }
+            Event::Release(file) => state.core.change(now, |change| state.mount.release(change, file)),
+            Event::Fork(file) => {
+                state.core.change(now, |change| change.flush(file));
+                let pause = self.span(100..4000);
+                self.schedule(pause, node, Event::Fork(file));
+            }
+            Event::Watch => self.watch(node),
+            _ => {}
+        }
+        self.pump(node)
+    }
+
+    fn watch(&mut self, node: usize) {
+        let state = &mut self.nodes[node];
+        if state.is_reachable(self.now) {
+            state.read_notes(&self.store, self.now);
+            if let Some((number, gate, wait)) = &mut state.gate
+                && wait.get_or_insert_with(|| Wait::new(&state.roster)).has_passed(&state.roster, gate)
+            {
+                state.core.clear(*number);
+                state.gate = None;
+            }
+        }
+        self.schedule(POLL, node, Event::Watch);
+    }
+
+    /// What the dispatcher does after each event.
+    fn pump(&mut self, node: usize) -> Checked {
+        let (now, adopts, rewrites) = (self.now, self.rng.bool(), self.rng.u8(..) == 0);
+        let state = &mut self.nodes[node];
+        state.settle(adopts);
+        let (decision, errand) = state.core.decide(now, &state.world);
+        state.world.abandoned.clear();
+        let is_busy = !state.core.given_up().is_empty();
+        state.settle(adopts);
+        rewrites.then(|| state.rewrite_journal());
+        if let Some((_, gate)) = decision.gate.as_ref().filter(|_| self.is_traced) {
+            println!("         node {node} waits until the others have {gate:?}");
+        }
+        state.gate = decision.gate.map(|(number, gate)| (number, gate, None)).or(state.gate.take());
+        let wake_at = if is_busy { Some(now) } else { decision.wake_at };
+        let wake_at = wake_at.map(|at| at.max(now + Duration::from_millis(1)));
+        let (hold, pending) = (state.core.drafts().oldest_hold(), state.wake_at.filter(|&at| at > now));
+        state.wake_at = pending.into_iter().chain(wake_at).min();
+        if let Some(at) = state.wake_at.filter(|&at| Some(at) != pending) {
+            self.schedule(at - now, node, Event::Wake);
+        }
+        decision.steps.into_iter().for_each(|step| self.send(node, step));
+        errand.into_iter().for_each(|errand| self.send_errand(node, errand));
+        let since =
+            self.holds.remove(&node).filter(|(held, _)| Some(*held) == hold).map_or(now, |(_, since)| since);
+        self.holds.extend(hold.map(|hold| (node, (hold, since))));
+        self.promises.holds_are_bounded(now - since)
+    }
+
+    fn train(&mut self) -> Checked {
+        let pause = match self.phase {
+            Phase::Running => self.call()?,
+            Phase::Syncing(through) => self.sync(through)?,
+            Phase::Down(until, _) if self.now < until => until - self.now,
+            Phase::Down(_, is_same_place) => self.start_again(is_same_place)?,
+            Phase::Mounting => self.mount()?,
+            Phase::Draining => match self.is_drained()? {
+                true => return Ok(self.events.clear()),
+                false => POLL,
+            },
+        };
+        self.schedule(pause, 0, Event::Train);
+        Ok(())
+    }
+
+    /// As `Fs::open`, on each node of the job.
+    fn mount(&mut self) -> Checked<Duration> {
+        for &node in &self.job {
+            self.nodes[node].read_notes(&self.store, self.now);
+        }
+        // The ranks that came back with their spools are alive, or will soon prove to be.
+        if self.job.iter().any(|&node| self.nodes[node].roster.is_undecided(|_| true)) {
+            return Ok(2 * POLL);
+        }
+        for node in self.job.clone() {
+            let lost: Vec<_> = self.nodes[node].roster.lost().map(|(key, _)| key.clone()).collect();
+            lost.iter().for_each(|key| self.revoke(node, key, Revoked::Mounted));
+            let (store, state) = (&self.store, &mut self.nodes[node]);
+            state.predecessors = state.roster.predecessors();
+            let exists =
+                |dir: &String| store.objects.keys().any(|key| is_within(key, dir)) && store.hides(dir);
+            state.hidden = state.roster.incomplete().into_iter().map(|(dir, _)| dir).filter(exists).collect();
+            (!state.predecessors.is_empty()).then(|| state.core.expect_succession());
+            state.mount = Mount::open(store, &state.core, self.now, |blob| read(blob, store));
+            if self.rng.u8(..4) == 0 {
+                let open = |change: &mut crate::write::Change| {
+                    state.mount.open_file(change, IDLE_FILE, Tag::default(), 1)
+                };
+                let file = state.core.change(self.now, open);
+                self.schedule(POLL, node, Event::Fork(file));
+            }
+            (self.style.ranks > 1).then(|| self.schedule(POLL, node, Event::Watch));
+            self.pump(node)?;
+        }
+        // Any other node that is still there holds no lease, so nobody can tell it from a second job.
+        for node in (0..self.job[0]).filter(|&node| self.nodes[node].declared.is_none()).collect::<Vec<_>>() {
+            self.nodes[node].kill();
+        }
+        self.step = self.resume();
+        self.phase = Phase::Running;
+        Ok(self.span(0..8000))
+    }
+
+    /// The step after which training goes on.
+    fn resume(&self) -> u32 {
+        let state = &self.nodes[self.job[0]];
+        let tag = |path: &str| Some(&state.mount.entries.get(path)?.closed.as_ref()?.0);
+        let pointed =
+            [super::trainer::POINTER, super::trainer::LINK].into_iter().find_map(tag).map(|it| &it.target);
+        let save_of = |step: u32| {
+            let dir = self.style.dir(step);
+            let last = if self.style.has_marker { MARKER } else { SHARDS[2] };
+            let is_offered = !state.hidden.contains(&dir) && pointed.is_none_or(|pointed| *pointed == dir);
+            tag(&format!("{dir}/{last}")).filter(|_| is_offered).map(|tag| (tag.save, step))
+        };
+        (1..=self.step).filter_map(save_of).max().map_or(0, |(_, step)| step)
+    }
+
+    fn next_save(&mut self) -> Duration {
+        if self.saves_left == 0 {
+            self.phase = Phase::Draining;
+            return POLL;
+        }
+        (self.saves_left, self.step, self.save) = (self.saves_left - 1, self.step + 1, self.save + 1);
+        if self.saves_left == 0 {
+            (self.faults_left, self.weather.refusals, self.weather.lost_answers) = (0, 0, 0);
+            self.weather.refused.take_if(|(save, _)| *save == self.save);
+        }
+        self.script = self.style.save(self.step, self.save, &mut self.rng).into();
+        if self.rng.u8(..4) == 0 {
+            self.script.push_back((0, Call::Sync));
+        }
+        let training = if self.rng.bool() { self.span(0..1000) } else { self.span(0..6000) };
+        self.script.push_back((0, Call::Pause(training)));
+        Duration::ZERO
+    }
+
+    /// Makes the job's next call, or waits as that call would. Returns the time until the one after.
+    fn call(&mut self) -> Checked<Duration> {
+        let Some((rank, call)) = self.script.front().cloned() else { return Ok(self.next_save()) };
+        let (node, now) = (self.job[rank], self.now);
+        if self.job.iter().any(|&node| self.nodes[node].core.is_revoked()) {
+            self.stop_job();
+            self.job.clone().into_iter().for_each(|node| self.nodes[node].kill());
+            self.phase = Phase::Down(now, false);
+            return Ok(POLL);
+        }
+        if let Some(pause) = self.wait_before(node, &call) {
+            self.pump(node)?;
+            return Ok(pause);
+        }
+        self.script.pop_front();
+        if !matches!(call, Call::Pause(_)) {
+            self.trace(node, format_args!("calls {call:?}"));
+        }
+        let Node { core, mount, .. } = &mut self.nodes[node];
+        match call {
+            Call::Pause(pause) => return Ok(pause),
+            Call::Begin(dir) => {
+                // Ranks that save again in the middle of a swap must all get that far before the marker returns.
+                (self.style.ranks > 1).then(|| self.promises.disturb());
+                self.saving = Some(dir);
+            }
+            Call::End => self.saving = None,
+            Call::Sync => self.phase = Phase::Syncing(core.hurry(now)),
+            Call::Mkdir(path) => {
+                core.change(now, |change| mount.make(change, &path, Kind::Dir, Tag::default()))
+            }
+            Call::Symlink(path, tag) => {
+                core.change(now, |change| mount.make(change, &path, Kind::Symlink, tag))
+            }
+            Call::Open(path, tag, is_large) => {
+                core.change(now, |change| {
+                    mount.open_file(change, &path, tag, if is_large { LARGE } else { 2 })
+                });
+            }
+            Call::Close(path) => {
+                let file = mount.entries[&path].draft.as_ref().unwrap().0;
+                core.change(now, |change| change.flush(file));
+                let lag = if self.rng.bool() { Duration::ZERO } else { self.span(0..60) };
+                self.schedule(lag, node, Event::Release(file));
+            }
+            Call::Rename(from, to) => core.change(now, |change| mount.rename(change, &from, &to)),
+            Call::Remove(top) => {
+                for path in mount.below(core.rules(), &top) {
+                    core.change(now, |change| mount.remove(change, &path));
+                }
+            }
+        }
+        self.pump(node)?;
+        Ok(Duration::from_micros(100))
+    }
+
+    /// How long `fs` would keep this call waiting, if at all.
+    fn wait_before(&mut self, node: usize, call: &Call) -> Option<Duration> {
+        let (now, state) = (self.now, &self.nodes[node]);
+        if state.frozen_until > Some(now) {
+            return Some(POLL);
+        }
+        let is_shared = self.style.ranks > 1;
+        let (Call::Begin(path)
+        | Call::Mkdir(path)
+        | Call::Open(path, ..)
+        | Call::Close(path)
+        | Call::Remove(path)) = call
+        else {
+            return None;
+        };
+        let is_announced = |node: &Node| {
+            let note = self.store.notes.get(&node.note_key()).filter(|_| node.core.lease().allows_steps(now));
+            note.is_some_and(|(_, note)| note.files.iter().any(|it| it.path == *path))
+        };
+        let others_owe = |top: &str| {
+            let mut others =
+                self.job.iter().filter(|&&other| other != node).map(|&other| &self.nodes[other].core);
+            others.any(|core| {
+                core.plan().ops().any(|op| {
+                    op.is_put()
+                        && is_within(op.path(), top)
+                        && op.failure().is_none()
+                        && !core.plan().is_held(op)
+                })
+            })
+        };
+        let must_wait = match call {
+            Call::Open(..) => state.mount.entries.get(path).is_some_and(|entry| entry.draft.is_some()),
+            Call::Close(_) => is_shared && !is_announced(state),
+            Call::Remove(_) => is_shared && others_owe(path),
+            _ => false,
+        };
+        if must_wait || is_shared && !state.is_reachable(now) {
+            return Some(POLL / 5);
+        }
+        if let Some(dir) = state.hidden.iter().find(|dir| is_within(path, dir)).cloned() {
+            return self.take_over(node, &dir);
+        }
+        let state = &mut self.nodes[node];
+        if state.is_reachable(now) && (is_shared || matches!(call, Call::Begin(_))) {
+            state.mount.refresh(&self.store, &state.core, now);
+        }
+        None
+    }
+
+    /// As `Fs::claim`. The remains are removed where the real mount would rename them.
+    fn take_over(&mut self, node: usize, dir: &str) -> Option<Duration> {
+        let (now, state) = (self.now, &mut self.nodes[node]);
+        state.core.take_over(dir, now);
+        // If its writer came back to finish it, the program now takes away what may be the only checkpoint.
+        self.promises.tear(dir, 0);
+        if !state.core.lease().listed().contains_key(dir) || !state.is_reachable(now) {
+            return Some(POLL);
+        }
+        state.hidden.remove(dir);
+        let pause = self.succeed(node);
+        if self.style.ranks == 1 {
+            self.script.push_front((0, Call::Remove(dir.to_owned())));
+        }
+        self.script.push_front((0, Call::Begin(self.saving.clone().unwrap_or(dir.to_owned()))));
+        Some(pause)
+    }
+
+    fn sync(&mut self, through: Seq) -> Checked<Duration> {
+        let (node, now) = (self.job[0], self.now);
+        let state = &mut self.nodes[node];
+        if state.frozen_until > Some(now) {
+            return Ok(POLL);
+        }
+        state.core.force("", through, now);
+        let is_owed =
+            state.core.plan().len() > 0 || state.core.drafts().oldest_hold().is_some_and(|it| it <= through);
+        if !is_owed && state.core.conclude(true, now) {
+            self.phase = Phase::Running;
+            if !state.has_given_up && self.style.ranks == 1 {
+                self.promises.is_delivered(&self.nodes[node], &self.store, self.nodes.len() == 1)?;
+            }
+        } else if state.core.plan().len() > 0 && state.is_idle() {
+            self.phase = Phase::Running;
+        }
+        self.pump(node)?;
+        Ok(POLL / 2)
+    }
+
+    /// The programs die, wherever they are.
+    fn stop_job(&mut self) {
+        self.saving.take().into_iter().for_each(|dir| self.promises.tear(&dir, self.save));
+        self.script.clear();
+        self.saves_left = self.saves_left.max(2);
+        self.promises.lose();
+    }
+
+    fn strike(&mut self) -> Checked {
+        if self.faults_left == 0 {
+            return Ok(());
+        }
+        let next = self.span(1000..30_000);
+        self.schedule(next, 0, Event::Fault);
+        if !matches!(self.phase, Phase::Running | Phase::Syncing(_)) {
+            return Ok(());
+        }
+        self.faults_left -= 1;
+        self.promises.disturb();
+        let (victim, now, kind) = (self.job[self.rng.usize(..self.job.len())], self.now, self.rng.u8(..6));
+        let can_move = self.nodes.len() + self.style.ranks <= MOST_NODES;
+        let is_succeeded = can_move && matches!(kind, 1 | 3 | 5);
+        let longest = if self.style.ranks > 1 { 5000 } else { 25_000 };
+        let away = now + if is_succeeded { SILENCE + self.span(2000..40_000) } else { self.span(0..longest) };
+        self.trace(
+            victim,
+            format_args!("meets fault {kind} until {:?}; succeeded: {is_succeeded}", away - self.began),
+        );
+        if kind < 4 && !is_succeeded {
+            *if kind < 2 {
+                &mut self.nodes[victim].frozen_until
+            } else {
+                &mut self.nodes[victim].cut_off_until
+            } = Some(away);
+            self.holds.remove(&victim);
+            return Ok(());
+        }
+        self.stop_job();
+        for node in self.job.clone() {
+            self.holds.remove(&node);
+            match kind {
+                1 if is_succeeded => self.nodes[node].frozen_until = Some(away),
+                3 if is_succeeded => self.nodes[node].cut_off_until = Some(away),
+                _ => self.nodes[node].kill(),
+            }
+        }
+        self.phase = Phase::Down(now + self.span(0..3000), !is_succeeded);
+        Ok(())
+    }
+
+    fn start_again(&mut self, is_same_place: bool) -> Checked<Duration> {
+        self.phase = Phase::Mounting;
+        if !is_same_place {
+            self.add_nodes();
+            return Ok(Duration::ZERO);
+        }
+        for node in self.job.clone() {
+            let closed = |node: &Node| -> BTreeMap<_, _> {
+                let files = node.mount.entries.iter().filter(|(_, entry)| entry.kind != Kind::Dir);
+                files
+                    .filter_map(|(path, entry)| Some((path.clone(), entry.closed.as_ref()?.0.clone())))
+                    .collect()
+            };
+            let (before, is_alone, state) =
+                (closed(&self.nodes[node]), self.nodes.len() == 1, &mut self.nodes[node]);
+            let has_lost = state.restart(&self.store, self.now);
+            let is_comparable = is_alone && !has_lost && !state.has_given_up;
+            require(!is_comparable || closed(state) == before, 4, || {
+                "the journal has not kept the mount".into()
+            })?;
+            if has_lost {
+                self.promises.tear(&self.style.dir(self.step), self.save);
+            }
+            self.pump(node)?;
+        }
+        Ok(Duration::ZERO)
+    }
+
+    /// Promise 5: whatever went before, the last save is committed, and the ones that it replaces are pruned.
+    fn is_drained(&mut self) -> Checked<bool> {
+        let is_back = |node: &Node| !node.is_running || node.is_reachable(self.now);
+        let has_holds = |node: &Node| node.core.drafts().all().any(|draft| draft.path != IDLE_FILE);
+        let is_done = |node: &Node| {
+            is_back(node)
+                && node.is_idle()
+                && (!node.is_running || node.core.plan().len() == 0 || node.core.is_revoked())
+        };
+        let is_committed =
+            self.promises.whole(&self.store).get(&self.style.dir(self.step)) == Some(&self.save);
+        let is_job_done =
+            self.job.iter().all(|&node| !has_holds(&self.nodes[node]) && self.nodes[node].is_idle());
+        let others_are_done =
+            self.nodes[..self.job[0]].iter().all(|node| is_done(node) || is_back(node) && node.is_idle());
+        if self.job.iter().any(|&node| self.nodes[node].core.is_revoked()) {
+            self.phase = Phase::Running;
+            self.script.push_back((0, Call::End));
+            return Ok(false);
+        }
+        let is_pruned =
+            self.weather.refused.is_some() || self.job.iter().all(|&node| is_done(&self.nodes[node]));
+        if !(is_committed && is_job_done && others_are_done && is_pruned) {
+            return Ok(false);
+        }
+        let first = &self.nodes[self.job[0]];
+        if first.core.plan().len() == 0 && !first.has_given_up && self.style.ranks == 1 {
+            self.promises.is_delivered(first, &self.store, self.nodes.len() == 1)?;
+        }
+        Ok(true)
+    }
+}
+
+fn failed(errand: &Errand) -> Answer {
+    match errand {
+        Errand::Lease(_) => Answer::Lease(crate::write::lease::Reply::Failed),
+        Errand::Look(_) => Answer::Look(None),
+        Errand::Succeed => Answer::Succeeded(false),
+    }
+}
