@@ -14,9 +14,10 @@ use super::janitor::Chore;
 use super::journal::{Head, LeaseRecord, Multipart, Record, Replayed};
 use super::lease::{BEAT, Lease, Note, OwedFile, Reply, Request, Revoked, SILENCE};
 use super::op::{Base, Class, Key, Op, Seq, dirs_above, key_of};
-use super::plan::{Decision, Elsewhere, Facts, Outcome, Permit, Plan, Step};
+use super::plan::{Decision, Elsewhere, Facts, Gaps, Others, Outcome, Permit, Plan, Step};
 use super::report::Reason;
 use super::rules::Rules;
+use super::succession::{Succession, Takeover};
 use crate::index::Kind;
 use crate::path::{is_within, split};
 
@@ -30,16 +31,16 @@ pub enum Errand {
     Lease(Request),
     /// Find these keys' ETags, for [`Core::looked`].
     Look(Vec<Key>),
-    /// Shut out the writers that were lost when we mounted, then call [`Core::succeeded`].
-    Succeed,
+    /// Shut out the writers that were lost when we mounted, strike these directories off their notes, and call
+    /// [`Core::succeeded`].
+    Succeed(Vec<String>),
 }
 
 /// What others are doing.
 #[derive(Default)]
 pub struct World {
-    /// The directories where files of another node are missing.
-    pub broken: Vec<String>,
-    /// Those of which it has just become clear that they always will be.
+    pub others: Others,
+    /// The directories of which it has just become clear that files there will never come.
     pub abandoned: Vec<String>,
     pub elsewhere: Elsewhere,
 }
@@ -58,6 +59,7 @@ pub struct Core {
     /// Changes that were given up. They stay in the journal until their bytes are kept elsewhere.
     given_up: Vec<(Op, Reason)>,
     succession: Succession,
+    standing: Standing,
     /// How far this writer has been replaced.
     revoked: Option<Revoked>,
     /// What the journal was last told.
@@ -67,12 +69,9 @@ pub struct Core {
     chores: Vec<Chore>,
 }
 
-/// What must be found out or done before this writer may take its lease.
+/// What this writer knows of whether it has been replaced, and the errand that is finding out.
 #[derive(Default)]
-struct Succession {
-    /// Lost writers must be shut out before any change after this one shows.
-    predecessors_after: Option<Seq>,
-    are_shut_out: bool,
+struct Standing {
     /// The changes are from a daemon that had no lease, so none of them was tried.
     is_unseen: bool,
     looked_at: Option<Instant>,
@@ -98,6 +97,7 @@ impl Core {
             multiparts: BTreeMap::new(),
             given_up: Vec::new(),
             succession: Succession::default(),
+            standing: Standing::default(),
             revoked: None,
             noted: BTreeSet::new(),
             records: Vec::new(),
@@ -111,8 +111,8 @@ impl Core {
         let numbers = numbers.chain(journal.head.cuts.iter().map(|cut| cut.0));
         self.last_seq = Seq(numbers.max().unwrap_or(0).min(u64::MAX / 2));
         let lease = journal.head.lease.unwrap_or(LeaseRecord { term: 0, is_held: !journal.noted.is_empty() });
-        self.succession.is_unseen = journal.head.lease.is_some_and(|lease| !lease.is_held);
-        self.succession.has_acted = lease.is_held;
+        self.standing.is_unseen = journal.head.lease.is_some_and(|lease| !lease.is_held);
+        self.standing.has_acted = lease.is_held;
         let mut homes: HashMap<String, Vec<_>> = HashMap::new();
         for blob in ops.iter().filter_map(|op| op.blob.as_deref()) {
             let key = blob.object().and_then(|it| Some(it.key.strip_prefix(&self.rules.prefix)?.to_owned()));
@@ -138,7 +138,7 @@ impl Core {
         self.records.extend(journal.drafts.keys().map(|&file| Record::DraftEnded(file)));
         self.records.extend(lost.iter().map(|op| Record::OpEnded(op.seq)));
         if !lost.is_empty() && self.rules.uploads {
-            let held = self.plan.dependents(&lost.iter().collect::<Vec<_>>(), &[]);
+            let held = self.plan.dependents(&lost.iter().collect::<Vec<_>>(), &Gaps::default());
             self.give_up(|op| held.contains(&op.seq), Reason::HeldBack, now);
         }
     }
@@ -297,7 +297,7 @@ impl Core {
         self.change(now, |change| change.hold_mapped());
         self.plan.hurry(self.last_seq, now);
         self.lease.hurry();
-        self.succession.pause_until = None;
+        self.standing.pause_until = None;
         self.last_seq
     }
 
@@ -335,7 +335,8 @@ impl Core {
 
     /// Lost writers must be shut out before any change from now on shows.
     pub fn expect_succession(&mut self) {
-        self.succession.predecessors_after = Some(self.last_seq);
+        self.succession.expect(self.last_seq);
+        self.plan.expect_rivals(true);
     }
 
     pub fn clear(&mut self, gate: u64) {
@@ -350,11 +351,6 @@ impl Core {
         let is_shared = self.rules.has_peers && self.drafts.all().any(|draft| !draft.class.is_log());
         let is_owed = self.plan.ops().any(Op::needs_lease) || !self.given_up.is_empty();
         self.revoked != Some(Revoked::Writing) && (is_owed || is_shared || self.plan.has_unfinished())
-    }
-
-    fn must_succeed(&self) -> bool {
-        let after = self.succession.predecessors_after.filter(|_| !self.succession.are_shut_out);
-        after.is_some_and(|last| self.plan.ops().any(|op| op.seq > last))
     }
 
     /// Decides what starts now.
@@ -373,13 +369,21 @@ impl Core {
             );
         }
         if !world.abandoned.is_empty() {
-            let held = self.plan.dependents(&[], &world.abandoned);
-            let last = self.succession.predecessors_after.unwrap_or(self.last_seq);
+            let held = self.plan.dependents(&[], &Gaps { files: world.abandoned.clone(), dirs: Vec::new() });
+            let last = self.succession.inherited().unwrap_or(self.last_seq);
             self.give_up(|op| op.seq <= last && held.contains(&op.seq), Reason::HeldBack, now);
+        }
+        let quiet_at = self.succession.tick(self.last_seq, now);
+        self.plan.expect_rivals(self.succession.has_rivals());
+        self.leave_lease();
+        for dir in self.succession.touched(&self.plan).cloned().collect::<Vec<_>>() {
+            self.plan.take_over(&dir, now);
         }
         let permit = match self.revoked {
             Some(Revoked::Writing) => Permit::Creates,
-            _ if self.must_succeed() || self.lease.is_unsure() && self.lease.renewed().is_none() => {
+            _ if self.succession.blocks(&self.plan)
+                || self.lease.is_unsure() && self.lease.renewed().is_none() =>
+            {
                 Permit::Nothing
             }
             _ if self.lease.allows_steps(now) => Permit::All,
@@ -396,23 +400,26 @@ impl Core {
             listed: self.lease.listed(),
             maybe_listed: self.lease.maybe_listed(),
             has_peers: self.rules.has_peers && self.revoked != Some(Revoked::Writing),
-            broken: &world.broken,
+            others: &world.others,
             elsewhere: &world.elsewhere,
         });
         let has_acted = decision.steps.iter().any(|step| step.needs_lease && step.task.is_visible());
-        self.succession.has_acted = self.lease.record().is_held && (self.succession.has_acted || has_acted);
+        self.standing.has_acted = self.lease.record().is_held && (self.standing.has_acted || has_acted);
         let errand = self.errand(now);
         decision.wake_by(self.lease.wake_at(now));
-        decision.wake_by(self.succession.pause_until.filter(|&until| until > now));
+        decision.wake_by(quiet_at);
+        decision.wake_by(self.standing.pause_until.filter(|&until| until > now));
         (decision, errand)
     }
 
     pub fn errand(&mut self, now: Instant) -> Option<Errand> {
-        if self.succession.is_busy || self.succession.pause_until > Some(now) {
+        if self.standing.is_busy || self.standing.pause_until > Some(now) {
             return None;
         }
-        let (is_needed, must_succeed, must_look) =
-            (self.needs_lease(), self.must_succeed(), self.must_look(now));
+        let (is_needed, must_look) = (self.needs_lease(), self.must_look(now));
+        // Our note hides a directory before theirs stops to.
+        let taken: Vec<_> = self.succession.touched(&self.plan).cloned().collect();
+        let can_succeed = !self.is_revoked() && taken.iter().all(|dir| self.lease.listed().contains_key(dir));
         let (mut lease, mut is_due) = (std::mem::take(&mut self.lease), false);
         let request = lease.next(now, is_needed, || {
             is_due = true;
@@ -422,10 +429,10 @@ impl Core {
         let errand = match request {
             Some(request) => Errand::Lease(request),
             None if is_due => Errand::Look(self.looks().map(|op| op.key.clone()).collect()),
-            None if must_succeed && !self.is_revoked() => Errand::Succeed,
+            None if can_succeed && self.succession.is_due(&self.plan) => Errand::Succeed(taken),
             None => return None,
         };
-        self.succession.is_busy = true;
+        self.standing.is_busy = true;
         Some(errand)
     }
 
@@ -439,18 +446,22 @@ impl Core {
     fn must_look(&self, now: Instant) -> bool {
         let is_recent = |time: Option<Instant>| time.is_some_and(|time| now < time + SILENCE);
         !is_recent(self.lease.renewed())
-            && !is_recent(self.succession.looked_at)
-            && self.looks().any(|op| self.succession.is_unseen || !is_recent(Some(op.since)))
+            && !is_recent(self.standing.looked_at)
+            && self.looks().any(|op| self.standing.is_unseen || !is_recent(Some(op.since)))
     }
 
     /// The changes that can tell whether someone else has written their key.
     fn looks(&self) -> impl Iterator<Item = &Op> {
-        let can_tell = |op: &&Op| op.base != Base::Unknown && (!op.was_tried || self.succession.is_unseen);
-        self.plan.ops().filter(|op| op.needs_lease() && !op.key.ends_with('/')).filter(can_tell)
+        let can_tell = |op: &&Op| op.base != Base::Unknown && (!op.was_tried || self.standing.is_unseen);
+        let is_contested = |op: &Op| self.lease.record().is_held && self.succession.is_contested(op);
+        self.plan
+            .ops()
+            .filter(move |op| op.needs_lease() && !op.key.ends_with('/') && !is_contested(op))
+            .filter(can_tell)
     }
 
     fn errand_ended(&mut self, has_failed: bool, now: Instant) {
-        (self.succession.is_busy, self.succession.pause_until) = (false, has_failed.then(|| now + BEAT));
+        (self.standing.is_busy, self.standing.pause_until) = (false, has_failed.then(|| now + BEAT));
     }
 
     /// `found` has the ETag of each key that exists. It is absent if the look failed.
@@ -462,16 +473,17 @@ impl Core {
         let changed: Vec<_> = self.looks().filter(is_changed).collect();
         let is_replaced = changed.iter().any(|op| op.is_vouched || op.class.is_commit());
         let changed = changed.iter().map(|op| op.seq).collect();
-        (self.succession.looked_at, self.succession.is_unseen) = (Some(now), false);
+        (self.standing.looked_at, self.standing.is_unseen) = (Some(now), false);
         match is_replaced {
             true => self.revoke(Revoked::Writing, now),
             false => self.give_up_with_dependents(&changed, now),
         }
     }
 
-    pub fn succeeded(&mut self, is_done: bool, now: Instant) {
-        self.errand_ended(!is_done, now);
-        self.succession.are_shut_out = is_done;
+    /// `takeover` is absent after a failure.
+    pub fn succeeded(&mut self, takeover: Option<Takeover>, now: Instant) {
+        self.errand_ended(takeover.is_none(), now);
+        takeover.into_iter().for_each(|takeover| self.succession.revoked(takeover));
     }
 
     pub fn answer(&mut self, reply: Reply, now: Instant) {
@@ -479,7 +491,7 @@ impl Core {
         let (was_valid, is_written) = (self.lease.allows_steps(now), matches!(reply, Reply::Written(_)));
         self.lease.answer(reply, now);
         if is_written {
-            self.succession.is_unseen = false;
+            self.standing.is_unseen = false;
             if !was_valid {
                 self.plan.forget_outage();
             }
@@ -518,8 +530,17 @@ impl Core {
         self.give_up(is_unsafe, Reason::TakenOver, now);
         self.revoked = Some(level);
         // A note under which nothing was done would only hide what the successor saved.
-        if is_out && (self.succession.has_acted || self.lease.revoked().is_some()) {
+        if is_out && (self.standing.has_acted || self.lease.revoked().is_some()) {
             self.lease.abandon();
+        }
+    }
+
+    /// A replaced writer that has done all it may leaves its note to hide what it could not finish or remove.
+    fn leave_lease(&mut self) {
+        let is_over = self.is_revoked() && self.plan.len() == 0 && self.given_up.is_empty();
+        if is_over && self.plan.is_left_unfinished(self.lease.maybe_listed()) {
+            self.lease.abandon();
+            self.revoked = Some(Revoked::Writing);
         }
     }
 
@@ -527,9 +548,10 @@ impl Core {
         if lost.is_empty() {
             return;
         }
-        let held = self
-            .plan
-            .dependents(&self.plan.ops().filter(|op| lost.contains(&op.seq)).collect::<Vec<_>>(), &[]);
+        let held = self.plan.dependents(
+            &self.plan.ops().filter(|op| lost.contains(&op.seq)).collect::<Vec<_>>(),
+            &Gaps::default(),
+        );
         self.give_up(|op| lost.contains(&op.seq), Reason::Conflict, now);
         self.give_up(|op| held.contains(&op.seq), Reason::HeldBack, now);
     }
@@ -537,6 +559,9 @@ impl Core {
     fn give_up(&mut self, is_given_up: impl Fn(&Op) -> bool, reason: Reason, now: Instant) {
         for op in self.plan.take_if(is_given_up) {
             self.recent.add(&op.key, now);
+            if self.revoked.is_some() {
+                self.plan.leave_unfinished(&op.key);
+            }
             let is_delete = !op.is_put();
             self.given_up.push((op, if is_delete { Reason::DeleteHeldBack } else { reason }));
         }
@@ -583,9 +608,7 @@ impl Core {
         note.hide(self.plan.unfinished(self.rules.has_peers));
         if self.rules.has_peers {
             note.files = self.owed_files();
-            let stored_markers = self.plan.ops().filter(|op| op.class == Class::Marker && op.overwrites());
-            let will_go = stored_markers.filter(|op| !op.stays && !self.plan.is_held(op));
-            note.replacing = will_go.map(|op| op.dir().to_owned()).collect();
+            note.replacing = self.plan.standing_markers().map(|op| op.dir().to_owned()).collect();
             let open = self.drafts.all().filter(|draft| draft.overwrites && !draft.class.is_log());
             let paths = open.map(|draft| draft.path.as_str()).chain(self.plan.mid_save().map(Op::path));
             note.saving = paths
@@ -609,7 +632,8 @@ impl Core {
             closed: Some(op.first),
             marker: op.is_barrier(),
             staged: op.is_staged(),
-            stuck: op.is_checkpoint_part() && (op.failure().is_some() || self.plan.is_held(op)),
+            stuck: op.is_checkpoint_part() && (op.failure().is_some() || self.plan.is_held_here(op)),
+            held: self.plan.is_held(op) && !self.plan.is_held_here(op),
         });
         let mut files: Vec<_> = open.chain(closed).collect();
         if files.len() > MOST_FILES {
@@ -617,7 +641,7 @@ impl Core {
         }
         // Of those that differ only in their time, the oldest is kept.
         let kind = |file: &OwedFile| {
-            (file.path.clone(), file.closed.is_some(), file.marker, file.staged, file.stuck)
+            (file.path.clone(), file.closed.is_some(), file.marker, file.staged, file.stuck, file.held)
         };
         files.sort_by_cached_key(|file| (kind(file), file.closed));
         files.dedup_by_key(|file| kind(file));

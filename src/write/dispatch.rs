@@ -41,7 +41,7 @@ impl Dispatcher {
                 self.peers.update(&mut world, &mut readings);
             }
             // Held commits go on when a lost node returns, or its note is cleared.
-            if !world.broken.is_empty() && asked_peers.elapsed() >= BEAT && waits.is_empty() {
+            if !world.others.broken.is_empty() && asked_peers.elapsed() >= BEAT && waits.is_empty() {
                 let peers = self.peers.clone();
                 waits.spawn(async move { drop(peers.read().await) });
                 asked_peers = Instant::now();
@@ -85,7 +85,7 @@ impl Dispatcher {
             tokio::time::sleep(PASS_PAUSE).await;
             let wake_at = decision
                 .wake_at
-                .unwrap_or(Instant::now() + if world.broken.is_empty() { IDLE } else { BEAT });
+                .unwrap_or(Instant::now() + if world.others.broken.is_empty() { IDLE } else { BEAT });
             let turn = |(outcome, step): (Outcome, Step)| (step, outcome);
             tokio::select! {
                 () = stop.cancelled() => break,

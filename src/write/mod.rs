@@ -31,6 +31,7 @@ mod siblings;
 mod simulation;
 mod spool;
 mod spool_file;
+mod succession;
 mod upload;
 
 use std::io;

@@ -11,6 +11,9 @@ use crate::index::Kind;
 use crate::path::split;
 use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
 
+/// A change that has got no answer more often than this counts as one that will never succeed.
+const FRESH_FAILURES: u32 = 3;
+
 /// A position in the order of closes, renames and deletes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Seq(pub u64);
@@ -95,7 +98,7 @@ pub struct Op {
     pub progress: Progress,
     pub failures: u32,
     pub base: Base,
-    /// A put of ours may have reached the key without our hearing of it.
+    /// A put may have reached the key without our hearing of it.
     pub was_tried: bool,
     /// It was made from the bytes of `base`, and must not replace any others.
     pub is_edit: bool,
@@ -197,8 +200,18 @@ impl Op {
         self.overwrites() || self.was_tried
     }
 
+    /// Whether an old version of this marker may be in the store, and can be withdrawn.
+    pub fn is_standing(&self) -> bool {
+        self.class == Class::Marker && self.may_be_stored() && !self.stays
+    }
+
     pub fn failure(&self) -> Option<&Failure> {
         self.progress.failure()
+    }
+
+    /// Whether it has failed, but so that the next try may well succeed.
+    pub fn is_retrying(&self) -> bool {
+        self.failure().is_some_and(|failure| !failure.is_lasting) && self.failures <= FRESH_FAILURES
     }
 
     pub fn is_staged(&self) -> bool {

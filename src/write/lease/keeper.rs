@@ -60,10 +60,11 @@ impl Keeper {
         let outcome = match errand {
             Errand::Lease(request) => self.request(request).await,
             Errand::Look(keys) => self.look(keys).await,
-            Errand::Succeed => {
+            Errand::Succeed(taken) => {
+                taken.iter().for_each(|dir| self.peers.set_hidden(dir, false));
                 let outcome = self.peers.succeed(&*self.sink).await;
-                self.books.edit(|core| core.succeeded(outcome.is_ok(), Instant::now()));
-                outcome
+                self.books.edit(|core| core.succeeded(outcome.as_ref().ok().cloned(), Instant::now()));
+                outcome.map(drop)
             }
         };
         // A store that is away is given its `timeout` before anyone is told.
@@ -211,7 +212,9 @@ impl Keeper {
         self.books.edit(|core| core.take_over(dir, Instant::now()));
         self.books.until_stalled(|core| core.lease().listed().contains_key(dir) || core.is_revoked()).await?;
         self.peers.set_hidden(dir, false);
-        self.peers.succeed(&*self.sink).await.map_err(|error| error.to_string())
+        let takeover = self.peers.succeed(&*self.sink).await.map_err(|error| error.to_string())?;
+        tokio::time::sleep_until(takeover.quiet_at.unwrap_or_else(Instant::now).into()).await;
+        Ok(())
     }
 
     /// Removes the supplements of an earlier daemon.

@@ -20,7 +20,7 @@ pub use keeper::Keeper;
 pub use note::{Note, OwedFile, Revoked, notes_dir};
 pub use peers::Peers;
 #[cfg(test)]
-pub use roster::{Roster, Wait};
+pub use roster::{Claims, Roster, Wait};
 
 use super::journal::LeaseRecord;
 use super::plan::Hidden;

@@ -69,6 +69,9 @@ pub struct OwedFile {
     /// It has failed, or a failure holds it back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stuck: bool,
+    /// Another node's missing file holds it back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
 }
 
 impl Note {

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::note::{Note, Revoked, notes_dir};
-use super::roster::{Roster, Seen, Wait};
+use super::roster::{Claims, Roster, Seen, Wait};
 use super::{BEAT, SILENCE};
 use crate::config::Location;
 use crate::origin::{Fence, Sink};
@@ -17,6 +17,7 @@ use crate::store::{Condition, Listed, Store, StoreError};
 use crate::write::core::World;
 use crate::write::plan::Gate;
 use crate::write::report::LostWriter;
+use crate::write::succession::Takeover;
 
 const POLL: Duration = Duration::from_millis(250);
 const MOST_NOTE_BYTES: u64 = 16 << 20;
@@ -35,8 +36,7 @@ pub struct Peers {
     reading: tokio::sync::Mutex<Option<Instant>>,
     /// The keys of the notes that this mount found lost.
     predecessors: Mutex<Vec<String>>,
-    /// Which of their directories it shows as incomplete.
-    hidden: Mutex<BTreeSet<String>>,
+    claims: Mutex<Claims>,
 }
 
 /// The note's ETag, and the note unless it was emptied or can't be read.
@@ -63,9 +63,9 @@ pub(super) async fn remove(sink: &dyn Sink, key: &str) -> Result<Option<String>>
 
 impl Peers {
     pub fn new(store: Store, location: &Location) -> Arc<Self> {
-        let (own, roster, reading, predecessors, hidden) = Default::default();
+        let (own, roster, reading, predecessors, claims) = Default::default();
         let prefix = format!("{}{}", location.prefix, notes_dir());
-        Arc::new(Self { store, prefix, own, roster, reading, predecessors, hidden })
+        Arc::new(Self { store, prefix, own, roster, reading, predecessors, claims })
     }
 
     pub(in crate::write) fn set_own_id(&self, id: &str) {
@@ -150,8 +150,7 @@ impl Peers {
 
     /// Returns false if the note has changed since it was `seen`.
     async fn revoke(&self, sink: &dyn Sink, key: &str, seen: &Seen, level: Revoked) -> Result<bool> {
-        let hidden = self.hidden.lock().clone();
-        let left = seen.note.revoke(level, |dir| hidden.contains(dir));
+        let left = seen.revoked(level, &self.claims.lock());
         // A delete takes no condition, so the holder is first shut out by a write.
         let revoked =
             left.clone().unwrap_or_else(|| Note { revoked: Some(level), ..Note::clone(&seen.note) });
@@ -176,30 +175,25 @@ impl Peers {
 
     /// Says whether this mount shows a lost writer's directory as incomplete.
     pub fn set_hidden(&self, dir: &str, is_hidden: bool) {
-        let hidden = &mut *self.hidden.lock();
-        _ = if is_hidden { hidden.insert(dir.to_owned()) } else { hidden.remove(dir) };
+        self.claims.lock().insert(dir.to_owned(), is_hidden);
     }
 
     /// Shuts out the writers that were lost when we mounted, and strikes off their notes the directories that
-    /// we don't hide. Returns once none of them can be in the middle of a step.
-    pub(in crate::write) async fn succeed(&self, sink: &dyn Sink) -> Result {
-        let mut has_returned = false;
+    /// we don't hide.
+    pub(in crate::write) async fn succeed(&self, sink: &dyn Sink) -> Result<Takeover> {
         let predecessors = self.predecessors.lock().clone();
-        for key in predecessors {
+        for key in &predecessors {
             loop {
                 self.read().await?;
-                let Some(seen) = self.seen(&key) else { break };
-                has_returned |= !seen.is_lost;
-                if self.revoke(sink, &key, &seen, Revoked::Writing).await? {
+                let Some(seen) = self.seen(key) else { break };
+
+                if self.revoke(sink, key, &seen, Revoked::Writing).await? {
                     break;
                 }
             }
         }
         self.read().await?;
-        if has_returned {
-            tokio::time::sleep(SILENCE).await;
-        }
-        Ok(())
+        Ok(self.roster.lock().takeover(&predecessors, &self.claims.lock()))
     }
 
     /// As of the last reading.
@@ -227,14 +221,14 @@ impl Peers {
         let roster = &mut *self.roster.lock();
         world.abandoned = roster.take_abandoned();
         if std::mem::replace(readings, roster.readings()) != *readings {
-            world.broken = roster.broken();
+            world.others = roster.others();
         }
     }
 
     /// Returns once the store has each `wanted` path that another writer had closed by now, unless it will
     /// not come. `wanted` also gets `dir/`, for any file in `dir`.
     pub async fn wait_for(&self, wanted: impl Fn(&str) -> bool) -> Result {
-        self.wait(|wait, roster| wait.is_over(roster, |file| wanted(&file.path))).await
+        self.wait(|wait, roster| wait.is_over(roster, |file| !file.held && wanted(&file.path))).await
     }
 
     pub(in crate::write) async fn pass(&self, gate: &Gate) -> Result {

@@ -7,8 +7,10 @@ use std::time::Instant;
 use super::SILENCE;
 use super::note::{Note, OwedFile, Revoked};
 use crate::path::{is_within, split};
+
 use crate::write::op::Seq;
-use crate::write::plan::Gate;
+use crate::write::plan::{Gaps, Gate, Others};
+use crate::write::succession::Takeover;
 
 #[derive(Clone)]
 pub struct Seen {
@@ -18,6 +20,16 @@ pub struct Seen {
     pub changed: Instant,
     pub is_lost: bool,
     has_beaten: bool,
+}
+
+/// By directory of a lost writer: whether this mount hides it, or has made it its own.
+pub type Claims = BTreeMap<String, bool>;
+
+impl Seen {
+    /// What a successor leaves of the note. A writer that came back may have begun what we never saw.
+    pub fn revoked(&self, level: Revoked, claims: &Claims) -> Option<Note> {
+        self.note.revoke(level, |dir| claims.get(dir).copied().unwrap_or(self.has_beaten))
+    }
 }
 
 /// `ID.N.json` adds to the files of `ID.json` until that lists them itself.
@@ -32,6 +44,8 @@ pub struct Roster {
     seen: BTreeMap<String, Seen>,
     /// Directories whose missing files will never come.
     abandoned: Vec<String>,
+    /// When each writer that was found lost was last seen to come back. This outlives its note.
+    beats: BTreeMap<String, Instant>,
     readings: u64,
 }
 
@@ -52,7 +66,10 @@ impl Roster {
                     let is_lost = seen.is_lost || began.saturating_duration_since(seen.changed) > SILENCE;
                     Seen { note, etag, is_lost, ..seen }
                 }
-                known => Seen { note, etag, changed: now, is_lost: false, has_beaten: known.is_some() },
+                known => {
+                    self.beats.extend(note.revoked.and(known.as_ref()).map(|_| (key.clone(), now)));
+                    Seen { note, etag, changed: now, is_lost: false, has_beaten: known.is_some() }
+                }
             };
             seen.is_lost |= seen.note.revoked == Some(Revoked::Writing);
             self.seen.insert(key, seen);
@@ -111,6 +128,17 @@ impl Roster {
         self.leases().filter(|(_, seen)| is_gone(seen)).map(|(key, _)| key.clone()).collect()
     }
 
+    /// For a reading that began after these writers' leases were revoked.
+    pub fn takeover(&self, writers: &[String], claims: &Claims) -> Takeover {
+        let notes = || writers.iter().filter_map(|key| self.get(key));
+        let listed = notes().flat_map(|seen| &seen.note.checkpoints);
+        let remains = listed.filter(|dir| !claims.contains_key(*dir)).cloned().collect();
+        Takeover {
+            remains,
+            quiet_at: writers.iter().filter_map(|key| self.beats.get(key)).max().map(|&at| at + SILENCE),
+        }
+    }
+
     /// The directories that lost writers may have left half uploaded, each as often as it is listed.
     pub fn incomplete(&self) -> Vec<(String, Option<String>)> {
         let mut dirs: Vec<_> = self.lost().flat_map(|(_, seen)| seen.note.hidden()).collect();
@@ -123,15 +151,26 @@ impl Roster {
         self.leases().flat_map(|(_, seen)| seen.note.checkpoints.iter().cloned()).collect()
     }
 
-    /// The directories where files of another node are missing, and not on their way.
-    pub fn broken(&self) -> Vec<String> {
-        let mut dirs = BTreeSet::new();
+    pub fn others(&self) -> Others {
+        let notes = || self.leases().filter(|(_, seen)| !seen.is_lost).map(|(_, seen)| &seen.note);
+        let staged = notes().flat_map(|note| &note.files).filter(|file| file.staged && !file.marker);
+        Others {
+            broken: self.broken(),
+            staged: staged.map(|file| split(&file.path).0.to_owned()).collect(),
+            marked: notes().flat_map(|note| &note.replacing).cloned().collect(),
+        }
+    }
+
+    fn broken(&self) -> Gaps {
+        let mut files = BTreeSet::new();
         for (key, seen) in self.leases() {
             let missing = self.files(key).filter(|file| seen.is_lost || file.stuck);
-            dirs.extend(missing.map(|file| split(&file.path).0.to_owned()));
-            dirs.extend(seen.note.checkpoints.iter().filter(|_| seen.is_lost).cloned());
+            files.extend(missing.map(|file| split(&file.path).0.to_owned()));
         }
-        dirs.into_iter().collect()
+        Gaps {
+            files: files.into_iter().collect(),
+            dirs: self.incomplete().into_iter().map(|(dir, _)| dir).collect(),
+        }
     }
 }
 
@@ -154,11 +193,8 @@ impl Wait {
 
     /// Whether the store has each such file that `matters`, but for those that will not come.
     pub fn is_over(&mut self, roster: &Roster, matters: impl Fn(&OwedFile) -> bool) -> bool {
+        self.catch_up(roster);
         self.0.retain(|key, awaited| {
-            let Some(Seen { note, is_lost: false, .. }) = roster.get(key) else { return false };
-            if matches!(*awaited, Awaited::Beat(beat) if note.beat >= beat) {
-                *awaited = Awaited::Clock(note.clock);
-            }
             roster.files(key).filter(|file| !file.stuck && matters(file)).any(|file| match *awaited {
                 Awaited::Beat(_) => true,
                 Awaited::Clock(clock) => file.closed.is_some_and(|closed| closed <= clock),
@@ -167,14 +203,30 @@ impl Wait {
         self.0.is_empty()
     }
 
+    /// Returns whether each writer has composed a note since we came.
+    fn catch_up(&mut self, roster: &Roster) -> bool {
+        self.0.retain(|key, awaited| {
+            let Some(Seen { note, is_lost: false, .. }) = roster.get(key) else { return false };
+            if matches!(*awaited, Awaited::Beat(beat) if note.beat >= beat) {
+                *awaited = Awaited::Clock(note.clock);
+            }
+            true
+        });
+        self.0.values().all(|awaited| matches!(awaited, Awaited::Clock(_)))
+    }
+
     pub fn has_passed(&mut self, roster: &Roster, gate: &Gate) -> bool {
         let is_in = |path: &str, dirs: &[String]| dirs.iter().any(|dir| is_within(path, dir));
+        // What a failure of ours held back goes on once that is over, and its note may not say so yet.
+        let is_coming = |file: &OwedFile, dirs: &[String]| {
+            !file.marker
+                && (!file.held || dirs.iter().any(|dir| !dir.is_empty() && is_within(&file.path, dir)))
+        };
         match gate {
-            Gate::Staged => self.is_over(roster, |file| !file.marker && !file.staged),
-            Gate::Stored(dirs) => {
-                self.is_over(roster, |file| !file.marker && (!file.staged || is_in(&file.path, dirs)))
-            }
-            Gate::Committed => self.is_over(roster, |_| true),
+            Gate::Staged(dirs) => self.is_over(roster, |file| is_coming(file, dirs) && !file.staged),
+            Gate::Stored(dirs) => self
+                .is_over(roster, |file| is_coming(file, dirs) && (!file.staged || is_in(&file.path, dirs))),
+            Gate::Committed => self.is_over(roster, |file| !file.held),
             Gate::Withdrawn(dirs) => {
                 let notes = || roster.leases().filter(|(_, it)| !it.is_lost).map(|(_, it)| &it.note);
                 // The marker is written last, so until somebody owes one, the save is still going on somewhere.
@@ -188,7 +240,10 @@ impl Wait {
                 };
                 let is_marked =
                     |dir: &str| notes().flat_map(|note| &note.replacing).any(|it| is_within(dir, it));
-                !dirs.iter().any(|(dir, is_closed)| is_marked(dir) || !is_closed && is_saving(dir))
+                let is_fresh = self.catch_up(roster);
+                !dirs
+                    .iter()
+                    .any(|(dir, is_closed)| is_marked(dir) || !is_closed && (!is_fresh || is_saving(dir)))
             }
         }
     }

@@ -89,6 +89,10 @@ impl Backlog {
         self.batches.iter().rev().find_map(|batch| batch.get(key))
     }
 
+    pub fn oldest(&self, key: &str) -> Option<&Op> {
+        self.batches.iter().find_map(|batch| batch.get(key))
+    }
+
     pub fn oldest_mut(&mut self, key: &str) -> Option<&mut Op> {
         self.batches.iter_mut().find_map(|batch| batch.get_mut(key))
     }
@@ -208,7 +212,7 @@ impl Backlog {
         let end = |backlog: &Self| (1..).find(|&at| !backlog.batches[at].ends_before(hold)).unwrap_or(1);
         let mut at = 1;
         while at + 1 < end(self) {
-            match self.needs_its_pointer(at) {
+            match self.needs_its_pointer(at) || self.needs_its_spare(at) {
                 true => at += 1,
                 false => self.merge(at),
             }
@@ -231,11 +235,20 @@ impl Backlog {
         self.batches[at].has_pointers() && next.ops().any(|op| op.is_guarded && !beside.contains(op.dir()))
     }
 
+    /// Whether the next batch removes, and does not replace, what may be the only whole checkpoint while this
+    /// batch swaps another.
+    fn needs_its_spare(&self, at: usize) -> bool {
+        let (batch, next) = (&self.batches[at], &self.batches[at + 1]);
+        let cancels = |op: &Op| !op.is_put() && batch.get(&op.key).is_some_and(Op::is_commit);
+        next.ops().any(cancels) && !next.ops().any(Op::is_commit) && batch.ops().any(|op| op.is_guarded)
+    }
+
     fn is_redone(&self, at: usize, by: usize) -> bool {
+        let (one, other) = (&self.batches[at], &self.batches[by]);
         let covers = |one: &Batch, other: &Batch| {
-            one.ops().filter(|op| op.is_guarded || !op.is_put()).all(|op| other.get(&op.key).is_some())
+            one.ops().filter(|op| op.is_guarded).all(|op| other.get(&op.key).is_some_and(|it| it.is_guarded))
         };
-        covers(&self.batches[at], &self.batches[by]) && covers(&self.batches[by], &self.batches[at])
+        covers(one, other) && covers(other, one)
     }
 
     /// Leaves a batch's changes to the `slots` batches after it.

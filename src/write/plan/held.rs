@@ -6,6 +6,27 @@ use super::swap::Swap;
 use crate::path::{is_within, split};
 use crate::write::op::{Class, Key, Op, Seq, dirs_above};
 
+/// What other nodes will not deliver.
+#[derive(Default)]
+pub struct Gaps {
+    /// The directories that lack a file, which the markers above them vouch for too.
+    pub files: Vec<String>,
+    /// Unfinished checkpoint directories. They are hidden, so nothing above them counts on them.
+    pub dirs: Vec<String>,
+}
+
+impl Gaps {
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty() && self.dirs.is_empty()
+    }
+
+    fn touch(&self, dir: &str) -> bool {
+        let holds = |outer: &str, inner: &str| outer == inner || !outer.is_empty() && is_within(inner, outer);
+        self.files.iter().any(|it| holds(dir, it))
+            || self.files.iter().chain(&self.dirs).any(|it| holds(it, dir))
+    }
+}
+
 /// What has reached the store, as far as it frees deletes.
 #[derive(Default)]
 pub struct Delivered {
@@ -80,16 +101,20 @@ impl<'a> Missing<'a> {
     }
 }
 
+/// The save that `op` follows: the outermost directory of the last file that does not hold `beside` too.
+fn save_before<'a>(op: &'a Op, beside: &str) -> Option<&'a str> {
+    let last = op.follows.as_deref()?;
+    dirs_above(last).find(|dir| !is_within(beside, dir)).or(Some(last))
+}
+
 /// The `stuck` changes, and those of `ops` that they hold back. `ops` is in order.
-///
-/// `broken` are the directories where another node's files are missing.
-pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &[String], done: &Delivered) -> HashSet<Seq> {
+pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &Gaps, done: &Delivered) -> HashSet<Seq> {
     let mut held: HashSet<_> = stuck.iter().map(|op| op.seq).collect();
     if stuck.is_empty() && broken.is_empty() {
         return held;
     }
-    let is_broken = |dir: &str| broken.iter().any(|it| dir == it || !it.is_empty() && is_within(dir, it));
-    let follows_broken = |op: &Op| op.follows.as_deref().is_some_and(is_broken);
+    let is_broken = |dir: &str| broken.touch(dir);
+    let follows_broken = |op: &Op| save_before(op, op.dir()).is_some_and(is_broken);
     let mut missing = Missing::default();
     stuck.iter().for_each(|op| missing.add(op));
 
@@ -105,8 +130,7 @@ pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &[String], done:
 
     let mut commits = done.commits;
     for &op in ops.iter().filter(|op| op.is_put() && op.is_barrier()) {
-        let is_above = |dir: &str| op.class.is_pointer() || is_within(dir, op.dir());
-        let counts_on_broken = follows_broken(op) && op.follows.as_deref().is_some_and(is_above);
+        let counts_on_broken = op.class.is_pointer() && follows_broken(op);
         if held.contains(&op.seq) || missing.breaks(op) || is_broken(op.dir()) || counts_on_broken {
             held.insert(op.seq);
             missing.add(op);
@@ -121,10 +145,20 @@ pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &[String], done:
     let is_source = |op: &Op| {
         op.displaced.iter().filter_map(std::sync::Weak::upgrade).any(|blob| missing.blobs.contains(&blob.id))
     };
+    // The stored pointer may name what was pruned along with its successor.
+    let pointers: Vec<_> = ops
+        .iter()
+        .filter(|op| op.is_commit() && op.class.is_pointer() && op.overwrites() && held.contains(&op.seq))
+        .collect();
+    let is_named = |op: &Op| {
+        pointers.iter().any(|it| {
+            it.first < op.seq && (op.seq < it.seq || save_before(op, it.dir()) == save_before(it, it.dir()))
+        })
+    };
     for op in deletes() {
         let commit = if op.checkpoint.is_some() { commits.of_checkpoint } else { commits.any };
         let replaced_by = commit.max(done.puts.get(&op.key).copied().unwrap_or_default());
-        if newest_missing >= Some(replaced_by) || is_source(op) {
+        if newest_missing >= Some(replaced_by) || is_source(op) || is_named(op) {
             held.insert(op.seq);
         }
     }
@@ -135,8 +169,7 @@ pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &[String], done:
     held.extend(deletes().filter(|op| dirs_above(&op.key).any(|dir| marked.contains(dir))).map(|op| op.seq));
     let kept: HashSet<_> =
         deletes().filter(|op| held.contains(&op.seq)).flat_map(|op| dirs_above(&op.key)).collect();
-    held.extend(
-        deletes().filter(|op| op.class == Class::Directory && kept.contains(op.dir())).map(|op| op.seq),
-    );
+    let is_removed = |op: &&&Op| op.class == Class::Directory && op.was_removed;
+    held.extend(ops.iter().filter(is_removed).filter(|op| kept.contains(op.dir())).map(|op| op.seq));
     held
 }

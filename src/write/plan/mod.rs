@@ -19,6 +19,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use self::backlog::{Backlog, Running};
+pub use self::held::Gaps;
 use self::launch::{Launch, Load, Share};
 use self::round::{Planner, Round};
 use self::unfinished::{Pending, Unfinished};
@@ -36,6 +37,8 @@ pub const SHORT_SAVE: Duration = Duration::from_secs(3);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
 /// How often what is held back or unfinished is looked at again.
 const REVIEW: Duration = Duration::from_millis(200);
+/// A decision that comes this late shows that the node was frozen.
+const FREEZE: Duration = Duration::from_millis(500);
 /// How long a batch waits for other nodes before it takes in the next, for which they may be waiting.
 const STANDOFF: Duration = Duration::from_secs(5);
 /// A put that is stuck in another mount holds back the deletes made within this time, as a move's would be.
@@ -97,8 +100,8 @@ pub enum Outcome {
 /// What the other nodes of a `writers=many` job must have done with the files that they had closed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gate {
-    /// Stored or staged them.
-    Staged,
+    /// Stored or staged them. These directories are to be swapped.
+    Staged(Vec<String>),
     /// Withdrawn their markers from these directories. Each comes with whether our own commit has ended its save.
     Withdrawn(Vec<(String, bool)>),
     /// As `Staged`, but stored those in these directories.
@@ -126,6 +129,16 @@ pub struct Elsewhere {
     pub stuck: Vec<Instant>,
 }
 
+/// What the other nodes of a `writers=many` job are doing, by directory.
+#[derive(Default)]
+pub struct Others {
+    pub broken: Gaps,
+    /// Where they wait for markers to be withdrawn.
+    pub staged: Vec<String>,
+    /// Where they have a marker to withdraw.
+    pub marked: Vec<String>,
+}
+
 /// What the planner must know of the world.
 pub struct Facts<'a> {
     pub now: Instant,
@@ -139,8 +152,7 @@ pub struct Facts<'a> {
     pub listed: &'a Hidden,
     pub maybe_listed: &'a Hidden,
     pub has_peers: bool,
-    /// The directories where files of another node are missing.
-    pub broken: &'a [String],
+    pub others: &'a Others,
     pub elsewhere: &'a Elsewhere,
 }
 
@@ -183,13 +195,20 @@ pub struct Plan {
     clearances: u64,
     /// The changes of the current batch that failed, or that a failure holds back.
     held: HashSet<Seq>,
+    /// Those of them for which another node alone is to blame.
+    held_by_peers: HashSet<Seq>,
     /// Until then, unless something happens, the current batch has nothing that can go on.
     idle_until: Option<Instant>,
     reviewed: Option<Instant>,
+    /// When the next decision is due at the latest.
+    ticks_at: Option<Instant>,
     /// The last cut, and the oldest hold, when the waiting batches were last merged.
     compacted: (usize, Option<Seq>),
     cuts_made: usize,
     urgent: Seq,
+    /// With either, the store may have markers that the mount has not seen.
+    has_rivals: bool,
+    met_conflict: bool,
 }
 
 impl Plan {
@@ -222,6 +241,11 @@ impl Plan {
         self.held.contains(&op.seq)
     }
 
+    /// Whether a failure on this node holds it back.
+    pub fn is_held_here(&self, op: &Op) -> bool {
+        self.is_held(op) && !self.held_by_peers.contains(&op.seq)
+    }
+
     /// Whether [`Self::is_held`] is up to date, and no later batch is about to change it.
     pub fn is_settled(&self) -> bool {
         self.underway.is_none() && self.idle_until.is_some() && self.backlog.next_cut().is_none()
@@ -235,6 +259,12 @@ impl Plan {
     pub fn unfinished(&self, has_peers: bool) -> Hidden {
         // The node that commits a directory lists it until then. The others never learn when that is.
         self.unfinished.listed(|dir| has_peers && !self.backlog.below(dir).any(Op::is_commit))
+    }
+
+    /// The markers in the store that are going to be withdrawn.
+    pub fn standing_markers(&self) -> impl Iterator<Item = &Op> {
+        let is_next = |op: &Op| self.backlog.oldest(&op.key).is_some_and(|oldest| oldest.seq == op.seq);
+        self.ops().filter(move |op| op.is_standing() && is_next(op) && !self.is_held_here(op))
     }
 
     /// The overwrites whose save may not be over.
@@ -265,11 +295,28 @@ impl Plan {
         fills
     }
 
+    /// The listed directories above `key` will never be whole, nor gone.
+    pub fn leave_unfinished(&mut self, key: &str) {
+        self.unfinished.leave(key);
+    }
+
+    /// Whether `listed` has those directories, and nothing else.
+    pub fn is_left_unfinished(&self, listed: &Hidden) -> bool {
+        !listed.is_empty() && listed == self.unfinished.left()
+    }
+
     pub fn take_over(&mut self, dir: &str, now: Instant) {
         self.unfinished.take_over(dir, now);
     }
 
-    pub fn push(&mut self, op: Op, has_peers: bool, now: Instant) {
+    /// Whether a lost writer may still come back and add to the store.
+    pub fn expect_rivals(&mut self, has_rivals: bool) {
+        self.has_rivals = has_rivals;
+    }
+
+    pub fn push(&mut self, mut op: Op, has_peers: bool, now: Instant) {
+        self.met_conflict &= self.backlog.len() > 0;
+        op.was_tried |= op.class == Class::Marker && (self.has_rivals || self.met_conflict);
         if let Some(op) = self.backlog.push(op, has_peers) {
             self.pace.note(op, now);
         }
@@ -329,7 +376,7 @@ impl Plan {
     pub fn forget_outage(&mut self) {
         for op in self.backlog.ops_mut() {
             if matches!(&op.progress, Progress::Failed(failure) if !failure.is_lasting) {
-                (op.progress, self.idle_until) = (Progress::Queued, None);
+                (op.progress, op.failures, self.idle_until) = (Progress::Queued, 0, None);
             }
         }
     }
@@ -361,7 +408,10 @@ impl Plan {
             }
             () if backlog.below(dir).any(adds) => Pending::Later,
             () if drafts.all().any(|draft| draft.fills && is_within(&draft.path, dir)) => Pending::Later,
-            () if backlog.below(dir).any(|op| op.was_removed && op.class != Class::Marker) => {
+            () if backlog
+                .below(dir)
+                .any(|op| (op.was_removed || !op.is_put()) && op.class != Class::Marker) =>
+            {
                 Pending::Removal
             }
             () if backlog.below(dir).next().is_some() => Pending::Replacement,
@@ -385,6 +435,10 @@ impl Plan {
     /// Decides what starts now.
     pub fn decide(&mut self, facts: &Facts) -> Decision {
         let (now, mut decision) = (facts.now, Decision::default());
+        if self.ticks_at.is_some_and(|at| now > at + FREEZE) {
+            self.pace.thaw(now);
+            self.unfinished.thaw(now);
+        }
         match self.pace.cut_at(facts.drafts) {
             Some((at, has_save_ended)) if at <= now => {
                 self.backlog.open_ops_mut().for_each(|op| op.is_forced |= has_save_ended);
@@ -404,9 +458,9 @@ impl Plan {
             self.pace.wait_for_cut(now, false);
             decision.wake_by(Some(if self.urgent > Seq(0) { now + REVIEW } else { now + GRACE }));
         }
-        if self.has_unfinished() || hold.is_some() || !self.backlog.current().is_empty() {
-            decision.wake_by(Some(now + REVIEW));
-        }
+        let is_waiting = self.has_unfinished() || hold.is_some() || self.pace.cut_at(facts.drafts).is_some();
+        self.ticks_at = (is_waiting || !self.backlog.current().is_empty()).then(|| now + REVIEW);
+        decision.wake_by(self.ticks_at);
         decision
     }
 
@@ -431,10 +485,16 @@ impl Plan {
                 }
             }
             let is_awaited = self.clearance.as_ref().is_some_and(|clearance| {
-                let is_stuck_behind =
-                    |op: &Op| op.is_guarded || op.is_commit() && clearance.gate == Gate::Committed;
+                let is_stuck_behind = |op: &Op| {
+                    op.is_guarded
+                        || op.is_commit()
+                            && (clearance.gate == Gate::Committed
+                                || op.class == Class::Marker && op.overwrites())
+                };
                 now < clearance.asked + STANDOFF || !self.backlog.later_ops().any(is_stuck_behind)
             });
+            let is_awaited =
+                is_awaited || self.is_retrying() && self.backlog.batches()[1].ops().any(|op| op.is_guarded);
             let Some(cut) =
                 self.backlog.next_cut().filter(|cut| !is_awaited && hold.is_none_or(|it| it > cut.through))
             else {
@@ -449,6 +509,11 @@ impl Plan {
         }
     }
 
+    /// Whether the current batch may be about to make a checkpoint whole. No other is taken away meanwhile.
+    fn is_retrying(&self) -> bool {
+        self.backlog.current().ops().any(|op| op.is_retrying() && op.is_checkpoint_part())
+    }
+
     /// Returns whether a round is under way now.
     fn find_round(&mut self, facts: &Facts, decision: &mut Decision) -> bool {
         // A commit or a delete is tried again in its turn. A file is tried beside the rounds: it may take long.
@@ -461,8 +526,10 @@ impl Plan {
         // Before the first merge, what an earlier daemon tore is still in a waiting batch.
         let backlog = &self.backlog;
         let batch = if backlog.current().cut.is_some() { backlog.current() } else { &backlog.batches()[1] };
-        self.unfinished.mend(|dir| batch.below(dir).all(|op| op.class.is_log() && op.is_put()));
-        let Some(mut round) = round else {
+        self.unfinished.mend(batch);
+        // Nothing is hidden before its steps can follow.
+        let Some(mut round) = round.filter(|round| round.hides.is_empty() || facts.permit != Permit::Nothing)
+        else {
             self.clearance = None;
             return false;
         };
@@ -498,7 +565,12 @@ impl Plan {
         };
         let mut stuck = ops.clone();
         stuck.retain(|op| op.failure().is_some() || is_removed_later(op, &facts.elsewhere.stuck));
-        self.held = held::find(&ops, &swaps, &stuck, facts.broken, &self.delivered);
+        self.held = held::find(&ops, &swaps, &stuck, &facts.others.broken, &self.delivered);
+
+        self.held_by_peers = match facts.others.broken.is_empty() {
+            true => HashSet::new(),
+            false => &self.held - &held::find(&ops, &swaps, &stuck, &Gaps::default(), &self.delivered),
+        };
 
         // What only waits holds the same things back, but is nobody's fault.
         let failed = stuck.len();
@@ -506,9 +578,25 @@ impl Plan {
             let since = swap.files.iter().map(|op| op.since).min().unwrap_or(facts.now);
             stuck.extend(swap.ops().filter(|_| facts.now < self.pace.save_end(since, facts.drafts)));
         }
+        // The end of its save has come after all.
+        let is_closed_later = |swap: &&swap::Swap| {
+            let closes =
+                |op: &Op| op.is_commit() && op.class == Class::Marker && is_within(swap.dir, op.dir());
+            !swap.is_closed && self.backlog.later_ops().any(closes)
+        };
+        stuck.extend(swaps.iter().filter(is_closed_later).flat_map(swap::Swap::ops));
+        if self.is_retrying() {
+            let (begun, others): (Vec<_>, Vec<_>) =
+                swaps.iter().partition(|swap| swap.has_begun(&self.unfinished));
+            let in_begun: HashSet<_> = begun.iter().flat_map(|swap| swap.ops()).map(|op| op.seq).collect();
+            stuck.extend(others.iter().flat_map(|swap| swap.ops()));
+            stuck.extend(ops.iter().filter(|op| !op.is_put() && !in_begun.contains(&op.seq)));
+        }
         // Another node may have got further with the next save, and its files must not get this one's marker.
         let is_overtaken = |op: &Op| {
-            let is_newer = |later: &Op| later.is_guarded && is_within(later.dir(), op.dir());
+            let is_newer = |later: &Op| {
+                later.is_guarded && is_within(later.dir(), op.dir()) || later.is_put() && later.key == op.key
+            };
             let is_rewritten = |draft: &Draft| {
                 draft.overwrites
                     && !draft.class.is_log()
@@ -523,7 +611,7 @@ impl Plan {
             |op: &Op| !op.is_put() && facts.elsewhere.stored_before.is_some_and(|at| at <= op.made);
         stuck.extend(ops.iter().filter(|op| may_be_moved(op) || facts.has_peers && is_overtaken(op)));
         let waiting = match stuck.len() > failed {
-            true => &held::find(&ops, &swaps, &stuck, facts.broken, &self.delivered),
+            true => &held::find(&ops, &swaps, &stuck, &facts.others.broken, &self.delivered),
             false => &self.held,
         };
 
@@ -538,6 +626,7 @@ impl Plan {
             ops,
             swaps: swaps.iter().collect(),
             unfinished: &self.unfinished,
+            others: facts.others,
         }
         .next()
     }
@@ -666,6 +755,9 @@ impl Plan {
 
     /// Books a step that changed nothing that a reader can see.
     fn set_back(&mut self, step: &Step, outcome: Outcome, now: Instant) {
+        if matches!(outcome, Outcome::Conflict) && !std::mem::replace(&mut self.met_conflict, true) {
+            self.backlog.ops_mut().for_each(|op| op.was_tried |= op.class == Class::Marker);
+        }
         let Some(op) = self.backlog.oldest_mut(&step.key) else { return };
         let is_same = op.seq == step.seq;
         let progress = match (outcome, &step.task) {
@@ -700,10 +792,15 @@ impl Plan {
     }
 
     /// The changes that can't do without the `lost` ones, or without another node's files in `broken`.
-    pub fn dependents(&self, lost: &[&Op], broken: &[String]) -> HashSet<Seq> {
+    pub fn dependents(&self, lost: &[&Op], broken: &Gaps) -> HashSet<Seq> {
         let mut ops: Vec<_> = self.ops().collect();
         ops.sort_by_key(|op| op.seq);
-        held::find(&ops, &swap::find(&ops, !broken.is_empty()), lost, broken, &self.delivered)
+        let mut held = held::find(&ops, &swap::find(&ops, !broken.is_empty()), lost, broken, &self.delivered);
+        // A directory that was renamed into place is taken for whole because it is there.
+        let placed = ops.iter().filter(|op| op.class == Class::Placed && held.contains(&op.seq));
+        let inside: Vec<_> = placed.flat_map(|op| self.backlog.below(op.dir())).map(|op| op.seq).collect();
+        held.extend(inside);
+        held
     }
 
     /// Gives up on changes. They stay in the journal until the caller ends them.

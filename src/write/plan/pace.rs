@@ -30,6 +30,8 @@ pub struct Pace {
     /// When a file was last closed that was not owed already.
     last_new_file: Option<Instant>,
     last_close: Option<Instant>,
+    /// When the daemon last came out of a freeze. The program was frozen too, so that was no pause of its own.
+    thawed: Option<Instant>,
 }
 
 impl Pace {
@@ -56,6 +58,10 @@ impl Pace {
         (burst.ended, burst.is_mid_save) = (now, burst.is_mid_save || is_mid_save);
     }
 
+    pub fn thaw(&mut self, now: Instant) {
+        self.thawed = Some(now);
+    }
+
     pub fn was_cut(&mut self) {
         self.burst = None;
     }
@@ -75,6 +81,7 @@ impl Pace {
     pub fn save_end(&self, since: Instant, drafts: &Drafts) -> Instant {
         // A file that was open long before is not part of it.
         let is_writing = drafts.all().any(|draft| !draft.class.is_log() && draft.opened + SAVE_END >= since);
+        let since = self.thawed.map_or(since, |thawed| thawed.max(since));
         let quiet = self.last_new_file.map_or(since, |last| last.max(since)) + SAVE_END;
         if is_writing { since + LONGEST_SAVE } else { quiet.min(since + LONGEST_SAVE) }
     }

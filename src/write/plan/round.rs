@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use super::batch::Batch;
 use super::swap::Swap;
 use super::unfinished::Unfinished;
-use super::{Gate, Hidden, Task};
+use super::{Gate, Hidden, Others, Task};
 use crate::index::Kind;
 use crate::path::is_within;
 use crate::write::blob::Blob;
@@ -41,6 +41,7 @@ pub struct Planner<'a> {
     pub ops: Vec<&'a Op>,
     pub swaps: Vec<&'a Swap<'a>>,
     pub unfinished: &'a Unfinished,
+    pub others: &'a Others,
 }
 
 impl<'a> Planner<'a> {
@@ -62,7 +63,12 @@ impl<'a> Planner<'a> {
         let files = self.swaps.iter().flat_map(|swap| &swap.files);
         let mut unfinished: HashSet<_> = files.flat_map(|op| dirs_above(&op.key)).collect();
         let (mut ready, mut only_links_before) = (Vec::new(), self.swaps.is_empty());
-        for &op in self.ops.iter().filter(|op| op.is_put() && op.is_barrier()) {
+        // As long as a directory that was made anew is owed, what is saved into it is known to replace something.
+        let is_being_emptied = |op: &Op| {
+            op.class == Class::Directory
+                && self.batch.below(op.dir()).any(|op| !op.is_put() && op.class != Class::Directory)
+        };
+        for &op in self.ops.iter().filter(|op| op.is_put() && op.is_barrier() && !is_being_emptied(op)) {
             let is_ready = match op.class {
                 Class::Link => only_links_before,
                 Class::Pointer => unfinished.is_empty(),
@@ -71,6 +77,13 @@ impl<'a> Planner<'a> {
             ready.extend(is_ready.then_some((op, Task::Put)));
             unfinished.extend(dirs_above(&op.key));
             only_links_before &= op.class == Class::Link;
+        }
+        let is_in_the_way =
+            |op: &&Op| op.is_standing() && self.others.staged.iter().any(|dir| is_within(dir, op.dir()));
+        let in_the_way: Vec<_> = ready.iter().map(|(op, _)| *op).filter(is_in_the_way).collect();
+        if let Some(round) = Round::of(in_the_way.iter().map(|&op| (op, Task::Withdraw))) {
+            let gate = Some(Gate::Staged(in_the_way.iter().map(|op| op.dir().to_owned()).collect()));
+            return Some(Round { gate, is_destructive: true, ..round });
         }
         let vouched =
             |(op, _): &(&Op, _)| if op.class.is_pointer() { String::new() } else { op.dir().into() };
@@ -86,9 +99,7 @@ impl<'a> Planner<'a> {
     }
 
     fn swap(&self) -> Option<Round> {
-        let has_begun = |swap: &Swap| {
-            self.unfinished.is_listed(swap.dir) || swap.markers().any(|op| op.was_removed && !op.overwrites())
-        };
+        let has_begun = |swap: &Swap| swap.has_begun(self.unfinished);
         let needed_by_others = |swap: &Swap<'a>| {
             let changed = swap.ops().chain(swap.outer_markers.iter().copied());
             changed
@@ -96,13 +107,14 @@ impl<'a> Planner<'a> {
                 .collect::<Vec<_>>()
         };
         let mut swaps = self.swaps.clone();
+        // The node with the markers chooses the order.
+        let is_free = |swap: &&Swap| !self.others.marked.iter().any(|dir| is_within(swap.dir, dir));
+        if swaps.iter().any(is_free) {
+            swaps.retain(is_free);
+        }
         // First what is broken already, then what destroys nothing.
         swaps.sort_by_cached_key(|swap| {
-            (
-                !has_begun(swap),
-                swap.files.iter().any(|op| op.overwrites()),
-                swap.files.last().map(|op| op.seq),
-            )
+            (!has_begun(swap), swap.destroys(), swap.files.last().map(|op| op.seq))
         });
         let group = swaps.iter().filter(|swap| has_begun(swap)).count();
         let group = if group > 0 { group } else { swaps.len().div_ceil(MOST_SWAP_GROUPS) };
@@ -112,11 +124,11 @@ impl<'a> Planner<'a> {
             return Round::of(needed_by_others(swaps.first()?));
         }
 
-        let markers = free.iter().flat_map(|swap| swap.markers()).filter(|op| op.overwrites() && !op.stays);
+        let markers = free.iter().flat_map(|swap| swap.markers()).filter(|op| op.is_standing());
         let markers: BTreeMap<_, _> = markers.map(|op| (op.seq, op)).collect();
         let withdraw = |op: &'a Op| (op, if op.is_put() { Task::Withdraw } else { Task::Delete });
         let (round, gate) = match Round::of(markers.into_values().map(withdraw)) {
-            Some(round) => (round, Gate::Staged),
+            Some(round) => (round, Gate::Staged(free.iter().map(|swap| swap.dir.to_owned()).collect())),
             None => {
                 let puts = free.iter().flat_map(|swap| &swap.files).map(|&op| (op, Task::Put));
                 let deletes = free.iter().flat_map(|swap| &swap.deletes).map(|&op| (op, Task::Delete));

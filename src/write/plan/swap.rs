@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::unfinished::Unfinished;
 use crate::path::is_within;
 use crate::write::op::{Class, Op, Seq, dirs_above};
 
@@ -30,6 +31,18 @@ pub struct Swap<'a> {
 impl<'a> Swap<'a> {
     pub fn ops(&self) -> impl Iterator<Item = &'a Op> {
         self.files.iter().chain(&self.deletes).chain(&self.commits).copied()
+    }
+
+    /// Whether its directory is no whole checkpoint now.
+    pub fn has_begun(&self, unfinished: &Unfinished) -> bool {
+        unfinished.is_listed(self.dir) || self.markers().any(|op| op.was_removed && !op.may_be_stored())
+    }
+
+    /// Whether what it replaces may be a whole checkpoint, and whether it is known to be.
+    pub fn destroys(&self) -> (bool, bool) {
+        let overwrites = self.files.iter().any(|op| op.overwrites());
+        let is_committed = |test| overwrites && (self.markers().next().is_none() || self.markers().any(test));
+        (is_committed(Op::may_be_stored as fn(&Op) -> bool), is_committed(Op::overwrites))
     }
 
     /// The markers that must be gone before a file changes.

@@ -1,10 +1,11 @@
 //! The directories that are not whole in the store. The lease lists them, so that they are hidden if this
 //! node is lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::Hidden;
+use super::batch::Batch;
 use crate::write::op::{Class, Op, dirs_above};
 
 /// A directory stays listed this long after its last upload, in case the save is only pausing.
@@ -43,6 +44,10 @@ pub struct Unfinished {
     saves: BTreeMap<String, Save>,
     /// Directories that the current batch has begun to swap or to remove.
     torn: Hidden,
+    /// Directories that a replaced writer has had to leave as they were.
+    left: Hidden,
+    /// The torn ones into which something has been put. What is left to delete there is no part of them.
+    swapped: BTreeSet<String>,
 }
 
 impl Unfinished {
@@ -56,11 +61,21 @@ impl Unfinished {
             .iter()
             .filter(|(_, save)| save.is_listed)
             .map(|(dir, save)| (dir.clone(), unless(dir, save)));
-        saves.chain(self.torn.clone()).collect()
+        saves.chain(self.torn.clone()).chain(self.left.clone()).collect()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.torn.is_empty() && self.saves.values().all(|save| !save.is_listed)
+        self.torn.is_empty() && self.left.is_empty() && self.saves.values().all(|save| !save.is_listed)
+    }
+
+    pub fn left(&self) -> &Hidden {
+        &self.left
+    }
+
+    pub fn leave(&mut self, key: &str) {
+        let listed: Vec<_> = dirs_above(key).filter(|dir| self.is_listed(dir)).collect();
+        self.left
+            .extend(listed.into_iter().map(|dir| (dir.to_owned(), self.torn.get(dir).cloned().flatten())));
     }
 
     pub fn torn(&self) -> &Hidden {
@@ -118,6 +133,10 @@ impl Unfinished {
     }
 
     pub fn stored(&mut self, op: &Op) {
+        let torn = dirs_above(&op.key).filter(|dir| {
+            self.torn.contains_key(*dir) && op.is_checkpoint_part() && op.class != Class::Directory
+        });
+        self.swapped.extend(torn.map(str::to_owned));
         if op.class == Class::Placed {
             self.saves.remove(op.dir());
         } else if op.is_commit() && !op.class.is_pointer() {
@@ -132,15 +151,25 @@ impl Unfinished {
         }
     }
 
+    /// The time of a freeze was no pause in any save.
+    pub fn thaw(&mut self, now: Instant) {
+        self.saves.values_mut().for_each(|save| save.active = now);
+    }
+
     pub fn cancel(&mut self, key: &str) {
         for dir in dirs_above(key) {
             self.saves.get_mut(dir).into_iter().for_each(|save| save.is_cut_short |= !save.ends_in_commit);
         }
     }
 
-    /// Forgets the torn directories that the current batch is done with.
-    pub fn mend(&mut self, is_done: impl Fn(&str) -> bool) {
-        self.torn.retain(|dir, _| !is_done(dir));
+    /// Forgets the torn directories that `batch` is done with.
+    pub fn mend(&mut self, batch: &Batch) {
+        self.torn.retain(|dir, _| {
+            batch.below(dir).any(|op| {
+                if op.is_put() { !op.class.is_log() } else { !self.swapped.contains(dir) || op.was_removed }
+            })
+        });
+        self.swapped.retain(|dir| self.torn.contains_key(dir));
     }
 
     /// `pending` is for each of [`Self::filling`]. `is_final`: something is about to rely on the saves that look complete.

@@ -10,8 +10,9 @@ use super::world::{Event, Sabotage, World};
 use crate::store::Condition;
 use crate::write::core::Errand;
 use crate::write::journal::Record;
-use crate::write::lease::{Note, Reply, Request, Revoked, SILENCE};
+use crate::write::lease::{Note, Reply, Request, Revoked};
 use crate::write::plan::{Outcome, Step, Task};
+use crate::write::succession::Takeover;
 
 /// How long a request is retried while the store is away.
 const TIMEOUT: Duration = Duration::from_secs(12);
@@ -20,7 +21,7 @@ const RETRY: Duration = Duration::from_millis(900);
 pub enum Answer {
     Lease(Reply),
     Look(Option<std::collections::HashMap<crate::write::op::Key, String>>),
-    Succeeded(bool),
+    Succeeded(Option<Takeover>),
 }
 
 impl World {
@@ -75,6 +76,9 @@ impl World {
                 outcome
             }
         };
+        if let Outcome::Failed { cause, .. } = &outcome {
+            self.trace(node, format_args!("fails at {}: {cause}", step.key));
+        }
         let delay = self.latency();
         self.schedule(delay, node, Event::Return(step, outcome));
         Ok(())
@@ -97,8 +101,8 @@ impl World {
                 return Ok(Outcome::Done(None));
             }
         };
-        let Some(tag) = self.nodes[node].staged.get(&place).cloned().or_else(|| read(blob, &self.store))
-        else {
+        let staged = self.nodes[node].staged.get(&place).filter(|_| !matches!(step.task, Task::Fetch(_)));
+        let Some(tag) = staged.cloned().or_else(|| read(blob, &self.store)) else {
             self.promises.source_is_gone(&self.nodes, key)?;
             return Ok(self.fail("its source is gone", true));
         };
@@ -108,7 +112,6 @@ impl World {
             return Ok(Outcome::Done(None));
         }
         if self.weather.refused.is_some_and(|(save, name)| tag.save == save && key.ends_with(name)) {
-            self.promises.lose();
             return Ok(self.fail("refused for good", true));
         }
         if matches!(step.task, Task::Stage) {
@@ -136,7 +139,7 @@ impl World {
 
     pub fn errand_arrives(&mut self, node: usize, errand: &Errand, key: &str) {
         let is_away = self.nodes[node].cut_off_until > Some(self.now) || self.chance(self.weather.refusals);
-        let mut delay = if is_away { 3 * RETRY } else { self.latency() };
+        let delay = if is_away { 3 * RETRY } else { self.latency() };
         let answer = match errand {
             Errand::Lease(request) => {
                 let reply = if is_away { Reply::Failed } else { self.lease_request(node, request, key) };
@@ -148,9 +151,9 @@ impl World {
                     .filter_map(|key| Some((key.clone(), self.store.objects.get(&**key)?.etag.clone())));
                 Answer::Look((!is_away).then(|| found.collect()))
             }
-            Errand::Succeed => {
-                delay += if is_away { Duration::ZERO } else { self.succeed(node) };
-                Answer::Succeeded(!is_away)
+            Errand::Succeed(taken) => {
+                self.nodes[node].claims.extend(taken.iter().map(|dir| (dir.clone(), false)));
+                Answer::Succeeded((!is_away).then(|| self.succeed(node)))
             }
         };
         if matches!(answer, Answer::Lease(Reply::Failed)) {
@@ -193,23 +196,22 @@ impl World {
 
     /// Revokes a predecessor's lease.
     pub fn revoke(&mut self, node: usize, key: &str, level: Revoked) {
-        let Some((_, note)) = self.store.notes.get(key).cloned() else { return };
+        self.nodes[node].read_notes(&self.store, self.now);
+        let state = &self.nodes[node];
+        let Some(left) = state.roster.get(key).map(|seen| seen.revoked(level, &state.claims)) else { return };
         self.trace(node, format_args!("revokes {key}: {level:?}"));
-        self.store.set_note(key, note.revoke(level, |dir| self.nodes[node].hidden.contains(dir)));
+        self.store.set_note(key, left);
         let holder = self.nodes.iter_mut().find(|holder| key.starts_with(&holder.id)).unwrap();
         holder.declared = holder.declared.max(Some(Revoked::Mounted));
     }
 
-    /// Shuts the predecessors out. Returns how long it takes to be sure that they are.
-    pub fn succeed(&mut self, node: usize) -> Duration {
-        let mut has_returned = false;
-        self.nodes[node].read_notes(&self.store, self.now);
+    pub fn succeed(&mut self, node: usize) -> Takeover {
         for key in self.nodes[node].predecessors.clone() {
-            has_returned |= self.nodes[node].roster.get(&key).is_some_and(|seen| !seen.is_lost);
             self.revoke(node, &key, Revoked::Writing);
         }
-        self.nodes[node].read_notes(&self.store, self.now);
-        if has_returned { SILENCE } else { Duration::ZERO }
+        let state = &mut self.nodes[node];
+        state.read_notes(&self.store, self.now);
+        state.roster.takeover(&state.predecessors, &state.claims)
     }
 
     /// From now on, `node` counts on its predecessors' keeping out.

@@ -1,6 +1,6 @@
 //! One machine: its daemon's core, its journal, and what it knows of the others.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::write::blob::{Blob, Places};
 use crate::write::core::{Core, World};
 use crate::write::janitor::Chore;
 use crate::write::journal::{self, BlobRecord, Head};
-use crate::write::lease::{Revoked, Roster, Wait};
+use crate::write::lease::{Claims, Revoked, Roster, Wait};
 use crate::write::op::{Key, Op, Seq};
 use crate::write::plan::Gate;
 use crate::write::rules::Rules;
@@ -34,8 +34,7 @@ pub struct Node {
     pub world: World,
     pub gate: Option<(u64, Gate, Option<Wait>)>,
     pub predecessors: Vec<String>,
-    /// The lost writers' directories that its mount hides.
-    pub hidden: BTreeSet<String>,
+    pub claims: Claims,
     /// What a successor has declared of it, whether or not it knows.
     pub declared: Option<Revoked>,
     pub has_given_up: bool,
@@ -72,10 +71,15 @@ impl Node {
             world: World::default(),
             gate: None,
             predecessors: Vec::new(),
-            hidden: BTreeSet::new(),
+            claims: Claims::new(),
             declared: None,
             has_given_up: false,
         }
+    }
+
+    /// The lost writers' directories that its mount hides.
+    pub fn hidden(&self) -> impl Iterator<Item = &String> {
+        self.claims.iter().filter(|(_, is_hidden)| **is_hidden).map(|(dir, _)| dir)
     }
 
     pub fn note_key(&self) -> String {
@@ -148,7 +152,7 @@ impl Node {
             now,
         );
         if self.core.rules().has_peers {
-            self.world.broken = self.roster.broken();
+            self.world.others = self.roster.others();
             self.world.abandoned.extend(self.roster.take_abandoned());
         }
     }

@@ -41,6 +41,8 @@ pub struct Promises {
     /// A save was lost or refused, so the store may have just one checkpoint where the mount had two.
     has_lost: bool,
     had_whole: bool,
+    /// Several ranks began a save before the one before it was stored.
+    is_overtaken: bool,
     /// Since when the store has had none, unless a fault has struck meanwhile.
     gap: Option<Option<Instant>>,
 }
@@ -58,12 +60,24 @@ fn marker_of(store: &Store, dir: &str) -> Option<u32> {
 
 impl Promises {
     pub fn new(style: Style) -> Self {
-        Self { style, torn: BTreeMap::new(), has_lost: false, had_whole: false, gap: None }
+        Self {
+            style,
+            torn: BTreeMap::new(),
+            has_lost: false,
+            had_whole: false,
+            is_overtaken: false,
+            gap: None,
+        }
     }
 
     /// A fault has struck, so a gap may last.
     pub fn disturb(&mut self) {
         self.gap = self.gap.map(|_| None);
+    }
+
+    pub fn overtake(&mut self, is_overtaken: bool) {
+        self.is_overtaken = is_overtaken;
+        is_overtaken.then(|| self.disturb());
     }
 
     pub fn lose(&mut self) {
@@ -73,6 +87,10 @@ impl Promises {
     pub fn tear(&mut self, dir: &str, save: u32) {
         self.torn.insert(dir.to_owned(), save);
         self.lose();
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        self.torn.extend(self.torn.get(from).map(|&save| (to.to_owned(), save)));
     }
 
     fn pointer<'a>(&self, store: &'a Store) -> Option<&'a Tag> {
@@ -133,7 +151,7 @@ impl Promises {
             require(!self.style.always_has_one() || self.has_lost, 2, || {
                 "the store has no whole checkpoint".into()
             })?;
-            self.gap = Some(Some(now));
+            self.gap = Some(Some(now).filter(|_| !self.is_overtaken));
         }
         Ok(())
     }

@@ -29,6 +29,7 @@ const POLL: Duration = Duration::from_millis(250);
 const MOST_NODES: usize = 4;
 /// Far more than all uploads, retries and silences of a run take together.
 const LONGEST_RUN: Duration = Duration::from_secs(900);
+const LONGEST_STALL: Duration = Duration::from_secs(3);
 /// A file that stays open for good, and that every fork flushes.
 const IDLE_FILE: &str = "trace.bin";
 
@@ -66,6 +67,8 @@ pub enum Event {
     Return(Step, Outcome),
     ErrandArrives(Errand, String),
     ErrandReturns(Answer),
+    /// The predecessors have had their time to stop.
+    Succeeded,
     Release(u64),
     Fork(u64),
     /// Reads the other nodes' notes.
@@ -113,6 +116,8 @@ pub struct World {
     script: VecDeque<(usize, Call)>,
     /// The directory of the save that is under way.
     saving: Option<String>,
+    /// When the last call began.
+    called: Instant,
     /// The step and the number of the last save that was begun, and how many are left.
     step: u32,
     save: u32,
@@ -153,6 +158,7 @@ impl World {
             phase: Phase::Mounting,
             script: VecDeque::new(),
             saving: None,
+            called: now,
             step: 0,
             save: 0,
             saves_left: saves,
@@ -189,12 +195,16 @@ impl World {
     }
 
     pub fn run(mut self) -> Checked<Summary> {
+        self.play().inspect_err(|_| self.trace_debts())
+    }
+
+    fn play(&mut self) -> Checked<Summary> {
         self.schedule(Duration::ZERO, 0, Event::Train);
         let first_fault = self.span(0..2500 * u64::from(self.saves_left));
         self.schedule(first_fault, 0, Event::Fault);
         while let Some(((at, _), (node, life, event, has_waited))) = self.events.pop_first() {
             self.now = at;
-            require(at < self.began + LONGEST_RUN, 5, || format!("the run never ends{}", self.owed()))?;
+            require(at < self.began + LONGEST_RUN, 5, || "the run never ends".into())?;
             let version = self.store.version;
             match event {
                 Event::Train => self.train()?,
@@ -217,16 +227,17 @@ impl World {
         Ok(Summary { changes: self.store.version, history: self.history.finish() })
     }
 
-    fn owed(&self) -> String {
-        let ops = self.nodes.iter().flat_map(|node| node.core.plan().ops().map(move |op| (node, op)));
-        let line = |(node, op): (&Node, &Op)| {
-            let (verb, held) = (if op.is_put() { "put" } else { "delete" }, node.core.plan().is_held(op));
-            format!(
-                "\n  {} owes {:?}: {verb} {}, {:?}, {:?}, held: {held}",
-                node.id, op.seq, op.key, op.base, op.progress
-            )
-        };
-        ops.filter(|_| self.is_traced).map(line).collect()
+    fn trace_debts(&self) {
+        for (node, Node { core, .. }) in self.nodes.iter().enumerate() {
+            self.trace(node, format_args!("has cuts at {:?}", core.plan().cuts()));
+            for op @ Op { seq, key, base, progress, .. } in core.plan().ops() {
+                let (verb, held) = (if op.is_put() { "put" } else { "delete" }, core.plan().is_held(op));
+                self.trace(
+                    node,
+                    format_args!("owes {seq:?}: {verb} {key}, {base:?}, {progress:?}, held: {held}"),
+                );
+            }
+        }
     }
 
     fn happen(&mut self, node: usize, event: Event, has_waited: bool) -> Checked {
@@ -242,13 +253,25 @@ impl World {
                 }
                 return Ok(());
             }
-            Event::Return(step, outcome) => drop(state.core.finish(&step, outcome, now)),
+            Event::Return(step, outcome) => {
+                state.core.finish(&step, outcome, now);
+                if state.core.plan().ops().any(|op| op.failure().is_some() && !op.is_retrying()) {
+                    self.promises.lose();
+                }
+            }
             Event::ErrandReturns(Answer::Lease(reply)) => state.core.answer(reply, now),
             Event::ErrandReturns(Answer::Look(found)) => state.core.looked(found, now),
-            Event::ErrandReturns(Answer::Succeeded(is_done)) => {
-                state.core.succeeded(is_done, now);
-                is_done.then(|| self.rely_on_succession(node));
+            Event::ErrandReturns(Answer::Succeeded(takeover)) => {
+                state.core.succeeded(takeover.clone(), now);
+                if let Some(takeover) = takeover {
+                    self.schedule(
+                        takeover.quiet_at.unwrap_or(now).saturating_duration_since(now),
+                        node,
+                        Event::Succeeded,
+                    );
+                }
             }
+            Event::Succeeded => self.rely_on_succession(node),
             Event::Release(file) => state.core.change(now, |change| state.mount.release(change, file)),
             Event::Fork(file) => {
                 state.core.change(now, |change| change.flush(file));
@@ -329,6 +352,21 @@ impl World {
         if self.job.iter().any(|&node| self.nodes[node].roster.is_undecided(|_| true)) {
             return Ok(2 * POLL);
         }
+        // Nobody can tell an old node that is not lost from a second job, so the scheduler must end it.
+        let mut is_ending = false;
+        for old in 0..self.job[0] {
+            let key = self.nodes[old].note_key();
+            let is_lost = |&node: &usize| self.nodes[node].roster.get(&key).map(|seen| seen.is_lost);
+            let lost: Option<Vec<_>> = self.job.iter().map(is_lost).collect();
+            let is_alive = lost.as_ref().is_some_and(|lost| lost.contains(&false));
+            if self.nodes[old].declared.is_none() && (lost.is_none() || is_alive) {
+                self.nodes[old].kill();
+                is_ending |= is_alive;
+            }
+        }
+        if is_ending {
+            return Ok(2 * POLL);
+        }
         for node in self.job.clone() {
             let lost: Vec<_> = self.nodes[node].roster.lost().map(|(key, _)| key.clone()).collect();
             lost.iter().for_each(|key| self.revoke(node, key, Revoked::Mounted));
@@ -336,7 +374,13 @@ impl World {
             state.predecessors = state.roster.predecessors();
             let exists =
                 |dir: &String| store.objects.keys().any(|key| is_within(key, dir)) && store.hides(dir);
-            state.hidden = state.roster.incomplete().into_iter().map(|(dir, _)| dir).filter(exists).collect();
+            state.claims = state
+                .roster
+                .incomplete()
+                .into_iter()
+                .map(|(dir, _)| (dir, true))
+                .filter(|(dir, _)| exists(dir))
+                .collect();
             (!state.predecessors.is_empty()).then(|| state.core.expect_succession());
             state.mount = Mount::open(store, &state.core, self.now, |blob| read(blob, store));
             if self.rng.u8(..4) == 0 {
@@ -348,10 +392,6 @@ impl World {
             }
             (self.style.ranks > 1).then(|| self.schedule(POLL, node, Event::Watch));
             self.pump(node)?;
-        }
-        // Any other node that is still there holds no lease, so nobody can tell it from a second job.
-        for node in (0..self.job[0]).filter(|&node| self.nodes[node].declared.is_none()).collect::<Vec<_>>() {
-            self.nodes[node].kill();
         }
         self.step = self.resume();
         self.phase = Phase::Running;
@@ -367,7 +407,8 @@ impl World {
         let save_of = |step: u32| {
             let dir = self.style.dir(step);
             let last = if self.style.has_marker { MARKER } else { SHARDS[2] };
-            let is_offered = !state.hidden.contains(&dir) && pointed.is_none_or(|pointed| *pointed == dir);
+            let is_offered =
+                state.hidden().all(|it| *it != dir) && pointed.is_none_or(|pointed| *pointed == dir);
             tag(&format!("{dir}/{last}")).filter(|_| is_offered).map(|tag| (tag.save, step))
         };
         (1..=self.step).filter_map(save_of).max().map_or(0, |(_, step)| step)
@@ -402,11 +443,21 @@ impl World {
             self.phase = Phase::Down(now, false);
             return Ok(POLL);
         }
+        if self.nodes[node].frozen_until > Some(now) {
+            return Ok(POLL);
+        }
         if let Some(pause) = self.wait_before(node, &call) {
+            // A save that stalls for this long is taken to be over, and mirrored as far as it has got.
+            if let Some(dir) =
+                self.saving.as_ref().filter(|_| self.style.ranks > 1 && now > self.called + LONGEST_STALL)
+            {
+                self.promises.tear(dir, self.save - 1);
+            }
             self.pump(node)?;
             return Ok(pause);
         }
         self.script.pop_front();
+        self.called = now;
         if !matches!(call, Call::Pause(_)) {
             self.trace(node, format_args!("calls {call:?}"));
         }
@@ -415,7 +466,8 @@ impl World {
             Call::Pause(pause) => return Ok(pause),
             Call::Begin(dir) => {
                 // Ranks that save again in the middle of a swap must all get that far before the marker returns.
-                (self.style.ranks > 1).then(|| self.promises.disturb());
+                let is_behind = self.job.iter().any(|&node| self.nodes[node].core.plan().len() > 0);
+                self.promises.overtake(is_behind && self.style.ranks > 1);
                 self.saving = Some(dir);
             }
             Call::End => self.saving = None,
@@ -437,7 +489,16 @@ impl World {
                 let lag = if self.rng.bool() { Duration::ZERO } else { self.span(0..60) };
                 self.schedule(lag, node, Event::Release(file));
             }
-            Call::Rename(from, to) => core.change(now, |change| mount.rename(change, &from, &to)),
+            Call::Rename(from, to) => {
+                core.change(now, |change| mount.rename(change, &from, &to));
+                // A mount shows what a writer that came back is adding, and its program may move that.
+                let is_whole =
+                    SHARDS.iter().all(|shard| mount.entries.contains_key(&format!("{to}/{shard}")));
+                if !is_whole && node > 0 && !from.starts_with("tmp-") && !from.contains('/') {
+                    self.promises.tear(&to, self.save - 1);
+                }
+                self.promises.rename(&from, &to);
+            }
             Call::Remove(top) => {
                 for path in mount.below(core.rules(), &top) {
                     core.change(now, |change| mount.remove(change, &path));
@@ -451,9 +512,7 @@ impl World {
     /// How long `fs` would keep this call waiting, if at all.
     fn wait_before(&mut self, node: usize, call: &Call) -> Option<Duration> {
         let (now, state) = (self.now, &self.nodes[node]);
-        if state.frozen_until > Some(now) {
-            return Some(POLL);
-        }
+
         let is_shared = self.style.ranks > 1;
         let (Call::Begin(path)
         | Call::Mkdir(path)
@@ -488,7 +547,8 @@ impl World {
         if must_wait || is_shared && !state.is_reachable(now) {
             return Some(POLL / 5);
         }
-        if let Some(dir) = state.hidden.iter().find(|dir| is_within(path, dir)).cloned() {
+        let hidden = state.hidden().find(|dir| is_within(path, dir)).cloned();
+        if let Some(dir) = hidden {
             return self.take_over(node, &dir);
         }
         let state = &mut self.nodes[node];
@@ -503,12 +563,12 @@ impl World {
         let (now, state) = (self.now, &mut self.nodes[node]);
         state.core.take_over(dir, now);
         // If its writer came back to finish it, the program now takes away what may be the only checkpoint.
-        self.promises.tear(dir, 0);
+        self.promises.tear(dir, self.save - 1);
         if !state.core.lease().listed().contains_key(dir) || !state.is_reachable(now) {
             return Some(POLL);
         }
-        state.hidden.remove(dir);
-        let pause = self.succeed(node);
+        state.claims.insert(dir.to_owned(), false);
+        let pause = self.succeed(node).quiet_at.unwrap_or(now).saturating_duration_since(now);
         if self.style.ranks == 1 {
             self.script.push_front((0, Call::Remove(dir.to_owned())));
         }
@@ -608,7 +668,10 @@ impl World {
                 "the journal has not kept the mount".into()
             })?;
             if has_lost {
-                self.promises.tear(&self.style.dir(self.step), self.save);
+                // As on a disk that lost power, what was under way stays as it is.
+                let dirs: Vec<_> =
+                    state.core.lease().listed().keys().cloned().chain([self.style.dir(self.step)]).collect();
+                dirs.iter().for_each(|dir| self.promises.tear(dir, self.save));
             }
             self.pump(node)?;
         }
@@ -652,6 +715,6 @@ fn failed(errand: &Errand) -> Answer {
     match errand {
         Errand::Lease(_) => Answer::Lease(crate::write::lease::Reply::Failed),
         Errand::Look(_) => Answer::Look(None),
-        Errand::Succeed => Answer::Succeeded(false),
+        Errand::Succeed(_) => Answer::Succeeded(None),
     }
 }
