@@ -14,9 +14,22 @@ pub struct Patterns(Vec<PathPattern>);
 #[derive(Clone, Debug)]
 struct PathPattern {
     /// One for each of the path's last names.
-    names: Vec<glob::Pattern>,
+    names: Vec<NamePattern>,
     /// Whether those names must be the whole path.
     is_anchored: bool,
+}
+
+#[derive(Clone, Debug)]
+struct NamePattern {
+    /// The plain text at its two ends. Every written file meets dozens of patterns, and this settles nearly all.
+    ends: [String; 2],
+    glob: glob::Pattern,
+}
+
+impl NamePattern {
+    fn matches(&self, name: &str) -> bool {
+        name.starts_with(&self.ends[0]) && name.ends_with(&self.ends[1]) && self.glob.matches(name)
+    }
 }
 
 impl Patterns {
@@ -28,7 +41,8 @@ impl Patterns {
 
     /// `path` is relative to the mount's root. A pattern with no `/` looks only at its last name.
     pub fn matches(&self, path: &str) -> bool {
-        self.0.iter().any(|pattern| pattern.matches(path))
+        let name = path.rsplit('/').next().unwrap_or(path);
+        self.0.iter().any(|it| it.names.last().is_some_and(|last| last.matches(name)) && it.matches(path))
     }
 }
 
@@ -65,7 +79,7 @@ impl PathPattern {
 }
 
 /// Respells what `glob` would refuse or read another way: `**`, a `[` that opens no set, and `[!`.
-fn name_pattern(name: &str) -> Result<glob::Pattern, String> {
+fn name_pattern(name: &str) -> Result<NamePattern, String> {
     let (mut spelled, mut shortest_match) = (String::new(), 0);
     let mut chars = name.chars();
     while let Some(char) = chars.next() {
@@ -89,7 +103,12 @@ fn name_pattern(name: &str) -> Result<glob::Pattern, String> {
             char => spelled.push(char),
         }
     }
-    glob::Pattern::new(&spelled).map_err(|error| format!("can't be read: {}", error.msg))
+    let glob = glob::Pattern::new(&spelled).map_err(|error| format!("can't be read: {}", error.msg))?;
+    let plain = || name.split(['*', '?', '[', ']']);
+    Ok(NamePattern {
+        ends: [plain().next(), plain().next_back()].map(|end| end.unwrap_or_default().into()),
+        glob,
+    })
 }
 
 /// Whether the set has only ranges such as `9-0`, which hold nothing.

@@ -24,8 +24,8 @@ pub type Key = Arc<str>;
 pub fn key_of(path: &str, kind: Kind) -> Key {
     match kind {
         Kind::File => path.into(),
-        Kind::Dir => format!("{path}/").into(),
-        Kind::Symlink => format!("{path}{SYMLINK_SUFFIX}").into(),
+        Kind::Dir => [path, "/"].concat().into(),
+        Kind::Symlink => [path, SYMLINK_SUFFIX].concat().into(),
     }
 }
 

@@ -226,7 +226,7 @@ impl Wait {
             Gate::Staged(dirs) => self.is_over(roster, |file| is_coming(file, dirs) && !file.staged),
             Gate::Stored(dirs) => self
                 .is_over(roster, |file| is_coming(file, dirs) && (!file.staged || is_in(&file.path, dirs))),
-            Gate::Committed => self.is_over(roster, |file| !file.held),
+            Gate::Committed(dirs) => self.is_over(roster, |file| !file.held && !is_in(&file.path, dirs)),
             Gate::Withdrawn(dirs) => {
                 let notes = || roster.leases().filter(|(_, it)| !it.is_lost).map(|(_, it)| &it.note);
                 // The marker is written last, so until somebody owes one, the save is still going on somewhere.

@@ -58,10 +58,12 @@ impl Batch {
 
     /// The changes to the directory at `path`, which is not the root, and to all in it.
     pub fn below(&self, path: &str) -> impl Iterator<Item = &Op> + use<'_> {
-        // `0` is the character after `/`.
-        let (from, to) = (format!("{path}/"), format!("{path}0"));
-        let keys = self.by_key.range::<str, _>((Bound::Included(&*from), Bound::Excluded(&*to)));
-        keys.filter_map(|(_, seq)| self.by_seq.get(seq))
+        let keys = (!self.is_empty()).then(|| {
+            // `0` is the character after `/`.
+            let [from, to] = ["/", "0"].map(|end| [path, end].concat());
+            self.by_key.range::<str, _>((Bound::Included(&*from), Bound::Excluded(&*to)))
+        });
+        keys.into_iter().flatten().filter_map(|(_, seq)| self.by_seq.get(seq))
     }
 
     pub fn has_removal_in(&self, dir: &str) -> bool {

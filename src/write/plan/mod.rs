@@ -106,8 +106,8 @@ pub enum Gate {
     Withdrawn(Vec<(String, bool)>),
     /// As `Staged`, but stored those in these directories.
     Stored(Vec<String>),
-    /// Stored them, and their markers.
-    Committed,
+    /// Stored them, and their markers, but for those in these directories.
+    Committed(Vec<String>),
 }
 
 /// Which visible steps the lease allows.
@@ -488,7 +488,7 @@ impl Plan {
                 let is_stuck_behind = |op: &Op| {
                     op.is_guarded
                         || op.is_commit()
-                            && (clearance.gate == Gate::Committed
+                            && (matches!(clearance.gate, Gate::Committed(_))
                                 || op.class == Class::Marker && op.overwrites())
                 };
                 now < clearance.asked + STANDOFF || !self.backlog.later_ops().any(is_stuck_behind)
@@ -514,7 +514,7 @@ impl Plan {
         self.backlog.current().ops().any(|op| op.is_retrying() && op.is_checkpoint_part())
     }
 
-    /// Returns whether a round is under way now.
+    /// Returns whether a round is under way now, or waits only for the lease.
     fn find_round(&mut self, facts: &Facts, decision: &mut Decision) -> bool {
         // A commit or a delete is tried again in its turn. A file is tried beside the rounds: it may take long.
         for op in self.backlog.ops_mut().filter(|op| op.is_barrier()) {
@@ -527,12 +527,15 @@ impl Plan {
         let backlog = &self.backlog;
         let batch = if backlog.current().cut.is_some() { backlog.current() } else { &backlog.batches()[1] };
         self.unfinished.mend(batch);
-        // Nothing is hidden before its steps can follow.
-        let Some(mut round) = round.filter(|round| round.hides.is_empty() || facts.permit != Permit::Nothing)
-        else {
+        let Some(mut round) = round else {
             self.clearance = None;
             return false;
         };
+        // Nothing is hidden before its steps can follow.
+        if !round.hides.is_empty() && facts.permit == Permit::Nothing {
+            self.idle_until = None;
+            return true;
+        }
         if let Some(gate) = round.gate.take().filter(|_| facts.has_peers) {
             if self.clearance.as_ref().is_none_or(|clearance| clearance.gate != gate) {
                 self.clearances += 1;

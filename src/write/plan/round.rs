@@ -78,9 +78,8 @@ impl<'a> Planner<'a> {
             unfinished.extend(dirs_above(&op.key));
             only_links_before &= op.class == Class::Link;
         }
-        let is_in_the_way =
-            |op: &&Op| op.is_standing() && self.others.staged.iter().any(|dir| is_within(dir, op.dir()));
-        let in_the_way: Vec<_> = ready.iter().map(|(op, _)| *op).filter(is_in_the_way).collect();
+        let in_the_way: Vec<_> =
+            ready.iter().map(|(op, _)| *op).filter(|op| self.is_in_the_way(op)).collect();
         if let Some(round) = Round::of(in_the_way.iter().map(|&op| (op, Task::Withdraw))) {
             let gate = Some(Gate::Staged(in_the_way.iter().map(|op| op.dir().to_owned()).collect()));
             return Some(Round { gate, is_destructive: true, ..round });
@@ -159,7 +158,13 @@ impl<'a> Planner<'a> {
         let hides = files.into_iter().filter(|(dir, files)| *files > 1 && !marked.contains(dir));
         let is_destructive = deletes().any(|op| op.was_removed || op.is_vouched);
         let hides = hides.map(|(dir, _)| (dir.to_owned(), None)).collect();
-        Some(Round { hides, is_destructive, gate: Some(Gate::Committed), ..round })
+        let freed = deletes().filter(|op| self.is_in_the_way(op)).map(|op| op.dir().to_owned()).collect();
+        Some(Round { hides, is_destructive, gate: Some(Gate::Committed(freed)), ..round })
+    }
+
+    /// Whether it is a marker whose withdrawal another node is waiting for.
+    fn is_in_the_way(&self, op: &Op) -> bool {
+        op.is_standing() && self.others.staged.iter().any(|dir| is_within(dir, op.dir()))
     }
 
     /// These steps, or what must precede them.

@@ -50,12 +50,12 @@ pub struct Promises {
 /// The save that all files of `dir` belong to, if there is one and none is missing.
 fn save_in(store: &Store, dir: &str) -> Option<u32> {
     let saves: Option<BTreeSet<_>> =
-        SHARDS.iter().map(|it| Some(store.objects.get(&format!("{dir}/{it}"))?.tag.save)).collect();
+        SHARDS.iter().map(|it| Some(store.objects.get(&[dir, "/", it].concat())?.tag.save)).collect();
     saves.filter(|saves| saves.len() == 1)?.pop_first()
 }
 
 fn marker_of(store: &Store, dir: &str) -> Option<u32> {
-    store.objects.get(&format!("{dir}/{MARKER}")).map(|marker| marker.tag.save)
+    store.objects.get(&[dir, "/", MARKER].concat()).map(|marker| marker.tag.save)
 }
 
 impl Promises {

@@ -105,7 +105,7 @@ pub struct World {
     pub promises: Promises,
     pub sabotage: Sabotage,
     began: Instant,
-    events: BTreeMap<(Instant, u64), (usize, u32, Event, bool)>,
+    events: BTreeMap<(Instant, u64), (usize, u32, Box<Event>, bool)>,
     scheduled: u64,
     is_traced: bool,
     history: DefaultHasher,
@@ -185,7 +185,10 @@ impl World {
 
     pub fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
         self.scheduled += 1;
-        self.events.insert((self.now + delay, self.scheduled), (node, self.nodes[node].life, event, false));
+        self.events.insert(
+            (self.now + delay, self.scheduled),
+            (node, self.nodes[node].life, Box::new(event), false),
+        );
     }
 
     fn add_nodes(&mut self) {
@@ -206,7 +209,7 @@ impl World {
             self.now = at;
             require(at < self.began + LONGEST_RUN, 5, || "the run never ends".into())?;
             let version = self.store.version;
-            match event {
+            match *event {
                 Event::Train => self.train()?,
                 Event::Fault => self.strike()?,
                 _ if life != self.nodes[node].life => {}
@@ -215,7 +218,7 @@ impl World {
                         self.scheduled += 1;
                         self.events.insert((until, self.scheduled), (node, life, event, true));
                     }
-                    None => self.happen(node, event, has_waited)?,
+                    None => self.happen(node, *event, has_waited)?,
                 },
             }
             if self.store.version != version {
