@@ -123,6 +123,8 @@ pub struct World {
     save: u32,
     saves_left: u32,
     faults_left: u32,
+    /// Whether the last save has been made a second time.
+    has_repeated: bool,
     /// Since when each node's oldest hold has been the same.
     holds: BTreeMap<usize, (Seq, Instant)>,
 }
@@ -162,6 +164,7 @@ impl World {
             step: 0,
             save: 0,
             saves_left: saves,
+            has_repeated: false,
             holds: BTreeMap::new(),
         };
         world.trace(0, format_args!("{style:?}, refusing {:?}", world.weather.refused));
@@ -699,6 +702,12 @@ impl World {
         if self.job.iter().any(|&node| self.nodes[node].core.is_revoked()) {
             self.phase = Phase::Running;
             self.script.push_back((0, Call::End));
+            return Ok(false);
+        }
+        // A job that was cut off may have had to set its last save aside, for one that its predecessor finished.
+        let is_beaten = self.job[0] > 0 && self.job.iter().any(|&node| self.nodes[node].has_given_up);
+        if is_beaten && is_job_done && !is_committed && !std::mem::replace(&mut self.has_repeated, true) {
+            (self.saves_left, self.phase) = (1, Phase::Running);
             return Ok(false);
         }
         let is_pruned =
