@@ -161,10 +161,6 @@ impl Fs {
                 let place = change.owed_since(&old_path, *kind).map_or(Place::Now, Place::Renamed);
                 let old = std::mem::replace(&mut state.published, inherited.take_if(|_| *new_path == to));
                 let (site, overwrites) = (state.site, state.published.is_some());
-                if let Some(draft) = &mut state.draft {
-                    draft.is_edit = false;
-                    change.draft(draft.file.id, new_path, site, overwrites);
-                }
                 let cause = match () {
                     () if is_placed && *new_path == to => Cause::Placed,
                     // Of a live file that is still open there may only be a snapshot; it stays one.
@@ -174,6 +170,11 @@ impl Fs {
                     () => Cause::Written,
                 };
                 state.publish(change, *kind, place, cause);
+                // After that, so that a file which proves to be closed takes the place of its older version.
+                if let Some(draft) = &mut state.draft {
+                    draft.is_edit = false;
+                    change.draft(draft.file.id, new_path, site, overwrites);
+                }
                 (state.has_marker, state.ctime) = (true, SystemTime::now());
                 deletes.extend(old.map(|old| (old_path, old, *old_site)));
             }

@@ -237,6 +237,9 @@ impl Change<'_> {
         }
         // A held commit cut the batch when it was closed.
         self.has_commit |= class.is_commit() && seq.is_none();
+        if seq.is_some() && self.saves.is_last(&op) {
+            self.plan.precede(&op);
+        }
         self.saves.place(&mut op, newest.is_none() && new.replaces.is_none());
         if let Some(dir) = op.checkpoint_dir().filter(|_| op.is_checkpoint_part() && !op.overwrites()) {
             op.fills =

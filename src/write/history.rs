@@ -18,11 +18,18 @@ pub struct Saves {
 }
 
 impl Saves {
+    /// Whether no file was closed after this one. Its release may have come after other changes.
+    pub fn is_last(&self, op: &Op) -> bool {
+        op.is_put()
+            && op.class == Class::Data
+            && self.last_file.as_ref().is_none_or(|(seq, _)| *seq <= op.seq)
+    }
+
     /// `is_new`: nothing had the name until now.
     pub fn place(&mut self, op: &mut Op, is_new: bool) {
         if op.is_barrier() {
             op.follows = self.last_file.as_ref().map(|(_, dir)| dir.clone());
-        } else if op.class == Class::Data {
+        } else if self.is_last(op) {
             self.last_file = Some((op.seq, op.dir().into()));
         }
         if op.is_put() && op.class.is_pointer() {

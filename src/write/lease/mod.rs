@@ -154,6 +154,11 @@ impl Lease {
         matches!(self.state, State::Free(_) | State::Lost) && !self.must_read && self.asked.is_none()
     }
 
+    #[cfg(test)]
+    pub fn is_releasing(&self) -> bool {
+        self.state == State::Releasing
+    }
+
     pub fn is_unsure(&self) -> bool {
         self.must_read
     }

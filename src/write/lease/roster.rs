@@ -158,6 +158,9 @@ impl Roster {
             broken: self.broken(),
             staged: staged.map(|file| split(&file.path).0.to_owned()).collect(),
             marked: notes().flat_map(|note| &note.replacing).cloned().collect(),
+            are_committing: notes()
+                .flat_map(|note| &note.files)
+                .any(|file| file.marker && file.closed.is_some()),
         }
     }
 

@@ -128,6 +128,14 @@ impl Backlog {
         self.batches[at].get(&key)
     }
 
+    pub fn precede(&mut self, file: &Op) {
+        let later = self.batches.iter_mut().flat_map(|batch| batch.ops_after_mut(file.seq));
+        for op in later.filter(|op| op.is_barrier()) {
+            op.follows = Some(file.dir().into());
+            self.records.extend(Record::op(op));
+        }
+    }
+
     /// Adds a change that the journal already has.
     pub fn restore(&mut self, mut op: Op) {
         let at = (1..self.batches.len()).find(|&at| !self.batches[at].ends_before(op.seq)).unwrap_or(1);

@@ -48,6 +48,10 @@ impl Batch {
         self.by_seq.values_mut()
     }
 
+    pub fn ops_after_mut(&mut self, seq: Seq) -> impl Iterator<Item = &mut Op> {
+        self.by_seq.range_mut(seq..).map(|(_, op)| op)
+    }
+
     pub fn get(&self, key: &str) -> Option<&Op> {
         self.by_seq.get(self.by_key.get(key)?)
     }

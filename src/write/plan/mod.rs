@@ -137,6 +137,8 @@ pub struct Others {
     pub staged: Vec<String>,
     /// Where they have a marker to withdraw.
     pub marked: Vec<String>,
+    /// One of them has closed a marker, so the save that it is for is over.
+    pub are_committing: bool,
 }
 
 /// What the planner must know of the world.
@@ -317,9 +319,15 @@ impl Plan {
     pub fn push(&mut self, mut op: Op, has_peers: bool, now: Instant) {
         self.met_conflict &= self.backlog.len() > 0;
         op.was_tried |= op.class == Class::Marker && (self.has_rivals || self.met_conflict);
+        op.is_vouched |= op.class == Class::Data && op.is_put() && self.has_rivals;
         if let Some(op) = self.backlog.push(op, has_peers) {
             self.pace.note(op, now);
         }
+    }
+
+    /// The commits and deletes that were made after `file` was closed, and before its release, follow it.
+    pub fn precede(&mut self, file: &Op) {
+        self.backlog.precede(file);
     }
 
     /// Takes up what a journal holds: its changes in order, its cuts (an overlay has none), and what its
@@ -439,6 +447,7 @@ impl Plan {
             self.pace.thaw(now);
             self.unfinished.thaw(now);
         }
+        self.pace.see_peers(facts.others.are_committing);
         match self.pace.cut_at(facts.drafts) {
             Some((at, has_save_ended)) if at <= now => {
                 self.backlog.open_ops_mut().for_each(|op| op.is_forced |= has_save_ended);
@@ -493,8 +502,10 @@ impl Plan {
                 };
                 now < clearance.asked + STANDOFF || !self.backlog.later_ops().any(is_stuck_behind)
             });
+            let takes_away =
+                |op: &Op| op.is_guarded || !op.is_put() && self.backlog.current().get(&op.key).is_some();
             let is_awaited =
-                is_awaited || self.is_retrying() && self.backlog.batches()[1].ops().any(|op| op.is_guarded);
+                is_awaited || self.is_retrying() && self.backlog.batches()[1].ops().any(takes_away);
             let Some(cut) =
                 self.backlog.next_cut().filter(|cut| !is_awaited && hold.is_none_or(|it| it > cut.through))
             else {

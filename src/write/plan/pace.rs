@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::GRACE;
 use super::backlog::LONGEST_BURST;
 use crate::path::is_within;
-use crate::write::draft::Drafts;
+use crate::write::draft::{Draft, Drafts};
 use crate::write::op::{Class, Key, Op};
 
 /// A save with no file open and none closed for this long is over, with or without a commit.
@@ -32,6 +32,7 @@ pub struct Pace {
     last_close: Option<Instant>,
     /// When the daemon last came out of a freeze. The program was frozen too, so that was no pause of its own.
     thawed: Option<Instant>,
+    is_peer_committing: bool,
 }
 
 impl Pace {
@@ -62,6 +63,10 @@ impl Pace {
         self.thawed = Some(now);
     }
 
+    pub fn see_peers(&mut self, are_committing: bool) {
+        self.is_peer_committing = are_committing;
+    }
+
     pub fn was_cut(&mut self) {
         self.burst = None;
     }
@@ -79,8 +84,11 @@ impl Pace {
 
     /// The end of the save that was under way at `since`, unless more comes.
     pub fn save_end(&self, since: Instant, drafts: &Drafts) -> Instant {
-        // A file that was open long before is not part of it.
-        let is_writing = drafts.all().any(|draft| !draft.class.is_log() && draft.opened + SAVE_END >= since);
+        // A file that was open long before is not part of it, nor a new one that has outlasted another node's marker.
+        let is_part = |draft: &Draft| {
+            draft.opened + SAVE_END >= since && (draft.overwrites || !self.is_peer_committing)
+        };
+        let is_writing = drafts.all().any(|draft| !draft.class.is_log() && is_part(draft));
         let since = self.thawed.map_or(since, |thawed| thawed.max(since));
         let quiet = self.last_new_file.map_or(since, |last| last.max(since)) + SAVE_END;
         if is_writing { since + LONGEST_SAVE } else { quiet.min(since + LONGEST_SAVE) }

@@ -190,15 +190,15 @@ impl Mount {
             let new = rebase(path, from, to);
             let entry = self.entries[&new].clone();
             let place = change.owed_since(path, entry.kind).map_or(Place::Now, Place::Renamed);
-            if let Some((file, ..)) = entry.draft {
-                change.draft(file, &new, self.site(change.rules, &new), entry.published.is_some());
-            }
             self.publish(
                 change,
                 &new,
                 place,
                 if is_dir && path == from { Cause::Placed } else { Cause::Written },
             );
+            if let Some((file, ..)) = entry.draft {
+                change.draft(file, &new, self.site(change.rules, &new), entry.published.is_some());
+            }
         }
         self.entries.get_mut(to).unwrap().is_placed = is_dir;
         deletes.iter().for_each(|(path, kind, blob, site)| change.delete(path, *kind, blob, *site));

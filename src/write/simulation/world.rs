@@ -236,11 +236,13 @@ impl World {
     fn trace_debts(&self) {
         for (node, Node { core, .. }) in self.nodes.iter().enumerate() {
             self.trace(node, format_args!("has cuts at {:?}", core.plan().cuts()));
-            for op @ Op { seq, key, base, progress, .. } in core.plan().ops() {
+            for op @ Op { seq, key, base, progress, follows, .. } in core.plan().ops() {
                 let (verb, held) = (if op.is_put() { "put" } else { "delete" }, core.plan().is_held(op));
                 self.trace(
                     node,
-                    format_args!("owes {seq:?}: {verb} {key}, {base:?}, {progress:?}, held: {held}"),
+                    format_args!(
+                        "owes {seq:?}: {verb} {key}, {base:?}, {progress:?}, after {follows:?}, held: {held}"
+                    ),
                 );
             }
         }
@@ -278,7 +280,10 @@ impl World {
                 }
             }
             Event::Succeeded => self.rely_on_succession(node),
-            Event::Release(file) => state.core.change(now, |change| state.mount.release(change, file)),
+            Event::Release(file) => {
+                state.core.change(now, |change| state.mount.release(change, file));
+                self.trace(node, format_args!("is told that file {file} is released"));
+            }
             Event::Fork(file) => {
                 state.core.change(now, |change| change.flush(file));
                 let pause = self.span(100..4000);
@@ -365,8 +370,10 @@ impl World {
             let is_lost = |&node: &usize| self.nodes[node].roster.get(&key).map(|seen| seen.is_lost);
             let lost: Option<Vec<_>> = self.job.iter().map(is_lost).collect();
             let is_alive = lost.as_ref().is_some_and(|lost| lost.contains(&false));
-            if self.nodes[old].declared.is_none() && (lost.is_none() || is_alive) {
+            let has_no_lease = lost.is_none() || self.nodes[old].core.lease().is_releasing();
+            if self.nodes[old].declared.is_none() && (has_no_lease || is_alive) {
                 self.nodes[old].kill();
+                self.promises.disturb();
                 is_ending |= is_alive;
             }
         }
@@ -632,11 +639,9 @@ impl World {
             format_args!("meets fault {kind} until {:?}; succeeded: {is_succeeded}", away - self.began),
         );
         if kind < 4 && !is_succeeded {
-            *if kind < 2 {
-                &mut self.nodes[victim].frozen_until
-            } else {
-                &mut self.nodes[victim].cut_off_until
-            } = Some(away);
+            let Node { frozen_until, cut_off_until, .. } = &mut self.nodes[victim];
+            let until = if kind < 2 { frozen_until } else { cut_off_until };
+            *until = Some(away).max(*until);
             self.holds.remove(&victim);
             return Ok(());
         }
@@ -644,7 +649,9 @@ impl World {
         for node in self.job.clone() {
             self.holds.remove(&node);
             match kind {
-                1 if is_succeeded => self.nodes[node].frozen_until = Some(away),
+                1 if is_succeeded => {
+                    self.nodes[node].frozen_until = Some(away).max(self.nodes[node].frozen_until)
+                }
                 3 if is_succeeded => self.nodes[node].cut_off_until = Some(away),
                 _ => self.nodes[node].kill(),
             }
