@@ -20,7 +20,6 @@ mod ops;
 mod origin;
 mod path;
 mod read;
-mod store;
 mod write;
 
 /// Runs the `warmfs` command with this process's arguments.

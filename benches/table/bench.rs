@@ -40,6 +40,7 @@ pub struct Bench {
     pub peers: Vec<Peer>,
     server: Server,
     outputs: Cell<usize>,
+    pub round: Cell<u16>,
 }
 
 /// The seconds that `work` takes, and its result. Earlier writes reach the disk first.
@@ -90,7 +91,16 @@ impl Bench {
         std::fs::create_dir_all(dir.join("store")).expect("the store's directory");
         let server = Server::start("minio", &dir.join("store"));
         let bucket = Bucket::named(&server.endpoint, BUCKET);
-        Self { args, sheet: Sheet::default(), bucket, dir, peers, server, outputs: Cell::new(0) }
+        Self {
+            args,
+            sheet: Sheet::default(),
+            bucket,
+            dir,
+            peers,
+            server,
+            outputs: Cell::new(0),
+            round: Cell::new(0),
+        }
     }
 
     /// The machine and settings, for the head of the table.
@@ -125,24 +135,25 @@ impl Bench {
         names.iter().any(|&name| self.args.picks(row(name).expect("a row's name")))
     }
 
-    /// `columns` once for each round, each round starting one further on.
-    pub fn rounds<T: Copy>(&self, columns: &[T]) -> Vec<(u16, T)> {
-        let round =
-            |round| columns.iter().cycle().skip(round as usize).take(columns.len()).map(move |&c| (round, c));
-        (0..self.args.rounds).flat_map(round).collect()
+    /// The binary whose turn it is.
+    pub fn binary(&self) -> &Path {
+        self.args.baseline.as_ref().filter(|_| self.sheet.is_for_baseline.get()).unwrap_or(&self.args.warmfs)
     }
 
-    /// The turns of warmfs, s5cmd and the peers, less those that the arguments leave out.
+    /// `columns`, starting one further on in each round.
+    pub fn in_turn<T: Copy>(&self, columns: &[T]) -> Vec<T> {
+        columns.iter().cycle().skip(self.round.get().into()).take(columns.len()).copied().collect()
+    }
+
+    /// This round's turns of warmfs, s5cmd and the peers, less those that the arguments leave out.
     pub fn turns(&self) -> Vec<Turn> {
         let mut columns = vec![Turn::Warmfs];
-        columns.extend((!self.args.skips("s5cmd")).then_some(Turn::S5cmd));
-        columns.extend(self.peers.iter().copied().map(Turn::Peer));
-        let peer_rounds = self.args.peer_rounds.unwrap_or(u16::MAX);
-        let turns = self.rounds(&columns).into_iter();
-        turns
-            .filter(|&(round, turn)| round < peer_rounds || !matches!(turn, Turn::Peer(_)))
-            .map(|(_, turn)| turn)
-            .collect()
+        if !self.sheet.is_for_baseline.get() {
+            columns.extend((!self.args.skips("s5cmd")).then_some(Turn::S5cmd));
+            let has_peers = self.args.peer_rounds.is_none_or(|rounds| self.round.get() < rounds);
+            columns.extend(self.peers.iter().copied().filter(|_| has_peers).map(Turn::Peer));
+        }
+        self.in_turn(&columns)
     }
 
     /// A machine with empty caches, behind `link`.
@@ -153,7 +164,7 @@ impl Bench {
     }
 
     pub fn unhedged_machine(&self, link: Link) -> Rig {
-        let machine = Rig::new(&self.args.warmfs, self.bucket.clone());
+        let machine = Rig::new(self.binary(), self.bucket.clone());
         machine.proxy.stop_logging();
         machine.proxy.set_link(link);
         machine

@@ -44,6 +44,9 @@ struct Args {
     /// The binary to measure
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_warmfs"), hide_default_value = true)]
     warmfs: PathBuf,
+    /// An earlier release, to be measured in turns with it
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
     /// Options added to every warmfs mount
     #[arg(short, long, default_value = "", hide_default_value = true)]
     options: String,
@@ -70,6 +73,17 @@ impl Args {
 
 fn matches(pattern: &str, row: &Row) -> bool {
     pattern == row.set() || WildMatch::new(pattern).matches(row.name)
+}
+
+fn measure(bench: &Bench, group: &groups::Group) {
+    let binaries = &[false, true][..1 + usize::from(bench.args.baseline.is_some())];
+    for round in 0..bench.args.rounds {
+        bench.round.set(round);
+        for is_baseline in bench.in_turn(binaries) {
+            bench.sheet.is_for_baseline.set(is_baseline);
+            (group.run)(bench);
+        }
+    }
 }
 
 fn main() -> ExitCode {
@@ -108,7 +122,7 @@ fn main() -> ExitCode {
         }
         let start = Instant::now();
         // One broken row should not cost the rest of a long run.
-        let failed = catch_unwind(AssertUnwindSafe(|| (group.run)(&bench))).is_err();
+        let failed = catch_unwind(AssertUnwindSafe(|| measure(&bench, group))).is_err();
         if failed {
             outcome = ExitCode::FAILURE;
         }

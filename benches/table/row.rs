@@ -7,6 +7,7 @@ pub const HEADER: &str = "| Row | Work | warmfs | Against | Ratio | Target | Res
                           |---|---|---|---|---|---|---|---|";
 
 pub const WARMFS: &str = "warmfs";
+pub const BASELINE: &str = "baseline";
 pub const LOCAL: &str = "local";
 pub const S5CMD: &str = "s5cmd";
 
@@ -20,8 +21,9 @@ pub enum Target {
     Speed(f64, Columns),
     /// warmfs takes at most this multiple of the columns' time.
     Time(f64, Columns),
-    /// The column of this name, which is also its unit, is at most this.
+    /// The column of this name, which is also its unit, is at most or at least this.
     AtMost(f64, &'static str),
+    AtLeast(f64, &'static str),
     /// No target; the columns are shown if they were measured.
     Beside(Columns),
 }
@@ -59,8 +61,10 @@ impl Row {
     /// One line for each target.
     pub fn markdown(&self, sheet: &Sheet, failed: bool) -> String {
         let mut lines = String::new();
+        let names_baseline = self.targets.iter().any(|target| matches!(target, Target::Time(_, [BASELINE])));
+        let baseline = (!names_baseline).then_some(&Target::Beside(&[BASELINE]));
         for [own, against, ratio, goal, result] in
-            self.targets.iter().filter_map(|target| self.cells(target, sheet))
+            self.targets.iter().chain(baseline).filter_map(|target| self.cells(target, sheet))
         {
             let result = if failed { "**failed**" } else { &result };
             let middle = format!("{own} | {against} | {ratio} | {goal} | {result}");
@@ -75,14 +79,24 @@ impl Row {
     }
 
     fn cells(&self, target: &Target, sheet: &Sheet) -> Option<[String; 5]> {
-        let median = |column| sheet.median(self.name, column);
+        let median = |column: &str| sheet.median(self.name, column);
+        let with_spread = |column, unit: &str| {
+            let (median, (least, most)) = median(column).zip(sheet.spread(self.name, column))?;
+            let spread =
+                if least < most { format!(" ({}-{})", figure(least), figure(most)) } else { String::new() };
+            Some(format!("{} {unit}{spread}", figure(median)))
+        };
         let result = |met: Option<bool>| met.map_or("not run", verdict).to_owned();
         let columns = match *target {
             Target::Speed(_, columns) | Target::Time(_, columns) | Target::Beside(columns) => columns,
-            Target::AtMost(most, unit) => {
-                let own = median(unit).map(|value| format!("{} {unit}", figure(value))).unwrap_or_default();
-                let met = median(unit).map(|value| value <= most);
-                return Some([own, String::new(), String::new(), format!("at most {most}"), result(met)]);
+            Target::AtMost(bound, unit) | Target::AtLeast(bound, unit) => {
+                let is_most = matches!(target, Target::AtMost(..));
+                let met = median(unit).map(|value| if is_most { value <= bound } else { value >= bound });
+                let before = median(&format!("{BASELINE} {unit}"))
+                    .map(|value| format!("{BASELINE} {}", figure(value)));
+                let goal = format!("at {} {bound}", if is_most { "most" } else { "least" });
+                let own = with_spread(unit, unit).unwrap_or_default();
+                return Some([own, before.unwrap_or_default(), String::new(), goal, result(met)]);
             }
         };
         let mut others: Vec<_> =
@@ -99,10 +113,12 @@ impl Row {
             }
             _ => (Some(speed?), String::new(), String::new()),
         };
-        let others: Vec<_> =
-            others.iter().map(|(time, column)| format!("{column} {} s", figure(*time))).collect();
+        let others: Vec<_> = others
+            .iter()
+            .map(|(_, column)| format!("{column} {}", with_spread(column, "s").unwrap_or_default()))
+            .collect();
         Some([
-            median(WARMFS).map(|time| format!("{} s", figure(time))).unwrap_or_default(),
+            with_spread(WARMFS, "s").unwrap_or_default(),
             others.join(", "),
             ratio.map(|ratio| format!("{}x", figure(ratio))).unwrap_or_default(),
             goal,

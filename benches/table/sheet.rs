@@ -1,9 +1,11 @@
 //! The samples taken so far.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use rig::{MIB, Mount};
+
+use crate::row::{BASELINE, WARMFS};
 
 /// What a daemon may use beyond `ram_cache`.
 const OVERHEAD_MIB: u64 = 150;
@@ -20,12 +22,19 @@ pub struct Memory {
 
 #[derive(Default)]
 pub struct Sheet {
+    /// While set, samples are the earlier release's.
+    pub is_for_baseline: Cell<bool>,
     samples: RefCell<BTreeMap<(String, String), Vec<f64>>>,
     memory: RefCell<BTreeMap<String, Memory>>,
 }
 
 impl Sheet {
     pub fn add(&self, row: &str, column: &str, value: f64) {
+        let column = &match (self.is_for_baseline.get(), column) {
+            (false, column) => column.to_owned(),
+            (true, WARMFS) => BASELINE.to_owned(),
+            (true, column) => format!("{BASELINE} {column}"),
+        };
         eprintln!("    {row:<16} {column:<16} {value:.3}");
         self.samples.borrow_mut().entry((row.to_owned(), column.to_owned())).or_default().push(value);
     }
@@ -41,13 +50,24 @@ impl Sheet {
         Some(samples[(samples.len() - 1) / 2].midpoint(samples[samples.len() / 2]))
     }
 
+    /// The lowest and the highest sample.
+    pub fn spread(&self, row: &str, column: &str) -> Option<(f64, f64)> {
+        let samples = self.samples.borrow().get(&(row.to_owned(), column.to_owned()))?.clone();
+        Some((samples.iter().copied().reduce(f64::min)?, samples.into_iter().reduce(f64::max)?))
+    }
+
     /// Notes the memory of the daemon that has just done a row's work. The largest figures are kept.
     pub fn add_memory(&self, row: &str, mount: &Mount) -> Memory {
         let mib = |bytes: u64| bytes.div_ceil(MIB as u64);
         // The RAM tier gets 3/8 of `ram_cache`.
         let ram_cache = mount.status()["cache"]["ram_limit_bytes"].as_u64().expect("its limit") / 3 * 8;
         let mut memory = self.memory.borrow_mut();
-        let most = memory.entry(row.to_owned()).or_default();
+        let mut unrecorded = Memory::default();
+        let most = if self.is_for_baseline.get() {
+            &mut unrecorded
+        } else {
+            memory.entry(row.to_owned()).or_default()
+        };
         most.peak = most.peak.max(mib(mount.daemon.memory("VmHWM")));
         most.heap = most.heap.max(mib(mount.daemon.memory("RssAnon")));
         most.ram_cache = mib(ram_cache);

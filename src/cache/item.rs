@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sha2::{Digest as _, Sha256};
 
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 
 /// Objects up to this size are one block, whatever `block_size` is, and are kept in segments.
 pub const SMALL_MAX: u64 = 1 << 20;

@@ -96,7 +96,50 @@ impl Cache {
         item.block_at(offset, self.block_size)
     }
 
-    /// HOT. Calls `with` on the range, clipped at the object's end, if all of it is cached.
+    /// HOT. As [`Self::read`], but `None` also where a drive would have to be waited for.
+    pub fn try_read<R>(
+        &self,
+        item: &Item,
+        offset: u64,
+        len: usize,
+        with: impl FnOnce(&[u8]) -> R,
+    ) -> Option<R> {
+        disk::without_waiting(|| self.read(item, offset, len, with)).0
+    }
+
+    /// The range, if all of it is cached and its drive answers.
+    pub async fn load(self: &Arc<Self>, item: Item, range: Range<u64>) -> Option<Bytes> {
+        let copy = |bytes: &[u8]| {
+            let mut copy = Buffer::new(bytes.len());
+            copy.fill(bytes);
+            copy.freeze()
+        };
+        self.ask(item, move |cache| cache.read(&item, range.start, (range.end - range.start) as usize, copy))
+            .await?
+    }
+
+    /// HOT. The answer of a blocking method that only reads, if no drive has to be waited for.
+    pub fn at_once<T>(&self, question: impl FnOnce(&Self) -> T) -> Option<T> {
+        disk::at_once(|| question(self))
+    }
+
+    /// The same, from the queue of the object's drive if need be. `None` if that drive is stuck.
+    pub async fn ask<T: Send + 'static>(
+        self: &Arc<Self>,
+        item: Item,
+        question: impl Fn(&Self) -> T + Send + 'static,
+    ) -> Option<T> {
+        let cache = self.clone();
+        self.disk.ask(&item, move || question(&cache)).await
+    }
+
+    /// Runs a blocking method that changes the object. A drive that is stuck is left to it.
+    pub async fn change(self: &Arc<Self>, item: Item, change: impl FnOnce(&Self) + Send + 'static) {
+        let cache = self.clone();
+        self.disk.change(&item, move || change(&cache)).await;
+    }
+
+    /// Blocking. Calls `with` on the range, clipped at the object's end, if all of it is cached.
     pub fn read<R>(&self, item: &Item, offset: u64, len: usize, with: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let range = offset.min(item.size)..offset.saturating_add(len as u64).min(item.size);
         if range.is_empty() {
@@ -138,22 +181,22 @@ impl Cache {
         Some(joined)
     }
 
-    /// HOT. The runs of whole blocks that overlap `range` and are in neither RAM nor disk, in order.
+    /// Blocking. The runs of whole blocks that overlap `range` and are in neither RAM nor disk, in order.
     pub fn missing(&self, item: &Item, range: Range<u64>) -> Vec<Range<u64>> {
         self.absent(item, range, true)
     }
 
-    /// As `missing` over the whole object, but RAM counts only where there is no disk tier.
+    /// Blocking. As `missing` over the whole object, but RAM counts only where there is no disk tier.
     pub fn unkept(&self, item: &Item) -> Vec<Range<u64>> {
         self.absent(item, 0..item.size, self.disk.is_absent())
     }
 
-    /// Counts what is cached of the object as used just now.
+    /// Blocking. Counts what is cached of the object as used just now.
     pub fn touch(&self, item: &Item) {
         self.disk.touch(item);
     }
 
-    /// Whether the object's drive could take `bytes` more without evicting.
+    /// Blocking. Whether the object's drive could take `bytes` more without evicting.
     pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {
         self.disk.has_space_for(item, bytes)
     }
@@ -181,27 +224,23 @@ impl Cache {
 
     /// Offers the block that starts at `offset`. Returns whether it will stay: on disk, or in RAM where there
     /// is no disk tier. A `Demand` block can be read once this returns, whatever it returns.
-    pub async fn insert(self: &Arc<Self>, item: &Item, offset: u64, block: Bytes, fill: Fill) -> bool {
-        self.offer(vec![(*item, offset, block)], fill).await == 1
-    }
-
-    /// Offers many small objects at once, and returns how many will stay.
-    pub async fn insert_batch(self: &Arc<Self>, objects: Vec<(Item, Bytes)>, fill: Fill) -> usize {
-        self.offer(objects.into_iter().map(|(item, bytes)| (item, 0, bytes)).collect(), fill).await
-    }
-
-    async fn offer(self: &Arc<Self>, mut blocks: Vec<(Item, u64, Bytes)>, fill: Fill) -> usize {
-        blocks.retain(|(item, offset, bytes)| {
-            self.block_at(item, *offset) == (*offset..offset + bytes.len() as u64)
-        });
-        let stored = self.disk.put(&blocks, fill).await;
-        let stays = |((item, offset, bytes), stored): ((Item, u64, Bytes), bool)| {
-            if stored {
-                self.ram.remove(&item, std::iter::once(offset));
-            }
-            stored || self.keep_in_ram(&item, offset, bytes, fill)
-        };
-        blocks.into_iter().zip(stored).map(stays).filter(|stays| *stays).count()
+    /// It arrives with the rest of `request`.
+    pub async fn insert(
+        &self,
+        item: &Item,
+        offset: u64,
+        block: Bytes,
+        request: Range<u64>,
+        fill: Fill,
+    ) -> bool {
+        if self.block_at(item, offset) != (offset..offset + block.len() as u64) {
+            return false;
+        }
+        let is_stored = self.disk.put(*item, offset, block.clone(), request, fill).await;
+        if is_stored {
+            self.ram.remove(item, std::iter::once(offset));
+        }
+        is_stored || self.keep_in_ram(item, offset, block, fill)
     }
 
     /// Takes a block that the disk didn't, and returns whether it will stay.
@@ -248,7 +287,7 @@ impl Cache {
         }
     }
 
-    /// HOT. A read-only file with exactly the object's bytes, fit to be a passthrough backing file.
+    /// Blocking. A read-only file with exactly the object's bytes, fit to be a passthrough backing file.
     pub fn whole_file(&self, item: &Item) -> Option<File> {
         self.disk.whole_file(item)
     }
@@ -268,7 +307,7 @@ impl Cache {
         item.size == 0 || self.disk.set_pinned(item, pinned)
     }
 
-    /// HOT.
+    /// Blocking.
     pub fn is_pinned(&self, item: &Item) -> bool {
         self.disk.is_pinned(item)
     }
@@ -299,6 +338,11 @@ impl Cache {
         if self.disk.is_absent() { self.ram.limit_bytes / 16 * 15 } else { self.disk.room() }
     }
 
+    /// HOT. What the drives' `room` was a moment ago.
+    pub fn recent_room(&self) -> u64 {
+        self.disk.recent_room()
+    }
+
     /// What an object of this size takes up in the cache.
     pub fn footprint(size: u64) -> u64 {
         disk::footprint(size)
@@ -314,7 +358,12 @@ impl Cache {
         self.budget.reserve(bytes).await
     }
 
-    /// HOT. Budget for readahead, which never takes the last quarter.
+    /// The same for a fetch that nobody waits for, which never takes the last quarter.
+    pub async fn reserve_spare(&self, bytes: u64) -> Permit {
+        self.budget.reserve_spare(bytes).await
+    }
+
+    /// HOT. The same, if it is free.
     pub fn try_reserve(&self, bytes: u64) -> Option<Permit> {
         self.budget.try_reserve(bytes)
     }

@@ -85,38 +85,58 @@ impl Ram {
 
 /// A share of the RAM budget for fetches in flight, returned on drop.
 pub struct Permit {
-    _share: Option<OwnedSemaphorePermit>,
+    _shares: [Option<OwnedSemaphorePermit>; 2],
 }
 
-pub struct Budget {
+struct Pool {
     permits: Arc<Semaphore>,
     total: u32,
 }
 
-impl Budget {
-    pub fn new(bytes: u64) -> Self {
+impl Pool {
+    fn new(bytes: u64) -> Self {
         let total = u32::try_from(bytes / PERMIT_BYTES).unwrap_or(u32::MAX).max(1);
         Self { permits: Arc::new(Semaphore::new(total as usize)), total }
     }
 
-    pub fn bytes(&self) -> u64 {
-        u64::from(self.total) * PERMIT_BYTES
-    }
-
-    /// A request above the whole budget takes all of it, so that it can still run.
+    /// A request above the whole pool takes all of it, so that it can still run.
     fn permits_for(&self, bytes: u64) -> u32 {
         bytes.div_ceil(PERMIT_BYTES).min(self.total.into()) as u32
     }
 
+    async fn take(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
+        self.permits.clone().acquire_many_owned(self.permits_for(bytes)).await.ok()
+    }
+
+    fn try_take(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
+        self.permits.clone().try_acquire_many_owned(self.permits_for(bytes)).ok()
+    }
+}
+
+pub struct Budget {
+    all: Pool,
+    /// Fetches that nobody waits for must fit this too, so they never queue ahead of a reader.
+    spare: Pool,
+}
+
+impl Budget {
+    pub fn new(bytes: u64) -> Self {
+        Self { all: Pool::new(bytes), spare: Pool::new(bytes / 4 * 3) }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.all.total) * PERMIT_BYTES
+    }
+
     pub async fn reserve(&self, bytes: u64) -> Permit {
-        Permit { _share: self.permits.clone().acquire_many_owned(self.permits_for(bytes)).await.ok() }
+        Permit { _shares: [None, self.all.take(bytes).await] }
+    }
+
+    pub async fn reserve_spare(&self, bytes: u64) -> Permit {
+        Permit { _shares: [self.spare.take(bytes).await, self.all.take(bytes).await] }
     }
 
     pub fn try_reserve(&self, bytes: u64) -> Option<Permit> {
-        let wanted = self.permits_for(bytes);
-        if self.permits.available_permits() < wanted as usize + self.total as usize / 4 {
-            return None;
-        }
-        Some(Permit { _share: Some(self.permits.clone().try_acquire_many_owned(wanted).ok()?) })
+        Some(Permit { _shares: [Some(self.spare.try_take(bytes)?), Some(self.all.try_take(bytes)?)] })
     }
 }

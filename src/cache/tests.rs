@@ -2,11 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
 
 use super::*;
 use crate::config::Amount;
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 
 const MIB: u64 = 1 << 20;
 
@@ -69,7 +72,13 @@ async fn offer(cache: &Arc<Cache>, item: &Item, fill: Fill) -> bool {
     let (bytes, mut all) = (content(item), true);
     for block in item.blocks(0..item.size, cache.block_size()) {
         all &= cache
-            .insert(item, block.start, bytes.slice(block.start as usize..block.end as usize), fill)
+            .insert(
+                item,
+                block.start,
+                bytes.slice(block.start as usize..block.end as usize),
+                block.clone(),
+                fill,
+            )
             .await;
     }
     all
@@ -113,7 +122,9 @@ async fn a_partial_object_reports_its_gaps_and_is_not_offered_whole() {
     let bench = Bench::new(64 * MIB);
     let (cache, group) = bench.open();
     let large = item(group, 1, 4 * MIB + 7);
-    assert!(cache.insert(&large, MIB, content(&large).slice(1 << 20..2 << 20), Fill::Demand).await);
+    assert!(
+        cache.insert(&large, MIB, content(&large).slice(1 << 20..2 << 20), MIB..2 * MIB, Fill::Demand).await
+    );
     assert_eq!(cache.missing(&large, 5..large.size), [0..MIB, 2 * MIB..large.size]);
     assert!(cache.read(&large, 2 * MIB - 1, 2, |_| ()).is_none() && cache.whole_file(&large).is_none());
     assert!(offer(&cache, &large, Fill::Demand).await);
@@ -126,8 +137,8 @@ async fn the_table_grows_under_another_daemons_feet() {
     let ((writer, group), (reader, _)) = (bench.open(), bench.open());
     let items: Vec<_> = (0..5000).map(|id| item(group, id, 100)).collect();
     for batch in items.chunks(500) {
-        let objects = batch.iter().map(|item| (*item, content(item))).collect();
-        assert_eq!(writer.insert_batch(objects, Fill::Requested).await, batch.len());
+        let inserts = batch.iter().map(|item| offer(&writer, item, Fill::Requested));
+        assert!(join_all(inserts).await.into_iter().all(|is_stored| is_stored));
         assert!(batch.iter().all(|item| has(&reader, item)));
     }
     assert!(items.iter().all(|item| has(&reader, item)));
@@ -158,10 +169,10 @@ async fn damage_during_a_fill_is_not_sealed_in() {
     let bench = Bench::new(64 * MIB);
     let (cache, group) = bench.open();
     let large = item(group, 1, 2 * MIB);
-    cache.insert(&large, 0, content(&large).slice(..1 << 20), Fill::Demand).await;
+    cache.insert(&large, 0, content(&large).slice(..1 << 20), 0..MIB, Fill::Demand).await;
     std::thread::sleep(Duration::from_millis(20));
     File::options().write(true).open(bench.data_of(&large)).unwrap().write_all_at(b"rot", 0).unwrap();
-    cache.insert(&large, MIB, content(&large).slice(1 << 20..), Fill::Demand).await;
+    cache.insert(&large, MIB, content(&large).slice(1 << 20..), MIB..large.size, Fill::Demand).await;
     assert!(cache.whole_file(&large).is_none() && !has(&cache, &large));
 }
 
@@ -299,4 +310,42 @@ async fn a_stored_cache_of_format_1_opens() {
     let large = item(group, MIB + 9, MIB + 9).strict();
     assert!(cache.whole_file(&large).is_none());
     soon(|| cache.whole_file(&large).is_some());
+}
+
+#[tokio::test]
+async fn one_file_is_filled_by_many_writers_at_once_and_stays_sealed() {
+    const AT_ONCE: usize = 16;
+    let bench = Bench::new(256 * MIB);
+    let (cache, group) = bench.open();
+    let (large, writing) = (item(group, 1, 2 * AT_ONCE as u64 * MIB), Arc::new(AtomicUsize::new(0)));
+    let (bytes, (seen, counts)) = (content(&large), std::sync::mpsc::channel());
+    cache.disk.before_write(move || {
+        writing.fetch_add(1, SeqCst);
+        let began = Instant::now();
+        while writing.load(SeqCst) < AT_ONCE && began.elapsed() < Duration::from_secs(1) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        seen.send(writing.load(SeqCst)).unwrap();
+    });
+    let insert = |block: Range<u64>| {
+        let part = bytes.slice(block.start as usize..block.end as usize);
+        cache.insert(&large, block.start, part, 0..large.size, Fill::Requested)
+    };
+    assert!(join_all(large.blocks(0..large.size, MIB).map(insert)).await.into_iter().all(|it| it));
+    assert!(counts.try_iter().all(|in_flight| in_flight >= AT_ONCE));
+    assert!(has(&cache, &large) && cache.whole_file(&large).is_some());
+}
+
+#[tokio::test]
+async fn what_the_kernel_has_not_cached_is_read_only_in_the_drives_queue() {
+    let bench = Bench::new(256 * MIB);
+    let (cache, group) = bench.open();
+    let large = item(group, 1, 3 * MIB);
+    assert!(offer(&cache, &large, Fill::Requested).await);
+    let data = fs::File::open(bench.data_of(&large)).unwrap();
+    data.sync_all().unwrap();
+    nix::fcntl::posix_fadvise(&data, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    assert_eq!(cache.try_read(&large, MIB, 4096, <[u8]>::len), None);
+    assert_eq!(cache.load(large, 0..large.size).await, Some(content(&large)));
+    assert_eq!(cache.status().drives[0].problem, None);
 }

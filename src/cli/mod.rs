@@ -160,7 +160,12 @@ impl Report {
 }
 
 pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_multi_thread().enable_all().build().context("cannot start threads")
+    tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        // An idle thread holds its stack, and pins pages of the heap.
+        .thread_keep_alive(std::time::Duration::from_secs(1))
+        .build()
+        .context("cannot start threads")
 }
 
 /// Runs `work` on a new runtime, and doesn't wait for the blocking tasks that it leaves behind.

@@ -21,7 +21,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     logging::start(&options, Ground::Foreground)?;
     process::prepare();
     let bar = Bar::spinner("Uploading");
-    let tick = move || bar.note(Size(crate::store::figures::WRITTEN_BYTES.get()).to_string());
+    let tick = move || bar.note(Size(crate::origin::figures::WRITTEN_BYTES.get()).to_string());
     let recovered = super::block_on(every(PROGRESS_INTERVAL, tick, crate::write::recover(&options)))??;
     args.report.print(&recovered)?;
     recovered.problems().for_each(logging::say);

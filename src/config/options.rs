@@ -74,7 +74,8 @@ pub struct Options {
     pub cache_low: f64,
     pub ram_cache: u64,
     pub block_size: u64,
-    pub readahead: u64,
+    /// `None` follows the link.
+    pub readahead: Option<u64>,
     pub consistency: Consistency,
     pub metadata_ttl: Duration,
     pub index: IndexMode,
@@ -148,7 +149,7 @@ impl Options {
             cache_low: 0.0,
             ram_cache: 0,
             block_size: 0,
-            readahead: 0,
+            readahead: None,
             consistency: Consistency::Snapshot,
             metadata_ttl: Duration::ZERO,
             index: IndexMode::Fresh,

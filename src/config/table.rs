@@ -127,7 +127,7 @@ const STORE: &[Opt] = &[
     "PEM certificates to trust." },
     opt! { "max_requests", "N", Is("adaptive"),
     options.max_requests = |_, text| unless("adaptive", text, |text| values::count(text, 1..=4096)),
-    "Requests in flight. `adaptive` follows throughput and throttling." },
+    "Requests in flight. `adaptive` follows the link and throttling." },
     opt! { "read_limit", "RATE", Is("none"), options.read_limit = |_, text| unless("none", text, values::rate),
     "Bytes a second read from the store." },
     opt! { "upload_limit", "RATE", Is("none"), options.upload_limit = |_, text| unless("none", text, values::rate),
@@ -152,8 +152,8 @@ const READING: &[Opt] = &[
     opt! { "prefetch", "auto|off|all", Is("auto"), options.prefetch = |_, text| choice(text),
     "`auto` warms a directory that a loader is walking, if it fits the cache. With `all`, `mount` returns \
     when everything is resident." },
-    opt! { "readahead", "SIZE", Is("256M"), options.readahead = |_, text| values::size(text),
-    "The furthest that one sequential stream is read ahead." },
+    opt! { "readahead", "SIZE", Is("auto"), options.readahead = |_, text| unless("auto", text, values::size),
+    "The furthest that one file is read ahead. `auto` is as far as it takes to fill the link." },
 ];
 
 const WRITING: &[Opt] = &[

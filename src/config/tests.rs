@@ -46,7 +46,7 @@ fn defaults() {
     assert_eq!(found.cache_dirs, [Path::new("/home/u/.cache/warmfs")]);
     assert_eq!(found.spool_dir, Path::new("/home/u/.local/state/warmfs/spool"));
     assert_eq!((found.cache_size, found.cache_high, found.cache_low), (Amount::Fraction(0.5), 0.9, 0.8));
-    assert_eq!((found.ram_cache, found.block_size, found.readahead), (1 << 30, 1 << 20, 256 << 20));
+    assert_eq!((found.ram_cache, found.block_size, found.readahead), (1 << 30, 1 << 20, None));
     assert_eq!(
         (found.timeout.as_secs(), found.metadata_ttl.as_secs(), found.live_interval.as_secs()),
         (120, 5, 30)

@@ -14,7 +14,7 @@ use crate::metrics::{Figure, Snapshot};
 
 /// Every module's table.
 pub const FIGURES: &[&[Figure]] = &[
-    crate::store::figures::FIGURES,
+    crate::origin::figures::FIGURES,
     crate::index::figures::FIGURES,
     crate::cache::figures::FIGURES,
     crate::read::figures::FIGURES,

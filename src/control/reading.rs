@@ -1,5 +1,7 @@
 //! The calls behind `prefetch` and `evict`.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
@@ -33,12 +35,18 @@ impl Call for Prefetch {
         host: &Host,
         progress: &Reporter<PrefetchProgress>,
     ) -> anyhow::Result<PrefetchProgress> {
-        let mut plans = Vec::new();
-        for selection in self.selections {
-            let reader = host.fs(selection.mount)?.reader();
-            let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
-            plans.push(reader.plan_prefetch(request).await?);
-        }
+        let found_files = AtomicU64::new(0);
+        let plan = async {
+            let mut plans = Vec::new();
+            for selection in self.selections {
+                let reader = host.fs(selection.mount)?.reader();
+                let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
+                plans.push(reader.plan_prefetch(request, &found_files).await?);
+            }
+            anyhow::Ok(plans)
+        };
+        let found = || PrefetchProgress { files: found_files.load(Relaxed), ..PrefetchProgress::default() };
+        let plans = progress.during(plan, found).await?;
         PrefetchPlan::ensure_room(&plans)?;
         let jobs: Vec<_> = plans.into_iter().map(PrefetchPlan::start).collect();
         let total = || {

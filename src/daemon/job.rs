@@ -19,7 +19,7 @@ use super::{Daemon, Event, Ground, Launch, logging, process};
 use crate::config::{Access, MountSpec};
 use crate::manifest::{Digest, Input};
 use crate::ops::revision;
-use crate::{cache, store};
+use crate::{cache, origin};
 
 pub struct Job {
     pub launch: Launch,
@@ -136,18 +136,18 @@ async fn seal(
 impl JobReport {
     fn count_traffic(&mut self) {
         self.requests = BTreeMap::from([
-            ("get", store::figures::GETS.get()),
-            ("head", store::figures::HEADS.get()),
-            ("list", store::figures::LISTS.get()),
-            ("put", store::figures::PUTS.get()),
-            ("delete", store::figures::DELETES.get()),
+            ("get", origin::figures::GETS.get()),
+            ("head", origin::figures::HEADS.get()),
+            ("list", origin::figures::LISTS.get()),
+            ("put", origin::figures::PUTS.get()),
+            ("delete", origin::figures::DELETES.get()),
         ]);
         self.bytes = BTreeMap::from([
             ("ram", cache::figures::RAM_HIT_BYTES.get()),
             ("disk", cache::figures::DISK_HIT_BYTES.get()),
             ("shared", cache::figures::SHARED_HIT_BYTES.get()),
-            ("store", store::figures::READ_BYTES.get()),
-            ("uploaded", store::figures::WRITTEN_BYTES.get()),
+            ("store", origin::figures::READ_BYTES.get()),
+            ("uploaded", origin::figures::WRITTEN_BYTES.get()),
         ]);
     }
 }

@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use super::node::{Node, Owner};
-use super::resting::Resting;
 use super::tree::{Child, Use};
 use super::{Fs, Result};
 use crate::index::{Entry, Kind, NodeId};
@@ -54,16 +53,16 @@ impl Fs {
         match child {
             Child::Node(node) => node_attr(node),
             Child::Resting(file) => {
-                let (Resting { id, size, owner, .. }, mtime) = (&**file, file.mtime());
+                let (owner, mtime) = (file.owner(), file.mtime());
                 let ctime = file.ctime().max(mtime.min(SystemTime::now()));
                 Ok(Attr {
-                    id: *id,
+                    id: file.id(),
                     kind: Kind::File,
-                    size: *size,
+                    size: file.size(),
                     atime: mtime,
                     mtime,
                     ctime,
-                    owner: *owner,
+                    owner,
                     is_linked: true,
                 })
             }

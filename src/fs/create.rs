@@ -12,8 +12,8 @@ use super::tree::{Child, Use};
 use super::{Attr, Fs, FsError, OpenMode, Opened, Result};
 use crate::config::MAX_KEY_BYTES;
 use crate::index::{Kind, NodeId};
+use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
 use crate::path::{join, split};
-use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
 use crate::write::{Blob, Cause, Place, Then, key_of};
 
 const MOST_NAME_BYTES: usize = 255;
@@ -51,7 +51,7 @@ impl Fs {
             Made::New(node) => {
                 // No one else can know the node yet, so there is no need for its turn.
                 self.install(&node, file, 0, mode.append)?;
-                let opened = self.add_handle(Use::of(&self.tree, node.id)?, mode, true);
+                let opened = self.add_handle(Use::of(&self.tree, node.id)?, mode, true, None);
                 self.end_draft_if_closed(&node);
                 Ok((node_attr(&node)?, opened))
             }

@@ -4,8 +4,8 @@ use std::io;
 
 use crate::config::Location;
 use crate::index::IndexError;
+use crate::origin::StoreError;
 use crate::read::ReadError;
-use crate::store::StoreError;
 use crate::write::{Unsynced, WriterError};
 
 pub type Result<T, E = FsError> = std::result::Result<T, E>;
@@ -44,7 +44,7 @@ pub enum FsError {
     #[error("{0}")]
     Fleet(String),
     #[error(transparent)]
-    Unsynced(#[from] Unsynced),
+    Unsynced(Box<Unsynced>),
     #[error(transparent)]
     Index(#[from] IndexError),
     #[error(transparent)]
@@ -53,6 +53,12 @@ pub enum FsError {
     Store(#[from] StoreError),
     #[error("in the spool: {0}")]
     Spool(#[from] io::Error),
+}
+
+impl From<Unsynced> for FsError {
+    fn from(unsynced: Unsynced) -> Self {
+        Self::Unsynced(Box::new(unsynced))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

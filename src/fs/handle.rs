@@ -1,5 +1,6 @@
 //! Opening files, and choosing how the kernel reaches their bytes.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use crate::cache::SMALL_MAX;
 use crate::config::{FastPath, Fsync};
 use crate::index::NodeId;
 use crate::read::{Format, Target};
-use crate::write::Source;
+use crate::write::{Blob, Source};
 
 /// A passthrough reader keeps the version that it opened, so on a writable mount it is used only where it pays.
 const LEAST_BYTES_TO_PASS_WHEN_WRITABLE: u64 = 16 << 20;
@@ -97,7 +98,8 @@ impl Fs {
         if mode.write && is_direct(&node.state.lock()) {
             self.make_writable(&node, if mode.append && !mode.read { u64::MAX } else { 0 }, u64::MAX).await?;
         }
-        let opened = self.add_handle(node, mode, mode.truncate);
+        let cached = self.cached_backing(&node, mode).await;
+        let opened = self.add_handle(node, mode, mode.truncate, cached);
         self.end_draft_if_closed(&shared);
         Ok(opened)
     }
@@ -126,10 +128,16 @@ impl Fs {
     }
 
     /// The caller has the node's turn.
-    pub(super) fn add_handle(&self, node: Use, mode: OpenMode, is_fresh: bool) -> Opened {
+    pub(super) fn add_handle(
+        &self,
+        node: Use,
+        mode: OpenMode,
+        is_fresh: bool,
+        cached: Option<File>,
+    ) -> Opened {
         let mut state = node.state.lock();
-        if state.backed.is_none() && state.plain_handles == 0 && self.fast_path() == FastPath::Passthrough {
-            state.backed = self.back(&state, mode, is_fresh);
+        if self.may_back(&state) {
+            state.backed = self.back(&state, mode, is_fresh, cached);
         }
         // Only a mount with passthrough makes handles while read-only, and its kernel can map a direct one.
         let is_sparse = !self.is_writable()
@@ -160,22 +168,44 @@ impl Fs {
         Opened { handle, io, wants_flush: mode.write }
     }
 
+    fn may_back(&self, state: &NodeState) -> bool {
+        state.backed.is_none() && state.plain_handles == 0 && self.fast_path() == FastPath::Passthrough
+    }
+
+    fn worth_passing<'a>(&self, state: &'a NodeState) -> Option<&'a Arc<Blob>> {
+        let least = if self.is_writable() { LEAST_BYTES_TO_PASS_WHEN_WRITABLE } else { SMALL_MAX };
+        state.blob.as_ref().filter(|blob| blob.len() > least && state.draft.is_none())
+    }
+
+    /// The cache's copy, where a reader can be given that. The caller has the node's turn, so its bytes stay the same.
+    async fn cached_backing(&self, node: &Node, mode: OpenMode) -> Option<File> {
+        let source = {
+            let state = node.state.lock();
+            self.worth_passing(&state).filter(|_| !mode.write && self.may_back(&state))?.source().ok()?
+        };
+        let Source::Stored(object, node) = source else { return None };
+        self.reader.backing(&Target { object, node }).await
+    }
+
     /// Registers the file that the kernel can use by itself, if there is one and that is wise.
-    fn back(&self, state: &NodeState, mode: OpenMode, is_fresh: bool) -> Option<Backed> {
+    fn back(
+        &self,
+        state: &NodeState,
+        mode: OpenMode,
+        is_fresh: bool,
+        cached: Option<File>,
+    ) -> Option<Backed> {
         let (opened, file) = match &state.draft {
             Some(draft) if draft.is_direct || is_fresh && self.may_write_directly(state, mode) => {
                 (draft.file.open_to_read().ok()?, Some(draft.file.clone()))
             }
             None if !mode.write => {
-                let least = if self.is_writable() { LEAST_BYTES_TO_PASS_WHEN_WRITABLE } else { SMALL_MAX };
-                let blob = state.blob.as_ref().filter(|blob| blob.len() > least)?;
+                let blob = self.worth_passing(state)?;
                 match (blob.spool_file(), blob.source().ok()?) {
                     (Some(file), Source::Local(opened, len)) if opened.metadata().ok()?.len() == len => {
                         (opened, Some(file))
                     }
-                    (_, Source::Stored(object, node)) => {
-                        (self.reader.backing(&Target { object, node })?.into(), None)
-                    }
+                    (_, Source::Stored(..)) => (cached?.into(), None),
                     _ => return None,
                 }
             }

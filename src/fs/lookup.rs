@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+
 use super::tree::{Child, Slot, Tree};
 use super::{Attr, Fs, FsError, Result};
 use crate::config::{Access, Consistency, Writers};
@@ -204,9 +206,12 @@ impl Fs {
         let old = if self.is_writable() && !self.has_peers() && since.is_some() { old() } else { None };
         let Some(old) = old else { return Ok(Answer { value: ask.await?, since }) };
         let is_in_outage = self.is_in_outage();
-        if let Ok(Ok(value)) =
-            tokio::time::timeout(if is_in_outage { Duration::ZERO } else { patience }, ask).await
-        {
+        let answer = match is_in_outage {
+            // Enough to set a listing going.
+            true => ask.now_or_never(),
+            false => tokio::time::timeout(patience, ask).await.ok(),
+        };
+        if let Some(Ok(value)) = answer {
             return Ok(Answer { value, since });
         }
         if !is_in_outage {

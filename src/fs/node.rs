@@ -152,7 +152,9 @@ impl NodeState {
         self.path = None;
         self.ctime = SystemTime::now();
         self.need = self.blob.as_ref().filter(|_| self.plain_handles > 0).map(Blob::need);
-        self.draft.as_ref().map(|draft| change.drop_draft(draft.file.id));
+        if let Some(draft) = &self.draft {
+            change.drop_draft(draft.file.id);
+        }
         self.published.take()
     }
 }

@@ -11,10 +11,10 @@ use super::{Fs, OpenError};
 use crate::cache::Cache;
 use crate::config::{Access, Location, Options, Verify};
 use crate::index::{Index, Kind, NodeId};
-use crate::origin::{S3Sink, Sink};
+use crate::origin::s3::{S3Sink, Store};
+use crate::origin::{HIDDEN_DIR, Origin, Sink, StoreError};
 use crate::path::split;
 use crate::read::Reader;
-use crate::store::{HIDDEN_DIR, Store, StoreError};
 use crate::write::{self, Inherited, Peers, Setting, Siblings};
 
 /// A store that fails for this long at mount time is reported, not waited for.
@@ -29,7 +29,7 @@ impl Fs {
         siblings: &Arc<Siblings>,
     ) -> Result<Arc<Self>, OpenError> {
         let store = Store::connect(&location.bucket, options).await?;
-        let index = Index::open(store.clone(), location, options, cache.shared()).await?;
+        let index = Index::open(store.origin(), location, options, cache.shared()).await?;
         let opened = Self::over(index.clone(), store, location, options, cache, siblings).await;
         if opened.is_err() {
             index.close().await;
@@ -65,11 +65,12 @@ impl Fs {
         }
         let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
         let mut hidden = if is_sealed { Vec::new() } else { quick.list_all(&hidden_dir).await? };
-        let (peers, sink) = (Peers::new(store.clone(), location), Arc::new(sink));
+        let (peers, sink) = (Peers::new(store.origin(), location), Arc::new(sink));
         let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
         if options.access != Access::Ro {
             let opened = write::open(Setting {
-                store: store.clone(),
+                store: store.origin(),
+                connection: store.connection(),
                 sink: sink.clone(),
                 location: location.clone(),
                 options: options.clone(),
@@ -92,7 +93,7 @@ impl Fs {
             location: location.clone(),
             options: options.clone(),
             connection: store.connection(),
-            reader: Reader::new(index.clone(), store, cache, location, options),
+            reader: Reader::new(index.clone(), store.origin(), cache, location, options),
             is_index_only: writer.is_none() && peers.incomplete_dirs().is_empty(),
             tree: Arc::new(Mutex::new(Tree::new(index.clone(), &location.prefix, options))),
             index,
@@ -118,10 +119,17 @@ impl Fs {
     }
 
     async fn keep_up(self: Arc<Self>) {
+        let mut quiet_seconds = u32::MAX;
         while let Some(writer) = &self.writer {
             tokio::time::sleep(Duration::from_secs(1)).await;
             self.save_times(writer);
-            self.tree.lock().rest();
+            quiet_seconds = if self.tree.lock().rest() { 0 } else { quiet_seconds.saturating_add(1) };
+            // A burst of files frees its memory bit by bit, and malloc would keep it.
+            #[cfg(target_env = "gnu")]
+            if (1..5).contains(&quiet_seconds) {
+                // SAFETY: it only returns free pages to the system.
+                unsafe { libc::malloc_trim(0) };
+            }
         }
     }
 

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Fs;
 use crate::index::Kind;
+use crate::origin::{HIDDEN_DIR, Listed};
 use crate::path::{is_within, rebase};
 use crate::read::Target;
-use crate::store::{HIDDEN_DIR, Listed};
 use crate::write::{Blob, Cause, Inherited, Place, Publication, Site, Source, Writer, nanos};
 
 const FORMAT: u64 = 1;

@@ -54,7 +54,7 @@ pub struct Tree {
 #[derive(Clone)]
 pub enum Child {
     Node(Arc<Node>),
-    Resting(Arc<Resting>),
+    Resting(Resting),
     Listed(Entry),
 }
 
@@ -70,7 +70,7 @@ impl Child {
     pub fn id(&self) -> NodeId {
         match self {
             Self::Node(node) => node.id,
-            Self::Resting(file) => file.id,
+            Self::Resting(file) => file.id(),
             Self::Listed(entry) => entry.id,
         }
     }
@@ -132,7 +132,7 @@ impl Tree {
 
     fn own(&self, id: NodeId) -> Option<Child> {
         let node = self.nodes.get(&id).map(|held| Child::Node(held.node.clone()));
-        node.or_else(|| self.resting.get(id).cloned().map(Child::Resting))
+        node.or_else(|| self.resting.get(id).map(Child::Resting))
     }
 
     pub fn get(&self, id: NodeId) -> Result<Child> {
@@ -159,12 +159,12 @@ impl Tree {
     pub fn slot(&self, dir: &str, name: &str) -> Option<Slot> {
         let slot =
             self.slots.get(dir).and_then(|slots| slots.get(name)).map(|slot| slot.clone().map(Child::Node));
-        slot.or_else(|| self.resting.at(dir, name).map(|file| Some(Child::Resting(file.clone()))))
+        slot.or_else(|| self.resting.at(dir, name).map(|file| Some(Child::Resting(file))))
     }
 
     pub fn slots_in(&self, dir: &str) -> impl Iterator<Item = (&str, Slot)> {
         let slots = self.slots.get(dir).into_iter().flatten();
-        let resting = self.resting.in_dir(dir).map(|file| (file.name(), Some(Child::Resting(file.clone()))));
+        let resting = self.resting.in_dir(dir).map(|(name, file)| (name, Some(Child::Resting(file))));
         slots.map(|(name, slot)| (name.as_str(), slot.clone().map(Child::Node))).chain(resting)
     }
 
@@ -194,8 +194,9 @@ impl Tree {
         self.commits.place(dir);
     }
 
-    /// Lets the files that are stored and idle rest.
-    pub fn rest(&mut self) {
+    /// Lets the files that are stored and idle rest. Returns whether there were any.
+    pub fn rest(&mut self) -> bool {
+        let awake = self.nodes.len();
         // An alias gives its nodes their old paths back.
         let is_idle =
             |held: &Held| held.users == 0 && Arc::strong_count(&held.node) == 2 && self.aliases.is_empty();
@@ -206,13 +207,14 @@ impl Tree {
             self.take_slot(&path);
         }
         self.nodes.shrink_to(4 * self.nodes.len());
+        self.nodes.len() < awake
     }
 
     fn wake(&mut self, file: &Resting) -> Arc<Node> {
-        if let Some(held) = self.nodes.get(&file.id) {
+        if let Some(held) = self.nodes.get(&file.id()) {
             return held.node.clone();
         }
-        let node = self.insert(file.id, Kind::File, file.wake(&self.prefix));
+        let node = self.insert(file.id(), Kind::File, file.wake(&self.prefix));
         self.place(&file.path(), node.clone());
         node
     }

@@ -14,7 +14,7 @@ use super::record::encode_file;
 use super::tree::{Stamp, Tree};
 use super::version::Version;
 use super::{Kind, NodeId};
-use crate::store::HIDDEN_DIR;
+use crate::origin::HIDDEN_DIR;
 
 const LOGGED_KEYS: u32 = 10;
 

@@ -2,7 +2,7 @@
 
 use crate::config::Location;
 use crate::manifest::ManifestError;
-use crate::store::StoreError;
+use crate::origin::StoreError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum IndexError {

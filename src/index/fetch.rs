@@ -2,7 +2,7 @@
 //!
 //! There are three ways to ask. The *sweep* lists the whole prefix recursively, but only where it is
 //! wanted: at the mount, and where [`Heat`] says. A *direct* scan lists one directory. A *point* request
-//! asks about one name of a directory too large to wait for.
+//! asks about one name of a directory too large to wait for, or about a short run of names.
 //!
 //! A caller that a running scan is going to answer waits for it, unless it can [`Scan::spend`] or has
 //! waited long. So a storm of lookups costs about one listing, and a lone lookup is answered at once.
@@ -172,7 +172,7 @@ impl Fetcher {
             match (step, ask.name) {
                 (None, _) => tokio::task::yield_now().await,
                 (Some(Step::Point), Some(name)) => {
-                    if !source.ask(dir, name, ask.policy()).await? {
+                    if !self.ask_run(&ask, name).await? && !source.ask(dir, name, ask.policy()).await? {
                         (ask.name, ask.joined) = (None, None);
                     }
                 }
@@ -182,6 +182,23 @@ impl Fetcher {
                 }
                 (Some(_), _) => _ = tokio::time::timeout(PATIENCE, progress).await,
             }
+        }
+    }
+
+    /// Renews the names from `name` on, if the one before it was renewed a moment ago: a program such as `rm -r`
+    /// is working through an expired directory. Returns whether that has answered.
+    async fn ask_run(&self, ask: &Ask<'_>, name: &str) -> Result<bool> {
+        let tree = &self.source.tree;
+        let is_possible = !ask.is_strict && self.source.order() == Order::Sorted;
+        let Some((listing, listed_at)) = tree.listing(ask.dir)?.filter(|_| is_possible) else {
+            return Ok(false);
+        };
+        let Some(before) = listing.before(name)? else { return Ok(false) };
+        match tree.last_answer(ask.dir, before)? {
+            Some(answer) if answer.stamp > listed_at => {
+                self.source.ask_run(ask.dir, before, name, ask.policy()).await
+            }
+            _ => Ok(false),
         }
     }
 

@@ -149,6 +149,13 @@ impl Listing {
         position.ok().map(|position| self.record(position)).transpose()
     }
 
+    /// The last name that sorts before `name`.
+    pub(super) fn before(&self, name: &str) -> Result<Option<&str>> {
+        let position =
+            position_of(name, self.len(), |position| self.record(position))?.unwrap_or_else(|at| at);
+        position.checked_sub(1).map(|position| Ok(self.record(position)?.name)).transpose()
+    }
+
     /// Whether [`Listing::check`] could fail.
     pub(super) fn is_saved(&self) -> bool {
         self.nodes.arena.is_saved(self.id)

@@ -47,7 +47,7 @@ use record::Record;
 use tree::{Stamp, Tree};
 pub use walk::Walk;
 
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 
 /// The manifest found under the prefix.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
+use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// A file's id names one object version, and stays valid after the object is replaced. A directory's
 /// id names its path. Ids are far below 2^62 and are never reused within a mount.

@@ -20,8 +20,8 @@ use super::tree::{Stamp, Tree};
 use super::{Index, Revision, sealed};
 use crate::cache::{Blob, BlobLease, SharedTier};
 use crate::config::{Access, Consistency, IndexMode, Location, Options};
-use crate::manifest::{self, Head, MANIFEST_NAME, Origin};
-use crate::store::{ListRequest, Listed, Store, StoreError};
+use crate::manifest::{self, Head, MANIFEST_NAME, PartsAt};
+use crate::origin::{ListRequest, Listed, Origin, StoreError};
 
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// The first page tells whether the prefix is empty and how large its files are. It is not essential.
@@ -45,7 +45,7 @@ pub(super) enum Saving {
 }
 
 struct Opening<'a> {
-    store: Store,
+    store: Arc<dyn Origin>,
     location: &'a Location,
     options: &'a Options,
     shared: Option<Arc<SharedTier>>,
@@ -57,7 +57,7 @@ struct Opening<'a> {
 impl Index {
     /// Returns once the store has answered; listing goes on in the background.
     pub async fn open(
-        store: Store,
+        store: Arc<dyn Origin>,
         location: &Location,
         options: &Options,
         shared: Option<Arc<SharedTier>>,
@@ -73,7 +73,7 @@ impl Index {
         {
             return Ok(Arc::new(opening.finish(tree, Some(Revision { manifest_sha256, complete: true }))));
         }
-        match manifest::probe(&opening.store, location).await? {
+        match manifest::probe(&*opening.store, location).await? {
             Some((Some(head), fetched)) if head.is_complete() => {
                 // Only LIST gives a time to the millisecond, as a plain mount of the same keys shows it.
                 let manifest = if fetched.etag == listed.etag { listed } else { fetched };
@@ -122,16 +122,16 @@ impl Opening<'_> {
         let store = self.store.impatient(FIRST_REQUEST_TIMEOUT);
         let key = format!("{}{MANIFEST_NAME}", self.location.prefix);
         let request = ListRequest { prefix: key.clone(), delimiter: true, ..ListRequest::default() };
-        match store.list_page(&request).await {
+        match store.list(&request).await {
             Ok(page) => match page.objects.into_iter().find(|object| object.key == key) {
-                None if page.next.is_some() => Ok(store.head(&key).await?),
+                None if page.next.is_some() => Ok(store.stat(&key).await?),
                 found => Ok(found),
             },
             // A directory bucket takes no such prefix.
-            Err(StoreError::Refused { .. }) => Ok(store.head(&key).await?),
+            Err(StoreError::Refused { .. }) => Ok(store.stat(&key).await?),
             // A revision can be read without leave to list.
             Err(denied @ StoreError::Denied { .. }) => {
-                store.head(&key).await.ok().flatten().map(Some).ok_or(denied.into())
+                store.stat(&key).await.ok().flatten().map(Some).ok_or(denied.into())
             }
             Err(cause) => Err(cause.into()),
         }
@@ -169,9 +169,9 @@ impl Opening<'_> {
             Ok(tree) => return Ok(Arc::new(self.finish(tree, revision))),
             Err(lease) => lease,
         };
-        let origin = Origin::Store { store: self.store.clone(), prefix: self.location.prefix.clone() };
+        let parts_at = PartsAt::Store { store: self.store.clone(), prefix: self.location.prefix.clone() };
         let index = self.finish(Tree::new(self.shelf.dir(), None)?, revision);
-        sealed::build(index.tree.clone(), head, manifest, origin).await?;
+        sealed::build(index.tree.clone(), head, manifest, parts_at).await?;
         self.saves.spawn(save_and_share(index.tree.clone(), subject, Some(sha256), self.shelf, lease));
         Ok(Arc::new(index))
     }

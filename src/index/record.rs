@@ -15,7 +15,7 @@ use super::arena::{Arena, WORD_BYTES};
 use super::error::{IndexError, Result};
 use super::version::Version;
 use super::{Entry, Kind, NodeId, Placement};
-use crate::store::{ObjectRef, SYMLINK_SUFFIX};
+use crate::origin::{ObjectRef, SYMLINK_SUFFIX};
 
 const FILE_HEAD_BYTES: u64 = 24;
 const DIR_HEAD_BYTES: u64 = 32;

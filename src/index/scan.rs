@@ -18,7 +18,7 @@ use super::source::{Order, Source};
 use super::tree::Stamp;
 use super::version::Version;
 use super::{NodeId, figures};
-use crate::store::{ListPage, ListRequest, StoreError};
+use crate::origin::{ListPage, ListRequest, StoreError};
 
 /// Each page earns one more. See [`Scan::spend`].
 const FIRST_CREDITS: u64 = 12;
@@ -159,7 +159,7 @@ impl Scan {
             token: request.token.clone(),
             max_keys: request.max_keys,
         };
-        let reply = self.source.stop.run_until_cancelled(self.source.store.list_page(&sent)).await;
+        let reply = self.source.stop.run_until_cancelled(self.source.store.list(&sent)).await;
         let Some(reply) = reply else { return };
         let mut builder = self.builder.clone().lock_owned().await;
         tokio::task::spawn_blocking(move || {

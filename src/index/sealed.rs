@@ -9,8 +9,8 @@ use super::record::{encode_file, nanos};
 use super::tree::Tree;
 use super::version::Version;
 use super::{Kind, NodeId};
-use crate::manifest::{File, Files, Head, MANIFEST_NAME, Origin, Pack};
-use crate::store::Listed;
+use crate::manifest::{File, Files, Head, MANIFEST_NAME, Pack, PartsAt};
+use crate::origin::Listed;
 
 struct Loader {
     tree: Arc<Tree>,
@@ -22,13 +22,13 @@ struct Loader {
 }
 
 /// Fills the empty `tree`. `manifest` is the object that `head` was read from.
-pub async fn build(tree: Arc<Tree>, head: Head, manifest: Listed, origin: Origin) -> Result<()> {
+pub async fn build(tree: Arc<Tree>, head: Head, manifest: Listed, parts_at: PartsAt) -> Result<()> {
     let head = Arc::new(head);
     let created = head.created.as_deref().and_then(|text| humantime::parse_rfc3339_weak(text).ok());
     let mtime = nanos(created.unwrap_or(manifest.modified));
     let builder = Builder::new(tree.clone(), NodeId::ROOT, Reach::Deep, Policy::Keep);
     let mut loader = Loader { tree, builder, packs: Vec::new(), mtime };
-    let mut files = Files::new(head.clone(), origin);
+    let mut files = Files::new(head.clone(), parts_at);
     loader = blocking(move || {
         let version = Version { mtime, sha256: Some(head.sha256.0), ..Version::of(&manifest) };
         loader.builder.add(MANIFEST_NAME, Some(&version))?;

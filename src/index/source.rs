@@ -1,5 +1,6 @@
 //! The prefix as a source of listings, and the small requests that ask about one name.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,14 +9,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::commit::{Policy, precedence};
 use super::error::{Result, blocking};
-use super::node::shown_as;
+use super::node::{is_showable, shown_as};
 use super::record::encode_file;
-use super::tree::{Answer, Tree};
+use super::tree::{Answer, Stamp, Tree};
 use super::version::Version;
 use super::{NodeId, figures};
-use crate::store::{ListPage, ListRequest, Listed, SYMLINK_SUFFIX, Store, StoreError};
+use crate::origin::{ListPage, ListRequest, Listed, Origin, SYMLINK_SUFFIX, StoreError};
 
 const POINT_KEYS: u32 = 16;
+/// So many take a store about as long to list as one.
+const RUN_KEYS: u32 = 100;
+
+/// By name: whether it is a directory, and objects among which are its file and its symlink, if any.
+type Claims = BTreeMap<String, (bool, Vec<Listed>)>;
 
 /// What is known of the way the store lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +34,7 @@ pub enum Order {
 }
 
 pub struct Source {
-    pub store: Store,
+    pub store: Arc<dyn Origin>,
     pub prefix: String,
     pub tree: Arc<Tree>,
     order: Mutex<Order>,
@@ -38,7 +44,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn new(store: Store, prefix: String, tree: Arc<Tree>) -> Self {
+    pub fn new(store: Arc<dyn Origin>, prefix: String, tree: Arc<Tree>) -> Self {
         let (order, progress, stop) = (Mutex::new(Order::Unknown), Notify::new(), CancellationToken::new());
         Self { store, prefix, tree, order, progress, stop }
     }
@@ -70,8 +76,54 @@ impl Source {
             Ok(None) | Err(StoreError::Refused { .. }) => return Ok(false),
             Err(cause) => return Err(cause.into()),
         };
-        let (tree, name) = (self.tree.clone(), name.to_owned());
-        blocking(move || {
+        self.settle(dir, dir_key, [(name.to_owned(), (is_dir, objects))].into(), stamp, policy).await?;
+        Ok(true)
+    }
+
+    /// Asks about the names that follow `after`, which programs that work through a directory will want next.
+    /// Returns whether `name` was among them.
+    pub async fn ask_run(&self, dir: NodeId, after: &str, name: &str, policy: Policy) -> Result<bool> {
+        figures::POINT_LOOKUPS.add(1);
+        let stamp = self.tree.now();
+        let dir_key = format!("{}{}", self.prefix, self.tree.nodes.key(dir)?);
+        let request = ListRequest {
+            prefix: dir_key.clone(),
+            delimiter: true,
+            start_after: Some(format!("{dir_key}{after}")),
+            max_keys: Some(RUN_KEYS),
+            token: None,
+        };
+        let ListPage { objects, prefixes, next } = self.store.list(&request).await?;
+        let last =
+            objects.iter().map(|object| &object.key).chain(&prefixes).max().cloned().unwrap_or_default();
+        let mut names = Claims::from([(name.to_owned(), Default::default())]);
+        for folded in &prefixes {
+            let name = folded.strip_prefix(&dir_key).and_then(|name| name.strip_suffix('/'));
+            name.into_iter().for_each(|name| names.entry(name.to_owned()).or_default().0 = true);
+        }
+        for object in objects {
+            if let Some((name, _)) = object.key.strip_prefix(&dir_key).and_then(shown_as) {
+                names.entry(name.to_owned()).or_default().1.push(object);
+            }
+        }
+        // Of the keys that can stand for a name, its directory's sorts last.
+        let is_covered = |name: &str| name > after && (next.is_none() || format!("{dir_key}{name}/") <= last);
+        names.retain(|name, _| is_showable(name) && is_covered(name));
+        let is_answered = names.contains_key(name);
+        self.settle(dir, dir_key, names, stamp, policy).await?;
+        Ok(is_answered)
+    }
+
+    async fn settle(
+        &self,
+        dir: NodeId,
+        dir_key: String,
+        names: Claims,
+        stamp: Stamp,
+        policy: Policy,
+    ) -> Result<()> {
+        let tree = self.tree.clone();
+        let settle = move |(name, (is_dir, objects)): (String, (bool, Vec<Listed>))| {
             let mut nodes = Vec::from_iter(is_dir.then(|| tree.dir(dir, &name)).transpose()?);
             for object in objects.iter().filter(|_| !is_dir) {
                 let shown = object.key.strip_prefix(&dir_key).and_then(shown_as);
@@ -82,10 +134,10 @@ impl Source {
             }
             let node = nodes.into_iter().max_by_key(|id| tree.nodes.get(*id).ok().as_ref().map(precedence));
             tree.settle(dir, &name, Answer { node, stamp }, policy)
-        })
-        .await?;
+        };
+        blocking(move || names.into_iter().try_for_each(settle)).await?;
         self.progress.notify_waiters();
-        Ok(true)
+        Ok(())
     }
 
     /// Whether `key` is a directory, and objects among which are its file and its symlink, if any.
@@ -116,8 +168,6 @@ impl Source {
 
     async fn first_keys(&self, prefix: &str) -> std::result::Result<ListPage, StoreError> {
         let (prefix, max_keys) = (prefix.to_owned(), Some(POINT_KEYS));
-        self.store
-            .list_page(&ListRequest { prefix, delimiter: true, max_keys, ..ListRequest::default() })
-            .await
+        self.store.list(&ListRequest { prefix, delimiter: true, max_keys, ..ListRequest::default() }).await
     }
 }

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 
 use super::NodeId;
 use super::record::nanos;
-use crate::store::Listed;
+use crate::origin::Listed;
 
 /// 16 bytes that stand for 32 hex digits. An `ETAG_TEXT` then holds what follows them, such as `-12`.
 const ETAG_HEX: u8 = 1;

@@ -1,6 +1,6 @@
 //! Why a manifest is refused.
 
-use crate::store::StoreError;
+use crate::origin::StoreError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ManifestError {

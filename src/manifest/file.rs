@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, Head, MANIFEST_NAME};
-use crate::store::HIDDEN_DIR;
+use crate::origin::HIDDEN_DIR;
 
 /// S3's limit on a key.
 const MAX_PATH_BYTES: usize = 1024;
@@ -13,7 +13,7 @@ const MAX_TAG_BYTES: usize = 1024;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct File {
     /// The key below the prefix. As in a listing, a symlink's ends in
-    /// [`SYMLINK_SUFFIX`](crate::store::SYMLINK_SUFFIX) and a directory marker's in `/`.
+    /// [`SYMLINK_SUFFIX`](crate::origin::SYMLINK_SUFFIX) and a directory marker's in `/`.
     pub path: String,
     pub size: u64,
     pub sha256: Digest,
@@ -113,7 +113,9 @@ pub fn check_path(path: &str) -> Result<(), &'static str> {
         ".." => Err("contains \"..\""),
         "" | "." => Err("contains an empty name or \".\""),
         HIDDEN_DIR => Err("uses the reserved name .warmfs"),
-        _ if name.len() > 255 + crate::store::SYMLINK_SUFFIX.len() => Err("contains a name that is too long"),
+        _ if name.len() > 255 + crate::origin::SYMLINK_SUFFIX.len() => {
+            Err("contains a name that is too long")
+        }
         _ => Ok(()),
     })
 }

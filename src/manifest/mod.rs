@@ -21,7 +21,7 @@ pub use file::{Chunks, File, Place, check_path};
 pub use head::{Head, Holder, Input, Status};
 pub use pack::{Pack, PackBuilder};
 pub use part::{Part, PartLines};
-pub use reader::{Files, Origin, probe};
+pub use reader::{Files, PartsAt, probe};
 
 /// The manifest's name, directly under a revision's prefix.
 pub const MANIFEST_NAME: &str = "_SUCCESS.json";

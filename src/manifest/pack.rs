@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Digest;
-use crate::store::HIDDEN_DIR;
+use crate::origin::HIDDEN_DIR;
 
 const TAR_BLOCK: usize = 512;
 

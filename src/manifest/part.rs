@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, File, Head, ManifestError};
-use crate::store::HIDDEN_DIR;
+use crate::origin::HIDDEN_DIR;
 
 const MAX_STORED_BYTES: u64 = 32 << 20;
 const MAX_TEXT_BYTES: u64 = 128 << 20;

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::head::SNIFF_BYTES;
 use super::{File, Head, MANIFEST_NAME, MAX_HEAD_BYTES, ManifestError, Part, PartLines, file};
 use crate::config::Location;
-use crate::store::{Listed, ObjectRef, Priority, Store, StoreError};
+use crate::origin::{Listed, ObjectRef, Origin, Priority, StoreError};
 
 const PARTS_AHEAD: usize = 4;
 const BATCH_TEXT_BYTES: u64 = 512 << 10;
@@ -22,19 +22,19 @@ const MAX_UNSORTED_BYTES: u64 = MAX_HEAD_BYTES;
 /// Fetches `_SUCCESS.json` under `location`, normally in one GET. `None`: there is no such object.
 /// `Some((None, _))`: it is someone else's.
 pub async fn probe(
-    store: &Store,
+    store: &dyn Origin,
     location: &Location,
 ) -> Result<Option<(Option<Head>, Listed)>, ManifestError> {
     let key = format!("{}{MANIFEST_NAME}", location.prefix);
-    match store.get_small(&key, MAX_HEAD_BYTES).await {
+    match store.read_small(&key, MAX_HEAD_BYTES).await {
         Ok(Some((bytes, listed))) => Ok(Some((Head::parse(&bytes, location)?, listed))),
         Ok(None) => Ok(None),
         Err(StoreError::TooLarge { .. }) => {
-            let Some(listed) = store.head(&key).await? else { return Ok(None) };
+            let Some(listed) = store.stat(&key).await? else { return Ok(None) };
             let etag = Some(listed.etag.clone());
             let object = ObjectRef { key, size: listed.size, etag, version_id: None, sha256: None };
             let range = 0..listed.size.min(SNIFF_BYTES as u64);
-            let mut body = store.get(&object, range, Priority::Demand).await?;
+            let mut body = store.read(&object, range, Priority::Demand.into()).await?;
             let mut start = Vec::new();
             while let Some(bytes) = body.next().await? {
                 start.extend_from_slice(&bytes);
@@ -47,21 +47,21 @@ pub async fn probe(
 
 /// Where a manifest's parts are.
 #[derive(Clone)]
-pub enum Origin {
+pub enum PartsAt {
     Store {
-        store: Store,
+        store: Arc<dyn Origin>,
         prefix: String,
     },
     /// A local copy of a revision.
     Directory(PathBuf),
 }
 
-impl Origin {
+impl PartsAt {
     async fn fetch(self, part: Part) -> Result<PartLines, ManifestError> {
         part.check_size()?;
         let stored = match self {
             Self::Store { store, prefix } => match store
-                .get_small(&format!("{prefix}{}", part.path()), part.size)
+                .read_small(&format!("{prefix}{}", part.path()), part.size)
                 .await
             {
                 Err(StoreError::TooLarge { .. }) => Err(part.invalid("it is longer than its stated size")),
@@ -92,10 +92,10 @@ pub struct Files {
 
 impl Files {
     /// Starts reading, so it needs a tokio context.
-    pub fn new(head: Arc<Head>, origin: Origin) -> Self {
+    pub fn new(head: Arc<Head>, parts_at: PartsAt) -> Self {
         let (sender, batches) = mpsc::channel(2);
         let reader = tokio::spawn(async move {
-            let end = read(head, origin, &sender).await;
+            let end = read(head, parts_at, &sender).await;
             let _ = sender.send(end.map(|()| None)).await;
         });
         Self { batches, ended: false, _reader: AbortOnDropHandle::new(reader) }
@@ -115,13 +115,13 @@ fn interrupted<T>(_: T) -> ManifestError {
     ManifestError::invalid(MANIFEST_NAME, "reading it was interrupted")
 }
 
-async fn read(head: Arc<Head>, origin: Origin, out: &Batches) -> Result<(), ManifestError> {
+async fn read(head: Arc<Head>, parts_at: PartsAt, out: &Batches) -> Result<(), ManifestError> {
     let invalid = |reason: String| ManifestError::invalid(MANIFEST_NAME, reason);
     let inline = head.files.as_deref().unwrap_or_default();
     let mut count = inline.len() as u64;
     send_all(inline, out).await?;
 
-    let mut fetches = head.parts.iter().map(|part| tokio::spawn(origin.clone().fetch(part.clone())));
+    let mut fetches = head.parts.iter().map(|part| tokio::spawn(parts_at.clone().fetch(part.clone())));
     let mut ahead = VecDeque::new();
     let mut last_path = String::new();
     let (mut unsorted, mut text_bytes) = (Vec::new(), 0);

@@ -34,7 +34,7 @@ async fn many_parts_stream_in_order_and_their_count_is_checked() {
         head.parts.push(part);
     }
     head.file_count = Some(45_001);
-    let mut files = Files::new(Arc::new(head), Origin::Directory(root.path().into()));
+    let mut files = Files::new(Arc::new(head), PartsAt::Directory(root.path().into()));
     let mut read = Vec::new();
     let end = loop {
         match files.next().await {

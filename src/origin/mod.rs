@@ -1,121 +1,76 @@
-//! What the write side asks of a place that keeps objects, whatever its kind.
+//! Where objects are kept. The rest of the program reads through an [`Origin`] and writes through a [`Sink`].
+//!
+//! - Every request goes through one retry loop and the limits of its link, which `policy` has for all origins.
+//! - A call fails only for a cause that waiting can't cure, or after `timeout` without progress.
+//! - No byte is handed out before its reply's status, range, length and version are checked.
+//! - Reads may be sent twice at once; writes never are.
 
-mod s3;
+mod error;
+pub mod figures;
+mod object;
+mod policy;
+pub mod s3;
+mod sink;
 
-use std::fs::File;
+use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub use s3::S3Sink;
-
-use crate::store::{Condition, ObjectRef, Parts, StoreError, Watch};
+pub use self::error::StoreError;
+pub use self::object::*;
+pub use self::policy::{Body, Place, Priority, Urgency, Window};
+pub use self::sink::{Condition, Fence, Input, Sink, Staged, Staging, Watch};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
-/// The bytes of a new object.
-pub enum Content {
-    Bytes(Bytes),
-    /// So many bytes from the start of this file.
-    File(Arc<File>, u64),
-    /// Those of another object in the same place.
-    Object(ObjectRef),
-}
-
-/// How much of the work [`Sink::stage`] must do.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Staging {
-    /// What takes one request may be left for the commit.
-    IfLarge,
-    /// The commit must be quick, so no bytes may be left for it.
-    Always,
-}
-
-/// An object that is ready to appear, and that no reader can see.
-pub struct Staged {
-    key: String,
-    body: Body,
-}
-
-impl Staged {
-    /// Whether work would be lost with it.
-    pub fn is_sent(&self) -> bool {
-        matches!(self.body, Body::Sent(_))
-    }
-}
-
-enum Body {
-    Unsent(Content),
-    Sent(Parts),
-}
-
-/// What must hold for a visible change to be made.
-#[derive(Clone)]
-pub struct Fence {
-    /// A failed one gives [`StoreError::Conflict`].
-    pub condition: Condition,
-    /// Whether the condition is worth a request of its own where the store can't enforce it.
-    pub is_strict: bool,
-    /// Once this is false the change is given up, with [`StoreError::Cancelled`].
-    pub is_open: Arc<dyn Fn() -> bool + Send + Sync>,
-}
-
-impl Fence {
-    /// One that only the condition can close.
-    pub fn on(condition: Condition) -> Self {
-        Self { condition, is_strict: true, is_open: Arc::new(|| true) }
-    }
-
-    /// Looks at the fence before `change` makes any progress, so also first thing after a freeze.
-    async fn guard<T>(&self, change: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut change = std::pin::pin!(change);
-        let mut ticks = tokio::time::interval(Duration::from_millis(200));
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
-        std::future::poll_fn(|context| {
-            while ticks.poll_tick(context).is_ready() {}
-            match (self.is_open)() {
-                true => change.as_mut().poll(context),
-                false => Poll::Ready(Err(StoreError::Cancelled)),
-            }
-        })
-        .await
-    }
-}
-
-/// Keys are whole, prefix included. An object appears whole or not at all.
+/// Keys are whole, prefix included.
 #[async_trait]
-pub trait Sink: Send + Sync {
-    /// `watch` learns the id of any upload that this opens. Whoever never commits it must abort it.
-    async fn stage(&self, key: &str, content: Content, staging: Staging, watch: &dyn Watch)
-    -> Result<Staged>;
+pub trait Origin: Send + Sync {
+    /// Tells it from every other origin, in cache keys.
+    fn identity(&self) -> &str;
 
-    /// May be called again after a failure.
-    async fn commit(&self, staged: &Staged, fence: &Fence, watch: &dyn Watch) -> Result<ObjectRef>;
+    /// Every key and prefix of the page starts with the request's prefix.
+    async fn list(&self, request: &ListRequest) -> Result<ListPage>;
 
-    /// [`StoreError::Replaced`] if that version of the source is gone.
-    async fn copy(&self, from: &ObjectRef, key: &str, fence: &Fence, watch: &dyn Watch) -> Result<ObjectRef>;
+    async fn stat(&self, key: &str) -> Result<Option<Listed>>;
 
-    /// Succeeds also when the key is absent. The fence's condition is not used.
-    async fn delete(&self, key: &str, fence: &Fence) -> Result<()>;
+    /// A range of one version, clipped to its size; [`StoreError::Replaced`] if that version is gone.
+    ///
+    /// The ETag decides, also beside a SHA-256, since nothing here hashes. A caller that checks the bytes
+    /// itself may leave the ETag out, and then gets whichever version of that size is current.
+    async fn read(&self, object: &ObjectRef, range: Range<u64>, urgency: Urgency) -> Result<Body>;
 
-    /// Ends an upload that was staged. Without its id, ends those of this key that hold nothing and are not
-    /// `in_use`.
-    async fn abort(
-        &self,
-        key: &str,
-        id: Option<&str>,
-        in_use: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
-    ) -> Result<()>;
+    /// The current version of `key`, whole; [`StoreError::TooLarge`] past `max_bytes`.
+    async fn read_small(&self, key: &str, max_bytes: u64) -> Result<Option<(Bytes, Listed)>>;
 
-    /// The same sink, but it gives up on a store that is away after this long.
-    fn impatient(&self, timeout: Duration) -> Arc<dyn Sink>;
+    /// Reads that nobody is waiting for take their turn here first.
+    fn read_window(&self) -> &Window;
 
-    /// Stages and commits a small object.
-    async fn put(&self, key: &str, bytes: Bytes, fence: &Fence) -> Result<ObjectRef> {
-        let staged = self.stage(key, Content::Bytes(bytes), Staging::IfLarge, &()).await?;
-        self.commit(&staged, fence, &()).await
+    /// This machine's clock minus the one that stamps the objects, in seconds, if that can be told.
+    async fn clock_skew(&self) -> Result<Option<i64>>;
+
+    /// The same origin, but it gives up after this long at the latest.
+    fn impatient(&self, timeout: Duration) -> Arc<dyn Origin>;
+
+    /// Every object under `prefix`, sorted by key.
+    async fn list_all(&self, prefix: &str) -> Result<Vec<Listed>> {
+        let mut request = ListRequest { prefix: prefix.to_owned(), ..ListRequest::default() };
+        let (mut objects, mut tokens) = (Vec::new(), HashSet::new());
+        loop {
+            let page = self.list(&request).await?;
+            objects.extend(page.objects);
+            let Some(token) = page.next else { break };
+            if !tokens.insert(token.clone()) {
+                return Err(StoreError::endless_listing(self.identity(), prefix));
+            }
+            request.token = Some(token);
+        }
+        objects.sort_by(|a, b| a.key.cmp(&b.key));
+        objects.dedup_by(|a, b| a.key == b.key);
+        Ok(objects)
     }
 }

@@ -31,7 +31,7 @@ impl Reader {
     }
 
     async fn load_present(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>) -> Result<Bytes, ()> {
-        if !self.is_here_or_coming(subject, range.clone()) {
+        if !self.is_here_or_coming(subject, range.clone()).await {
             return Err(());
         }
         self.load(subject, range, Route::USUAL, |_| {}).await.map(|parts| self.join(parts)).map_err(drop)

@@ -2,7 +2,7 @@
 
 use crate::config::Size;
 use crate::index::IndexError;
-use crate::store::{ObjectRef, StoreError};
+use crate::origin::{ObjectRef, StoreError};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ReadError {

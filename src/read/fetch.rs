@@ -2,8 +2,9 @@
 //!
 //! - A fetch is a task of its own, so no waiter can cancel it.
 //! - A unit is checked, then published, then offered to the cache, each as soon as it has arrived.
-//! - A fetch holds its share of the RAM budget until the cache has answered for every unit.
+//! - Each unit is under a share of the RAM budget until the cache has answered for it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,11 +12,12 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 
 use super::flight::{Claim, Flight, Outcome};
+use super::pass::Pass;
 use super::source::{Order, Source};
 use super::subject::{Subject, cut, length};
 use super::{ReadError, Reader, blocking};
-use crate::cache::{Fill, Permit};
-use crate::store::{ObjectRef, StoreError};
+use crate::cache::{Fill, Item};
+use crate::origin::{ObjectRef, Place, StoreError};
 
 /// Hashing more than this would hold up the runtime's other tasks.
 const INLINE_HASH_BYTES: usize = 1 << 20;
@@ -35,30 +37,37 @@ impl Route {
     pub const ORIGIN: Self = Self { shared_tier: false, ..Self::USUAL };
 }
 
+/// When a fetch may send its request.
+pub enum Start {
+    /// Someone is waiting.
+    Now,
+    /// In its turn, as readahead. Units that don't reach the disk are kept for their reader.
+    InTurn,
+    With(Pass),
+}
+
 impl Reader {
-    /// Fetches claims on one object, in rising order. Without a `permit` it waits for one.
-    pub(super) fn fetch(
-        self: &Arc<Self>,
-        claims: Vec<Claim>,
-        permit: Option<Permit>,
-        fill: Fill,
-        route: Route,
-    ) {
-        if claims.is_empty() {
-            return;
-        }
-        let reader = self.clone();
+    /// Fetches claims on one object, in rising order.
+    pub(super) fn fetch(self: &Arc<Self>, claims: Vec<Claim>, start: Start, fill: Fill, route: Route) {
+        let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
+        let (reader, urgency, unit_bytes) = (self.clone(), first.urgency.clone(), first.subject.unit_bytes);
         self.spawn(async move {
-            let is_readahead = permit.is_some() && fill == Fill::Demand;
-            let permit = Arc::new(match permit {
-                Some(permit) => permit,
-                None => {
-                    reader.cache.reserve(claims.iter().map(|claim| length(&claim.flight.range)).sum()).await
+            let parks = matches!(start, Start::InTurn);
+            let mut pass = match start {
+                Start::Now => reader.passes.for_demand(bytes_of(&claims)).await,
+                Start::InTurn => reader.passes.ahead(&urgency, bytes_of(&claims), unit_bytes).await,
+                Start::With(pass) => pass,
+            };
+            let mut runs = adjacent(reader.deliver_cached(claims).await);
+            if let [run] = &mut runs[..] {
+                let bytes = bytes_of(run);
+                pass.place.as_mut().map(Place::begin);
+                if reader.fetch_run(std::mem::take(run), fill, route, &pass, parks).await {
+                    pass.place.take().into_iter().for_each(|place| place.end(bytes));
                 }
-            });
-            let parking = is_readahead.then_some(&permit);
-            let runs = adjacent(reader.deliver_cached(claims).await);
-            join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route, parking))).await;
+            } else {
+                join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route, &pass, parks))).await;
+            }
         });
     }
 
@@ -67,16 +76,17 @@ impl Reader {
         self: &Arc<Self>,
         pack: ObjectRef,
         claims: Vec<Claim>,
-        permit: Permit,
+        mut pass: Pass,
         fill: Fill,
     ) {
         let reader = self.clone();
         self.spawn(async move {
-            let _permit = permit;
             let claims = reader.deliver_cached(claims).await;
             if claims.is_empty() {
                 return;
             }
+            let span_bytes = claims[claims.len() - 1].source_range().end - claims[0].at;
+            pass.place.as_mut().map(Place::begin);
             // Each file is checked, so a copy of the revision with other ETags will do.
             let mut source = reader.open_source(any_version(&pack), &claims, Route::USUAL).await;
             let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
@@ -97,16 +107,27 @@ impl Reader {
                 }
             }
             drop(source);
-            if let Some(problem) = problem {
-                tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key);
+            match (problem, pass.place.take()) {
+                (Some(problem), _) => {
+                    tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
+                }
+                (None, place) => place.into_iter().for_each(|place| place.end(span_bytes)),
             }
-            let kept = reader.cache.insert_batch(batch, fill).await == arrived.len();
-            arrived.iter_mut().for_each(|claim| claim.kept = kept);
+            let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
+                reader.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
+            });
+            arrived.iter_mut().zip(join_all(offers).await).for_each(|(claim, kept)| claim.kept = kept);
         });
     }
 
-    /// Offers a unit's bytes to the cache, and returns whether they will stay.
-    pub(super) async fn offer(self: &Arc<Self>, flight: &Flight, bytes: Bytes, fill: Fill) -> bool {
+    /// Offers a unit's bytes to the cache, and returns whether they will stay. They came with all of `request`.
+    pub(super) async fn offer(
+        self: &Arc<Self>,
+        flight: &Flight,
+        bytes: Bytes,
+        request: Range<u64>,
+        fill: Fill,
+    ) -> bool {
         let (subject, start) = (&flight.subject, flight.range.start);
         let block_bytes = if subject.entry.is_small() { subject.size() } else { self.cache.block_size() };
         let mut kept = true;
@@ -114,11 +135,14 @@ impl Reader {
             let part = bytes.slice((block.start - start) as usize..(block.end - start) as usize);
             // A slice that stays in RAM would keep the whole unit alive, unseen by the budget.
             let part = if part.len() < bytes.len() { self.copy(&[part]) } else { part };
-            kept &= self.cache.insert(&subject.view, block.start, part, fill).await;
+            kept &= self.cache.insert(&subject.view, block.start, part, request.clone(), fill).await;
         }
         subject.was_refused.fetch_or(!kept, Relaxed);
+        if !subject.entry.is_small() {
+            self.passes.note_offer(bytes.len() as u64, kept && self.has_drive);
+        }
         if subject.is_deferred() {
-            self.check_if_whole(subject);
+            self.check_if_whole(subject).await;
         }
         kept
     }
@@ -133,49 +157,49 @@ impl Reader {
                 claim.publish(bytes);
                 continue;
             }
-            if self.cache.missing(&flight.subject.entry, flight.range.clone()).is_empty() {
-                let reader = self.clone();
-                if let Ok(Some(bytes)) = blocking(move || reader.load_cached(&flight)).await {
-                    claim.publish(bytes);
-                    continue;
-                }
+            match self.load_cached(&flight).await {
+                Some(bytes) => claim.publish(bytes),
+                None => left.push(claim),
             }
-            left.push(claim);
         }
         left
     }
 
-    fn load_cached(&self, Flight { subject, range, .. }: &Flight) -> Option<Bytes> {
-        let load =
-            |item| self.cache.read(item, range.start, length(range) as usize, |bytes| self.copy(&[bytes]));
-        load(&subject.view).or_else(|| {
-            let bytes = subject.checks_units().then(|| load(&subject.entry))??;
-            if let Err(error) = subject.check(range.start, &bytes) {
-                tracing::warn!("dropping the cached copy: {error}");
-                self.cache.discard(&subject.entry);
-                return None;
+    async fn load_cached(&self, Flight { subject, range, .. }: &Flight) -> Option<Bytes> {
+        let found = self.cache.load(subject.view, range.clone()).await;
+        if found.is_some() || !subject.checks_units() {
+            return found;
+        }
+        let (entry, range) = (subject.entry, range.clone());
+        let bytes = self.cache.load(entry, range.clone()).await?;
+        match checked(subject, range.start, bytes).await {
+            Ok(bytes) => {
+                self.cache.change(entry, move |cache| cache.mark_verified(&entry, range)).await;
+                return Some(bytes);
             }
-            self.cache.mark_verified(&subject.entry, range.clone());
-            Some(bytes)
-        })
+            Err(error) => tracing::warn!("dropping the cached copy: {error}"),
+        }
+        self.cache.change(entry, move |cache| cache.discard(&entry)).await;
+        None
     }
 
-    /// Fetches adjacent units with one request, and tries another route where that can help. With
-    /// `parking`, units that don't reach the disk are kept under that permit.
+    /// Fetches adjacent units with one request, and tries another route where that can help. Returns whether
+    /// all of them arrived.
     async fn fetch_run(
         self: &Arc<Self>,
         claims: Vec<Claim>,
         fill: Fill,
         mut route: Route,
-        parking: Option<&Arc<Permit>>,
-    ) {
-        let Some(subject) = claims.first().map(|claim| claim.flight.subject.clone()) else { return };
+        pass: &Pass,
+        parks: bool,
+    ) -> bool {
+        let (Some(first), Some(last)) = (claims.first(), claims.last()) else { return true };
+        let (subject, request) =
+            (first.flight.subject.clone(), first.flight.range.start..last.flight.range.end);
         subject.was_cold.store(true, Relaxed);
         route.shared_tier &= self.cache.shared().is_some();
         route.any_version = subject.checks_units() && self.etags_differ.load(Relaxed);
-        // Not tied to this task, so that what has arrived is still cached when the mount closes.
-        let mut offers = Vec::new();
-        let mut runs = vec![(claims, route)];
+        let (mut runs, mut is_whole) = (vec![(claims, route)], true);
         while let Some((claims, route)) = runs.pop() {
             let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
             let may_switch = subject.checks_units() && !route.has_switched;
@@ -183,19 +207,12 @@ impl Reader {
                 Ok(object) => self.open_source(object, &claims, route).await,
                 Err(error) => Err(error),
             };
-            for mut claim in claims {
+            for claim in claims {
                 match self.take_checked(&mut source, &claim).await {
                     Ok(bytes) => {
                         self.etags_differ.fetch_or(route.any_version, Relaxed);
                         claim.publish(bytes.clone());
-                        let (reader, parking) = (self.clone(), parking.cloned());
-                        offers.push(tokio::spawn(async move {
-                            claim.kept = reader.offer(&claim.flight, bytes.clone(), fill).await;
-                            if let Some(permit) = parking.filter(|_| !(claim.kept && reader.has_drive)) {
-                                reader.park(&claim.flight.subject, claim.at, bytes, permit);
-                            }
-                            drop(claim);
-                        }));
+                        self.land(claim, bytes, (request.clone(), fill), pass, parks).await;
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
                     // A copy of a revision has the same bytes under other ETags.
@@ -206,7 +223,10 @@ impl Reader {
                     {
                         of_other_version.push(claim)
                     }
-                    Err(error) => claim.abandon(Outcome::Failed(error)),
+                    Err(error) => {
+                        is_whole = false;
+                        claim.abandon(Outcome::Failed(error));
+                    }
                 }
             }
             let again = |claims, route| adjacent(claims).into_iter().map(move |run| (run, route));
@@ -216,7 +236,35 @@ impl Reader {
                 Route { any_version: !route.any_version, has_switched: true, ..route },
             ));
         }
-        join_all(offers).await;
+        is_whole
+    }
+
+    /// Has a unit offered to the cache, and returns when there is memory for the next.
+    async fn land(
+        self: &Arc<Self>,
+        mut claim: Claim,
+        bytes: Bytes,
+        (request, fill): (Range<u64>, Fill),
+        pass: &Pass,
+        parks: bool,
+    ) {
+        let is_last = claim.flight.range.end == request.end;
+        let own = match pass.is_streamed && !is_last {
+            true => self.passes.set_down(bytes.len() as u64).map(Arc::new),
+            false => Some(pass.permit.clone()),
+        };
+        let (reader, must_wait) = (self.clone(), own.is_none());
+        // Not tied to this task, so that what has arrived is still cached when the mount closes.
+        let offer = tokio::spawn(async move {
+            claim.kept = reader.passes.land(reader.offer(&claim.flight, bytes.clone(), request, fill)).await;
+            if let Some(permit) = own.filter(|_| parks && !(claim.kept && reader.has_drive)) {
+                reader.park(&claim.flight.subject, claim.at, bytes, permit);
+            }
+            drop(claim);
+        });
+        if must_wait {
+            _ = offer.await;
+        }
     }
 
     async fn version_to_fetch(&self, subject: &Subject, route: Route) -> Result<ObjectRef, StoreError> {
@@ -230,7 +278,7 @@ impl Reader {
         }
         // Nothing else would stop two requests from reading two versions.
         let look = async || {
-            let listed = self.store.head(&object.key).await?;
+            let listed = self.store.stat(&object.key).await?;
             Ok(listed.ok_or_else(|| StoreError::Replaced { key: object.key.clone() })?.object().etag)
         };
         Ok(ObjectRef { etag: subject.seen_etag.get_or_try_init(look).await?.clone(), ..object.clone() })
@@ -275,11 +323,20 @@ impl Reader {
             .take(source, claim)
             .await
             .map_err(|error| ReadError::of_store(error, &subject.target.object))?;
-        if subject.checks_units() && bytes.len() > INLINE_HASH_BYTES {
-            return blocking(move || subject.check(offset, &bytes).map(|()| bytes)).await?;
-        }
-        subject.check(offset, &bytes).map(|()| bytes)
+        checked(&subject, offset, bytes).await
     }
+}
+
+async fn checked(subject: &Arc<Subject>, offset: u64, unit: Bytes) -> Result<Bytes, ReadError> {
+    if subject.checks_units() && unit.len() > INLINE_HASH_BYTES {
+        let subject = subject.clone();
+        return blocking(move || subject.check(offset, &unit).map(|()| unit)).await?;
+    }
+    subject.check(offset, &unit).map(|()| unit)
+}
+
+fn bytes_of(claims: &[Claim]) -> u64 {
+    claims.iter().map(|claim| length(&claim.flight.range)).sum()
 }
 
 fn any_version(object: &ObjectRef) -> ObjectRef {

@@ -17,7 +17,7 @@ use tokio::sync::SetOnce;
 use super::ReadError;
 use super::subject::Subject;
 use crate::cache::Item;
-use crate::store::Urgency;
+use crate::origin::Urgency;
 
 #[derive(Clone)]
 pub enum Outcome {

@@ -4,6 +4,7 @@
 //! delivers those (`fetch`). Readahead (`streams`) and prefetching (`warm`) open the same flights sooner.
 //!
 //! - Every byte served belongs to the version that the [`Target`] names.
+//! - Nothing here waits for a drive, other than in that drive's queue.
 //! - No lock is held across an await, and the table of flights is the innermost one.
 
 mod auto;
@@ -15,6 +16,7 @@ mod flight;
 mod format;
 mod parked;
 pub mod parquet;
+mod pass;
 mod plan;
 mod prefetch;
 mod readahead;
@@ -44,15 +46,15 @@ pub use prefetch::PrefetchPlan;
 pub use request::*;
 
 use self::auto::Auto;
-use self::fetch::Route;
+use self::fetch::{Route, Start};
 use self::flight::{Flight, Flights, Outcome};
+use self::pass::Passes;
 use self::streams::{LargeFile, Streams};
 use self::subject::{Proof, Subject, length};
-use self::warm::Slots;
 use crate::cache::{Cache, Fill, Group, Item};
 use crate::config::{Consistency, Location, Options, Prefetch, Verify};
 use crate::index::{Index, NodeId};
-use crate::store::{ObjectRef, Priority, Store, Urgency};
+use crate::origin::{ObjectRef, Origin, Priority, Urgency};
 
 /// The object version to read.
 #[derive(Clone, Debug)]
@@ -65,16 +67,15 @@ pub struct Target {
 /// One mount's reads.
 pub struct Reader {
     index: Arc<Index>,
-    store: Store,
+    store: Arc<dyn Origin>,
     cache: Arc<Cache>,
     group: Group,
     verify: Verify,
-    readahead_bytes: u64,
     has_drive: bool,
     consistency: Consistency,
     flights: Arc<Flights>,
     streams: Streams,
-    slots: Slots,
+    passes: Passes,
     auto: Auto,
     /// Large files that failed their check after some of them may have been served.
     condemned: Mutex<FxHashSet<Item>>,
@@ -88,7 +89,7 @@ impl Reader {
     /// Needs a tokio context.
     pub fn new(
         index: Arc<Index>,
-        store: Store,
+        store: Arc<dyn Origin>,
         cache: Arc<Cache>,
         location: &Location,
         options: &Options,
@@ -96,12 +97,11 @@ impl Reader {
         Arc::new(Self {
             group: cache.group(store.identity(), &location.prefix),
             verify: options.verify,
-            readahead_bytes: options.readahead,
             has_drive: !options.cache_dirs.is_empty(),
             consistency: options.consistency,
             flights: Arc::default(),
-            streams: Streams::new(cache.fetch_budget() / 5 * 2),
-            slots: Slots::new(cache.fetch_budget()),
+            streams: Streams::new(cache.fetch_budget() / 5 * 2, options.readahead),
+            passes: Passes::new(store.read_window().clone(), cache.clone()),
             auto: Auto::new(options.prefetch == Prefetch::Auto),
             condemned: Mutex::default(),
             etags_differ: AtomicBool::new(false),
@@ -113,7 +113,7 @@ impl Reader {
         })
     }
 
-    /// Passes the bytes to `reply` if they are on this node. Never waits on the network. After `None`, call
+    /// Passes the bytes to `reply` if they are on this node. Never waits on the network or a drive. After `None`, call
     /// [`read`](Self::read).
     pub fn try_read<R>(
         self: &Arc<Self>,
@@ -126,34 +126,60 @@ impl Reader {
         if range.is_empty() {
             return Some(reply(&[]));
         }
-        let entry = self.item(&target.object);
-        let started = Instant::now();
-        let serve = |view| {
-            self.cache.read(&view, offset, len, |bytes| {
-                figures::DRIVE_WAIT.record(started.elapsed());
-                figures::SERVED_BYTES.add(bytes.len() as u64);
-                reply(bytes)
-            })
-        };
+        let (entry, started) = (self.item(&target.object), Instant::now());
+        let hit = self.hit(target, entry)?;
+        if hit.may_end_unchecked_file(&range) {
+            return None;
+        }
+        let answer = self.cache.try_read(&hit.view, offset, len, |bytes| {
+            figures::DRIVE_WAIT.record(started.elapsed());
+            reply(bytes)
+        })?;
+        self.was_hit(target, hit, range);
+        Some(answer)
+    }
+
+    /// How the cache may serve the object, if at all.
+    fn hit(self: &Arc<Self>, target: &Target, entry: Item) -> Option<Hit> {
         if entry.is_small() {
-            let answer = serve(self.trusted(entry))?;
-            if offset == 0 {
-                self.file_was_read(target, false);
-            }
-            return Some(answer);
+            return Some(Hit { view: self.trusted(entry), large: None });
         }
         let file = self.large_file(target, entry);
         let subject = file.whole_check.passed().unwrap_or_else(|| file.subject.clone());
         self.ensure_not_condemned(&subject).ok()?;
-        if self.ends_unchecked_file(&subject, &range) {
+        let view = if self.verify == Verify::Require { entry.strict() } else { subject.view };
+        Some(Hit { view, large: Some((file, subject)) })
+    }
+
+    fn was_hit(self: &Arc<Self>, target: &Target, hit: Hit, range: Range<u64>) {
+        figures::SERVED_BYTES.add(length(&range));
+        match hit.large {
+            None if range.start == 0 => self.file_was_read(target, false),
+            // Readahead for a file that awaits its check would store blocks that no read may use.
+            Some((file, subject)) if !(self.verify == Verify::Require && subject.is_deferred()) => {
+                self.follow(&file, &subject, range)
+            }
+            _ => {}
+        }
+    }
+
+    /// What `try_read` would have served, could it have waited for the drive.
+    async fn read_from_drive(
+        self: &Arc<Self>,
+        target: &Target,
+        entry: Item,
+        range: Range<u64>,
+    ) -> Option<Bytes> {
+        let (hit, started) = (self.hit(target, entry)?, Instant::now());
+        if let Some((_, subject)) = &hit.large
+            && self.ends_unchecked_file(subject, &range).await
+        {
             return None;
         }
-        let answer = serve(if self.verify == Verify::Require { entry.strict() } else { subject.view })?;
-        // Readahead for a file that awaits its check would store blocks that no read may use.
-        if !(self.verify == Verify::Require && subject.is_deferred()) {
-            self.follow(&file, &subject, range);
-        }
-        Some(answer)
+        let bytes = self.cache.load(hit.view, range.clone()).await?;
+        figures::DRIVE_WAIT.record(started.elapsed());
+        self.was_hit(target, hit, range);
+        Some(bytes)
     }
 
     /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
@@ -167,7 +193,11 @@ impl Reader {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        let (entry, _wait) = (self.item(&target.object), Wait::begin());
+        let entry = self.item(&target.object);
+        if let Some(bytes) = self.read_from_drive(target, entry, range.clone()).await {
+            return Ok(bytes);
+        }
+        let _wait = Wait::begin();
         let units = if entry.is_small() {
             let subject = self.subject(target.clone(), entry);
             self.load(&subject, range.clone(), Route::USUAL, |_| self.file_was_read(target, true)).await
@@ -191,12 +221,16 @@ impl Reader {
     }
 
     /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
-    pub fn backing(self: &Arc<Self>, target: &Target) -> Option<File> {
+    pub async fn backing(self: &Arc<Self>, target: &Target) -> Option<File> {
         let entry = self.item(&target.object);
         if entry.is_small() || self.condemned.lock().contains(&entry) {
             return None;
         }
-        self.cache.whole_file(&self.trusted(entry)).inspect(|_| self.file_was_read(target, false))
+        let view = self.trusted(entry);
+        self.cache
+            .ask(view, move |cache| cache.whole_file(&view))
+            .await?
+            .inspect(|_| self.file_was_read(target, false))
     }
 
     /// Ends every fetch.
@@ -222,15 +256,15 @@ impl Reader {
             }
         };
         let units = self.load(&subject, range.clone(), Route::USUAL, boarded).await?;
-        if self.ends_unchecked_file(&subject, &range) {
+        if self.ends_unchecked_file(&subject, &range).await {
             self.check_whole(file).await?;
         }
         Ok(units)
     }
 
     /// Such a read waits for the check, so that a program which reads a bad file through gets an error.
-    fn ends_unchecked_file(&self, subject: &Subject, read: &Range<u64>) -> bool {
-        subject.is_deferred() && read.end == subject.size() && self.is_due_for_check(subject)
+    async fn ends_unchecked_file(&self, subject: &Subject, read: &Range<u64>) -> bool {
+        subject.is_deferred() && read.end == subject.size() && self.is_due_for_check(subject).await
     }
 
     /// The bytes of `range`, one part for each unit. `boarded` runs before the wait, and is told whether
@@ -269,7 +303,7 @@ impl Reader {
         let (flights, claims) = self.flights.board(subject, range, &Urgency::new(Priority::Demand));
         flights.iter().for_each(|flight| flight.urgency.raise(Priority::Demand));
         let is_own_fetch = !claims.is_empty();
-        self.fetch(claims, None, Fill::Demand, route);
+        self.fetch(claims, Start::Now, Fill::Demand, route);
         (flights, is_own_fetch)
     }
 
@@ -277,13 +311,31 @@ impl Reader {
         Item::new(self.store.identity(), object, self.group)
     }
 
-    /// Whether all of `range` is cached or on its way.
-    fn is_here_or_coming(&self, subject: &Subject, range: Range<u64>) -> bool {
-        self.cache.missing(&subject.view, range).into_iter().all(|gap| self.flights.cover(subject, gap))
+    /// What a drive that is stuck has counts as missing.
+    async fn missing(&self, item: Item, range: Range<u64>) -> Vec<Range<u64>> {
+        let asked = range.clone();
+        self.cache
+            .ask(item, move |cache| cache.missing(&item, asked.clone()))
+            .await
+            .unwrap_or_else(|| vec![range])
     }
 
-    fn cached_bytes(&self, item: &Item) -> u64 {
-        item.size() - self.cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>()
+    async fn unkept(&self, item: Item) -> Vec<Range<u64>> {
+        let whole = || std::iter::once(0..item.size()).collect();
+        self.cache.ask(item, move |cache| cache.unkept(&item)).await.unwrap_or_else(whole)
+    }
+
+    /// Whether all of `range` is cached or on its way.
+    async fn is_here_or_coming(&self, subject: &Subject, range: Range<u64>) -> bool {
+        // A unit leaves the flights only for the cache, so they are asked first.
+        let absent: Vec<_> =
+            subject.units(range.clone()).filter(|unit| !self.flights.cover(subject, unit.clone())).collect();
+        let gaps = self.missing(subject.view, range).await;
+        let is_in_gap = |unit: &Range<u64>| {
+            gaps.get(gaps.partition_point(|gap| gap.end <= unit.start))
+                .is_some_and(|gap| gap.start < unit.end)
+        };
+        !absent.iter().any(is_in_gap)
     }
 
     /// The view that holds only bytes which have passed every check that this mount makes.
@@ -304,6 +356,22 @@ impl Reader {
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         self.runtime.spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
+}
+
+struct Hit {
+    view: Item,
+    large: Option<(Arc<LargeFile>, Arc<Subject>)>,
+}
+
+impl Hit {
+    fn may_end_unchecked_file(&self, read: &Range<u64>) -> bool {
+        self.large.as_ref().is_some_and(|(_, subject)| subject.is_deferred() && read.end == subject.size())
+    }
+}
+
+/// Blocking.
+fn cached_bytes(cache: &Cache, item: &Item) -> u64 {
+    item.size() - cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>()
 }
 
 /// Shows a read as waiting, and records the wait however it ends.

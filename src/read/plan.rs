@@ -11,7 +11,7 @@ use super::subject::cut;
 use crate::cache::SMALL_MAX;
 use crate::index::{Entry, Index};
 use crate::manifest::Digest;
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 
 /// Files that start within one such stripe of a pack are fetched together.
 const PACK_STRIPE_BYTES: u64 = 4 << 20;

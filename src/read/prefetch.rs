@@ -1,6 +1,7 @@
 //! `prefetch` and `evict`: work on the files that a user names.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
@@ -13,7 +14,7 @@ use super::subject::length;
 use super::warm::{Purpose, Warmer};
 use super::{
     EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, Reader, blocking,
-    plan,
+    cached_bytes, plan,
 };
 use crate::cache::{Cache, Item};
 use crate::config::Consistency;
@@ -45,29 +46,38 @@ impl Reader {
     /// Finds the files, refuses a set that cannot stay resident, and starts fetching.
     /// `prefetch=all` is a request for the path `""`.
     pub async fn prefetch(self: &Arc<Self>, request: PrefetchRequest) -> Result<Prefetching, PrefetchError> {
-        let plan = self.plan_prefetch(request).await?;
+        let plan = self.plan_prefetch(request, &AtomicU64::new(0)).await?;
         PrefetchPlan::ensure_room(std::slice::from_ref(&plan))?;
         Ok(plan.start())
     }
 
+    /// `found_files` rises meanwhile.
     pub async fn plan_prefetch(
         self: &Arc<Self>,
         request: PrefetchRequest,
+        found_files: &AtomicU64,
     ) -> Result<PrefetchPlan, PrefetchError> {
         if request.pin && !self.has_drive {
             return Err(PrefetchError::NoDrive);
         }
         let since = self.since();
-        let roots = self.find(request.paths, since).await?;
+        let roots = self.find(request.paths, since, found_files).await?;
+        let named_files = roots.iter().filter(|root| root.kind != Kind::Dir).count() as u64;
         let (mut totals, mut needed_bytes) = (PrefetchProgress::default(), 0);
         let mut files = Files::new(&self.index, &roots, since);
+        let has_pins = self.cache.status().pinned_bytes > 0;
         while let Some(batch) = files.next().await? {
             for file in batch {
                 tokio::task::consume_budget().await;
                 let Some(parts) = plan::share(&self.index, &file, request.shard) else { continue };
                 let bytes = parts.iter().map(length).sum();
                 totals += PrefetchProgress { files: 1, bytes, ..PrefetchProgress::default() };
-                if !self.item_of(&file).is_some_and(|item| self.cache.is_pinned(&item)) {
+                found_files.fetch_add(u64::from(totals.files > named_files), Relaxed);
+                let item = self.item_of(&file).filter(|_| has_pins);
+                if !match item {
+                    Some(item) => self.is_pinned(item).await,
+                    None => false,
+                } {
                     needed_bytes += Cache::footprint(bytes);
                 }
             }
@@ -78,7 +88,8 @@ impl Reader {
 
     pub async fn evict(self: &Arc<Self>, request: EvictRequest) -> Result<Evicted, PrefetchError> {
         let since = self.since();
-        let mut files = Files::new(&self.index, &self.find(request.paths, since).await?, since);
+        let mut files =
+            Files::new(&self.index, &self.find(request.paths, since, &AtomicU64::new(0)).await?, since);
         let mut evicted = Evicted::default();
         while let Some(batch) = files.next().await? {
             let reader = self.clone();
@@ -93,16 +104,20 @@ impl Reader {
     }
 
     fn evict_item(&self, item: &Item, unpin: bool) -> Evicted {
-        let bytes = self.cached_bytes(item);
+        let bytes = cached_bytes(&self.cache, item);
         if unpin {
             self.cache.set_pinned(item, false);
         }
         self.cache.evict(item);
-        match (bytes, self.cached_bytes(item)) {
+        match (bytes, cached_bytes(&self.cache, item)) {
             (0, _) => Evicted::default(),
             (_, 0) => Evicted { files: 1, bytes, files_kept: 0 },
             _ => Evicted { files_kept: 1, ..Evicted::default() },
         }
+    }
+
+    pub(super) async fn is_pinned(&self, item: Item) -> bool {
+        self.cache.ask(item, move |cache| cache.is_pinned(&item)).await == Some(true)
     }
 
     /// Outside a snapshot, a command acts on what the store holds when it is given.
@@ -115,7 +130,12 @@ impl Reader {
     }
 
     /// The files and directories at `paths`, in order, without those that another of them includes.
-    async fn find(&self, paths: Vec<String>, since: Option<Instant>) -> Result<Arc<[Entry]>, PrefetchError> {
+    async fn find(
+        &self,
+        paths: Vec<String>,
+        since: Option<Instant>,
+        found_files: &AtomicU64,
+    ) -> Result<Arc<[Entry]>, PrefetchError> {
         let resolve = |path: String| async move {
             tokio::task::consume_budget().await;
             match self.index.resolve(&path, since).await {
@@ -129,6 +149,7 @@ impl Reader {
         let mut found = stream::iter(paths).map(resolve).buffered(LOOKUPS_AT_ONCE);
         let (mut roots, mut ids) = (Vec::new(), FxHashSet::default());
         while let Some(entry) = found.next().await.transpose()? {
+            found_files.fetch_add(u64::from(entry.kind == Kind::File), Relaxed);
             roots.extend((entry.kind != Kind::Symlink && ids.insert(entry.id)).then_some(entry));
         }
         if roots.iter().any(|root| root.kind == Kind::Dir) {

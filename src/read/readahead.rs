@@ -133,13 +133,6 @@ impl Readahead {
         Advice { ahead: from..to, request_bytes, read_through }
     }
 
-    /// Takes back the end of an advised range, which there was no memory for, so it is advised again.
-    pub fn put_back(&mut self, rest: Range<u64>) {
-        if let Some(stream) = self.streams.iter_mut().find(|stream| stream.ahead == rest.end) {
-            stream.ahead = rest.start;
-        }
-    }
-
     /// Notes that the latest read at `offset` needed a fetch of its own. Returns whether to fetch all the
     /// rest. `held_bytes` tells how much of the file is cached, and may be slow for a huge one.
     pub fn on_miss(&mut self, offset: u64, held_bytes: impl FnOnce() -> u64) -> bool {

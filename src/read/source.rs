@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 
 use super::subject::{cut, length};
 use crate::cache::{Cache, Item, SharedTier};
-use crate::store::{Body, ObjectRef, Store, StoreError, Urgency};
+use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
 
 /// Blocks of one range that are asked of the shared tier at once.
 const SHARED_BLOCKS: usize = 16;
@@ -30,14 +30,14 @@ pub struct Source {
 /// What to fetch.
 #[derive(Clone)]
 pub struct Order {
-    pub store: Store,
+    pub store: Arc<dyn Origin>,
     pub object: ObjectRef,
     pub urgency: Urgency,
 }
 
 impl Source {
     pub async fn origin(order: &Order, range: Range<u64>) -> Result<Self, StoreError> {
-        let body = order.store.get(&order.object, range.clone(), order.urgency.clone()).await?;
+        let body = order.store.read(&order.object, range.clone(), order.urgency.clone()).await?;
         Ok(Self::new(Feed::Origin(Box::new(body)), order, range.start))
     }
 

@@ -2,13 +2,14 @@
 //!
 //! - Under the no-open fast path there is no open or release, so the table is bounded and the least recently
 //!   read file drops out. That costs its streams their width and nothing else.
-//! - All windows together fit the RAM budget, since the disk may refuse any of their blocks.
+//! - All windows together fit the RAM budget, until the drive has shown that it takes their blocks. Then they
+//!   are as wide as the link needs.
 //! - Lock order: a file's policy, then its parked units or the windows.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -16,19 +17,22 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::OnceCell;
 
-use super::fetch::Route;
+use super::fetch::{Route, Start};
 use super::format::Format;
-use super::readahead::Readahead;
+use super::readahead::{MAX_REQUEST_BYTES, Readahead};
 use super::subject::{Subject, cut, length};
 use super::warm::{Purpose, Warmer};
 use super::whole::WholeCheck;
-use super::{Reader, Target, figures};
+use super::{PrefetchError, Reader, Target, cached_bytes, figures};
 use crate::cache::{Cache, Fill, Item};
-use crate::store::{Priority, Urgency};
+use crate::origin::{Priority, Urgency};
 
 const TRACKED_FILES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// A file that isn't read for this long gives up its share of the windows.
 const WINDOW_LIFETIME: Duration = Duration::from_secs(5);
+
+/// Each byte that the drive has taken earns a window of so many. If it stops taking them, they are fetched in vain.
+const TRUST: u64 = 8;
 
 pub struct LargeFile {
     pub subject: Arc<Subject>,
@@ -36,24 +40,33 @@ pub struct LargeFile {
     pub policy: Mutex<Readahead>,
     pub columns_learnt: OnceCell<()>,
     is_filling: AtomicBool,
+    /// How much of it the cache had when last asked.
+    held_bytes: AtomicU64,
 }
 
 pub struct Streams {
     files: Mutex<LruCache<Item, Arc<LargeFile>>>,
     windows: Mutex<Windows>,
+    /// What all windows together may take of the RAM budget.
+    ram_bytes: u64,
+    /// The `readahead` option.
+    most_bytes: Option<u64>,
 }
 
 impl Streams {
-    pub fn new(window_budget_bytes: u64) -> Self {
-        let (by_file, swept) = (FxHashMap::default(), Instant::now());
-        let windows = Windows { budget_bytes: window_budget_bytes, used_bytes: 0, by_file, swept };
-        Self { files: Mutex::new(LruCache::sparse(TRACKED_FILES)), windows: Mutex::new(windows) }
+    pub fn new(ram_bytes: u64, most_bytes: Option<u64>) -> Self {
+        let windows = Windows { used_bytes: 0, by_file: FxHashMap::default(), swept: Instant::now() };
+        Self {
+            files: Mutex::new(LruCache::sparse(TRACKED_FILES)),
+            windows: Mutex::new(windows),
+            ram_bytes,
+            most_bytes,
+        }
     }
 }
 
 /// The bytes that each cold file has ahead of its readers, and when it was last read.
 struct Windows {
-    budget_bytes: u64,
     used_bytes: u64,
     by_file: FxHashMap<Item, (u64, Instant)>,
     swept: Instant,
@@ -61,7 +74,7 @@ struct Windows {
 
 impl Windows {
     /// An equal share, as far as the others have let go of theirs.
-    fn allowance(&mut self, file: &Item, now: Instant) -> u64 {
+    fn allowance(&mut self, file: &Item, budget_bytes: u64, now: Instant) -> u64 {
         if now.saturating_duration_since(self.swept) > WINDOW_LIFETIME / 5 {
             self.by_file.retain(|_, (_, read)| now.saturating_duration_since(*read) < WINDOW_LIFETIME);
             self.used_bytes = self.by_file.values().map(|(bytes, _)| bytes).sum();
@@ -69,7 +82,7 @@ impl Windows {
         }
         let own = self.by_file.get(file).map(|(bytes, _)| *bytes);
         let files = self.by_file.len() as u64 + u64::from(own.is_none());
-        (self.budget_bytes / files).min(self.budget_bytes.saturating_sub(self.used_bytes - own.unwrap_or(0)))
+        (budget_bytes / files).min(budget_bytes.saturating_sub(self.used_bytes - own.unwrap_or(0)))
     }
 
     fn set(&mut self, file: Item, bytes: u64, now: Instant) {
@@ -87,13 +100,14 @@ impl Reader {
         if let Some(file) = self.streams.files.lock().get(&entry.strict()) {
             return file.clone();
         }
-        let widest_bytes = self.streams.windows.lock().budget_bytes.min(self.readahead_bytes);
+        let widest_bytes = self.streams.ram_bytes.min(self.streams.most_bytes.unwrap_or(u64::MAX));
         let file = Arc::new(LargeFile {
             subject: self.subject(target.clone(), entry),
             whole_check: WholeCheck::default(),
             policy: Mutex::new(Readahead::new(entry.size(), Format::of(&target.object.key), widest_bytes)),
             columns_learnt: OnceCell::new(),
             is_filling: AtomicBool::new(false),
+            held_bytes: AtomicU64::new(0),
         });
         self.streams.files.lock().get_or_insert(entry.strict(), || file).clone()
     }
@@ -101,13 +115,9 @@ impl Reader {
     /// Shows one read to the policy and acts on its advice. `subject` is how the file is being served.
     pub(super) fn follow(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, read: Range<u64>) {
         let now = Instant::now();
-        let limit_bytes =
-            self.streams.windows.lock().allowance(&subject.entry, now).min(self.readahead_bytes);
-        let advice = file.policy.lock().on_read(read, limit_bytes);
-        if !advice.ahead.is_empty()
-            && let Some(reached) = self.read_ahead(subject, advice.ahead.clone(), advice.request_bytes)
-        {
-            file.policy.lock().put_back(reached.max(advice.ahead.start)..advice.ahead.end);
+        let advice = file.policy.lock().on_read(read, self.allowance(subject, now));
+        if !advice.ahead.is_empty() {
+            self.read_ahead(subject, advice.ahead, advice.request_bytes);
         }
         let was_cold = subject.was_cold.load(Relaxed);
         if was_cold {
@@ -123,67 +133,85 @@ impl Reader {
         }
     }
 
+    /// How far all streams of this file together may be read ahead.
+    fn allowance(&self, subject: &Subject, now: Instant) -> u64 {
+        let Streams { ram_bytes, most_bytes, windows, .. } = &self.streams;
+        // Twice what can be in flight, so that one slow request doesn't leave the link idle behind it.
+        let link_bytes = 2 * self.passes.width() * MAX_REQUEST_BYTES;
+        let wanted_bytes = link_bytes.max(most_bytes.unwrap_or(0)).min(self.passes.landed_bytes() * TRUST);
+        let budget_bytes = match wanted_bytes > *ram_bytes && subject.was_cold.load(Relaxed) {
+            true => wanted_bytes.min(self.cache.recent_room() / 4).max(*ram_bytes),
+            false => *ram_bytes,
+        };
+        windows.lock().allowance(&subject.entry, budget_bytes, now).min(most_bytes.unwrap_or(link_bytes))
+    }
+
     /// Notes that the read at `offset`, already followed, had to start a fetch of its own.
     pub(super) fn follow_miss(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>, offset: u64) {
-        if file.policy.lock().on_miss(offset, || self.cached_bytes(&subject.entry)) {
+        let entry = subject.entry;
+        let held_bytes = || {
+            self.cache.at_once(|cache| cached_bytes(cache, &entry)).unwrap_or_else(|| {
+                let (cache, asker) = (self.cache.clone(), file.clone());
+                self.spawn(async move {
+                    let held = cache.ask(entry, move |cache| cached_bytes(cache, &entry)).await;
+                    asker.held_bytes.store(held.unwrap_or(0), Relaxed);
+                });
+                file.held_bytes.load(Relaxed)
+            })
+        };
+        if file.policy.lock().on_miss(offset, held_bytes) {
             self.fill_rest(file, subject);
         }
     }
 
-    /// Starts fetching what is missing of `range`. If memory runs out, returns how far it got.
-    fn read_ahead(
-        self: &Arc<Self>,
-        subject: &Arc<Subject>,
-        range: Range<u64>,
-        request_bytes: u64,
-    ) -> Option<u64> {
+    /// Starts fetching what is missing of `range`.
+    fn read_ahead(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>, request_bytes: u64) {
         let request_bytes = request_bytes.next_multiple_of(subject.unit_bytes);
-        for gap in self.cache.missing(&subject.view, range) {
-            for request in cut(subject.widen(gap), request_bytes) {
-                if self.flights.cover(subject, request.clone()) {
-                    continue;
-                }
-                let Some(permit) = self.cache.try_reserve(length(&request)) else {
-                    return Some(request.start);
-                };
-                let (_, claims) = self.flights.board(subject, request, &Urgency::new(Priority::Readahead));
-                figures::READAHEAD_BYTES.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
-                self.fetch(claims, Some(permit), Fill::Demand, Route::USUAL);
-            }
+        if let Some(gaps) = self.cache.at_once(|cache| cache.missing(&subject.view, range.clone())) {
+            return self.fetch_ahead(subject, gaps, request_bytes);
         }
-        None
+        let (reader, subject) = (self.clone(), subject.clone());
+        self.spawn(async move {
+            reader.fetch_ahead(&subject, reader.missing(subject.view, range).await, request_bytes)
+        });
+    }
+
+    fn fetch_ahead(self: &Arc<Self>, subject: &Arc<Subject>, gaps: Vec<Range<u64>>, request_bytes: u64) {
+        for request in gaps.into_iter().flat_map(|gap| cut(subject.widen(gap), request_bytes)) {
+            let (_, claims) = self.flights.board(subject, request, &Urgency::new(Priority::Readahead));
+            figures::READAHEAD_BYTES.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
+            self.fetch(claims, Start::InTurn, Fill::Demand, Route::USUAL);
+        }
     }
 
     /// Completes the cache's copy in the background, also with blocks that a slow drive left in RAM.
     fn fill_rest(self: &Arc<Self>, file: &Arc<LargeFile>, subject: &Arc<Subject>) {
-        let is_useful = self.readahead_bytes > 0
-            && self.could_keep_rest(subject)
-            && Cache::footprint(subject.size()) <= self.cache.room();
+        let is_useful =
+            self.streams.most_bytes != Some(0) && Cache::footprint(subject.size()) <= self.cache.room();
         if !is_useful || file.is_filling.swap(true, Relaxed) {
             return;
         }
         let (reader, file, subject) = (self.clone(), file.clone(), subject.clone());
         self.spawn(async move {
-            if reader.is_here_or_coming(&subject, 0..subject.size()) {
-                reader.flights.settle(&subject).await;
-            }
-            let filled = async {
-                let mut warmer = Warmer::new(reader.clone(), Purpose::RestOfFile, Arc::default());
-                warmer.warm_file(subject.clone()).await?;
-                warmer.finish().await
-            };
-            if reader.could_keep_rest(&subject)
-                && let Err(error) = filled.await
-            {
+            if let Err(error) = reader.warm_rest(subject).await {
                 tracing::debug!("stopped reading ahead: {error}");
             }
             file.is_filling.store(false, Relaxed);
         });
     }
 
-    /// False for a whole file. A cache that refused some of it for want of space would do so again.
-    fn could_keep_rest(&self, subject: &Subject) -> bool {
-        let bytes: u64 = self.cache.unkept(&subject.view).iter().map(length).sum();
-        bytes > 0 && (!subject.was_refused.load(Relaxed) || self.cache.has_space_for(&subject.entry, bytes))
+    async fn warm_rest(self: &Arc<Self>, subject: Arc<Subject>) -> Result<(), PrefetchError> {
+        if self.is_here_or_coming(&subject, 0..subject.size()).await {
+            self.flights.settle(&subject).await;
+        }
+        let (entry, bytes) = (subject.entry, self.unkept(subject.view).await.iter().map(length).sum());
+        // A cache that refused some of it for want of space would do so again.
+        let has_space = self.cache.ask(entry, move |cache| cache.has_space_for(&entry, bytes));
+        if bytes == 0 || subject.was_refused.load(Relaxed) && has_space.await != Some(true) {
+            return Ok(());
+        }
+        let mut warmer = Warmer::new(self.clone(), Purpose::RestOfFile, Arc::default());
+        warmer.warm_file(subject).await?;
+        warmer.finish().await
     }
 }

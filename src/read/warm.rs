@@ -2,54 +2,28 @@
 //!
 //! - A flight is opened only when its request can start. Until then a reader fetches the unit itself, and
 //!   after that it boards the flight and raises its priority, so it never waits behind the queue.
-//! - All of a mount's warmers share one set of [`Slots`], and leave part of the RAM budget to readers.
+//! - Warmers take their turn in the link's window after readahead, and leave part of the RAM budget to readers.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
-use super::fetch::Route;
+use super::fetch::{Route, Start};
 use super::flight::{Flight, Outcome};
+use super::pass::Pass;
 use super::plan::{self, Step};
 use super::readahead::MAX_REQUEST_BYTES;
 use super::subject::{Subject, cut, length};
 use super::{PrefetchError, PrefetchProgress, ReadError, Reader, Shard, Target, blocking, figures};
-use crate::cache::{Fill, Permit};
+use crate::cache::Fill;
 use crate::index::Entry;
-use crate::store::{ObjectRef, Priority, Urgency};
+use crate::origin::{ObjectRef, Priority, Urgency};
 
-const MAX_REQUESTS: u64 = 256;
-const MAX_BYTES_IN_FLIGHT: u64 = 256 << 20;
 /// Reading past this much of a pack costs about as much as one more request.
 pub const REQUEST_COST_BYTES: u64 = 256 << 10;
-
-/// Bounds the requests and the bytes that warmers have in flight.
-pub struct Slots {
-    free: Arc<Semaphore>,
-    total_bytes: u64,
-}
-
-impl Slots {
-    pub fn new(fetch_budget_bytes: u64) -> Self {
-        let total_bytes = (fetch_budget_bytes / 2).clamp(MAX_REQUESTS, MAX_BYTES_IN_FLIGHT);
-        Self { free: Arc::new(Semaphore::new(total_bytes as usize)), total_bytes }
-    }
-
-    async fn take(&self, bytes: u64) -> Result<OwnedSemaphorePermit, ReadError> {
-        let weight = bytes.clamp(self.total_bytes / MAX_REQUESTS, self.total_bytes) as u32;
-        self.free.clone().acquire_many_owned(weight).await.map_err(|_| ReadError::Closed)
-    }
-
-    /// A power of two that leaves room for several requests at once.
-    fn request_bytes(&self) -> u64 {
-        1 << (self.total_bytes / 8).min(MAX_REQUEST_BYTES).ilog2()
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -160,12 +134,13 @@ impl Warmer {
         parts: Vec<Range<u64>>,
     ) -> Result<Vec<Piece>, PrefetchError> {
         let reader = &self.job.reader;
-        let step = reader.slots.request_bytes().max(subject.unit_bytes);
+        let step = reader.request_bytes().max(subject.unit_bytes);
         // A guess is no use of the data, so it must not make it look recent.
         if matches!(self.job.purpose, Purpose::Requested { .. }) && subject.size() > 0 {
-            reader.cache.touch(&subject.view);
+            let view = subject.view;
+            reader.cache.ask(view, move |cache| cache.touch(&view)).await;
         }
-        let gaps = reader.cache.unkept(&subject.view);
+        let gaps = reader.unkept(subject.view).await;
         let file = Arc::new(Wanted { subject, has_failed: AtomicBool::new(false) });
         let overlaps = parts
             .iter()
@@ -192,7 +167,7 @@ impl Warmer {
             if let (Some((start, _)), Some((last_start, last))) = (run.first(), run.last()) {
                 // A manifest may place two files on the same bytes; one request reads each byte once.
                 let gap = offset.checked_sub(last_start + last.range.end);
-                let is_long = offset - start >= self.job.reader.slots.request_bytes();
+                let is_long = offset - start >= self.job.reader.request_bytes();
                 if is_long || gap.is_none_or(|gap| gap > REQUEST_COST_BYTES) {
                     self.start_packed(pack, std::mem::take(&mut run)).await?;
                 }
@@ -212,7 +187,7 @@ impl Warmer {
             [_] => return self.start_plain(run.remove(0).1).await,
             [(start, _), .., (last_start, last)] => last_start + last.range.end - start,
         };
-        let (slot, permit) = self.make_room(span_bytes).await?;
+        let pass = self.make_room(span_bytes, span_bytes).await?;
         let reader = &self.job.reader;
         let urgency = Urgency::new(Priority::Background);
         let (mut boarded, mut all_claims) = (Vec::new(), Vec::new());
@@ -224,22 +199,22 @@ impl Warmer {
             boarded.push((piece, flights));
         }
         figures::PREFETCH_BYTES.add(all_claims.iter().map(|claim| length(&claim.flight.range)).sum());
-        reader.fetch_packed(pack.clone(), all_claims, permit, self.job.purpose.fill());
-        self.tasks.spawn(self.job.clone().land(boarded, slot));
+        reader.fetch_packed(pack.clone(), all_claims, pass, self.job.purpose.fill());
+        self.tasks.spawn(self.job.clone().land(boarded));
         Ok(())
     }
 
     async fn start_plain(&mut self, piece: Piece) -> Result<(), PrefetchError> {
         let subject = &piece.file.subject;
-        let (slot, permit) = self.make_room(length(&subject.widen(piece.range.clone()))).await?;
+        let pass = self.make_room(length(&subject.widen(piece.range.clone())), subject.unit_bytes).await?;
         let reader = &self.job.reader;
         let (flights, claims) =
             reader.flights.board(subject, piece.range.clone(), &Urgency::new(Priority::Background));
         let is_readahead = self.job.purpose == Purpose::RestOfFile;
         let counter = if is_readahead { &figures::READAHEAD_BYTES } else { &figures::PREFETCH_BYTES };
         counter.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
-        reader.fetch(claims, Some(permit), self.job.purpose.fill(), Route::USUAL);
-        self.tasks.spawn(self.job.clone().land(vec![(piece, flights)], slot));
+        reader.fetch(claims, Start::With(pass), self.job.purpose.fill(), Route::USUAL);
+        self.tasks.spawn(self.job.clone().land(vec![(piece, flights)]));
         Ok(())
     }
 
@@ -251,25 +226,23 @@ impl Warmer {
     }
 
     /// Waits until a request for `bytes` may start. Fails if an earlier one has ended the job.
-    async fn make_room(&mut self, bytes: u64) -> Result<(OwnedSemaphorePermit, Permit), PrefetchError> {
+    async fn make_room(&mut self, bytes: u64, unit_bytes: u64) -> Result<Pass, PrefetchError> {
         let reader = &self.job.reader;
         if self.job.purpose == Purpose::Guess {
             reader.auto.spend(bytes.max(REQUEST_COST_BYTES)).await?;
         }
-        let slot = reader.slots.take(bytes).await?;
+        let pass = reader.passes.ahead(&Urgency::new(Priority::Background), bytes, unit_bytes).await;
         while let Some(ended) = self.tasks.try_join_next() {
             self.withdrawn.extend(ended.map_err(|_| ReadError::Closed)??);
         }
-        if bytes > reader.slots.total_bytes {
-            return Ok((slot, reader.cache.reserve(bytes).await));
-        }
-        // Waiting in line with `reserve` would put this request ahead of readers who come later.
-        loop {
-            match reader.cache.try_reserve(bytes) {
-                Some(permit) => return Ok((slot, permit)),
-                None => tokio::time::sleep(Duration::from_millis(5)).await,
-            }
-        }
+        Ok(pass)
+    }
+}
+
+impl Reader {
+    /// A power of two that leaves room in memory for several requests at once.
+    fn request_bytes(&self) -> u64 {
+        1 << (self.cache.fetch_budget() / 16).min(MAX_REQUEST_BYTES).ilog2()
     }
 }
 
@@ -278,7 +251,6 @@ impl Job {
     async fn land(
         self: Arc<Self>,
         boarded: Vec<(Piece, Vec<Arc<Flight>>)>,
-        slot: OwnedSemaphorePermit,
     ) -> Result<Vec<Piece>, PrefetchError> {
         let (mut withdrawn, mut landed) = (Vec::new(), Vec::new());
         'pieces: for (piece, flights) in boarded {
@@ -287,7 +259,10 @@ impl Job {
                     // The flight may be someone else's, whose offer counted for less.
                     Outcome::Arrived(bytes) => {
                         if !flight.kept().await
-                            && !self.reader.offer(&flight, bytes, self.purpose.fill()).await
+                            && !self
+                                .reader
+                                .offer(&flight, bytes, flight.range.clone(), self.purpose.fill())
+                                .await
                         {
                             return Err(PrefetchError::NotKept(flight.subject.target.object.key.clone()));
                         }
@@ -304,7 +279,6 @@ impl Job {
                 PrefetchProgress { bytes_done: bytes, bytes_fetched: bytes, ..Default::default() };
             landed.push(piece.file);
         }
-        drop(slot);
         for file in landed {
             self.let_go(file).await?;
         }
@@ -329,7 +303,7 @@ impl Job {
         let (reader, subject) = (&self.reader, &file.subject);
         let Purpose::Requested { pin, .. } = self.purpose else { return Ok(()) };
         if subject.is_deferred()
-            && reader.is_due_for_check(subject)
+            && reader.is_due_for_check(subject).await
             && let Err(error) = reader.check_whole(&reader.large_file(&subject.target, subject.entry)).await
         {
             return self.fail(&file, error);
@@ -337,7 +311,7 @@ impl Job {
         if let Err(error) = reader.ensure_not_condemned(subject) {
             return self.fail(&file, error);
         }
-        if pin && subject.size() > 0 && !reader.cache.is_pinned(&subject.entry) {
+        if pin && subject.size() > 0 && !reader.is_pinned(subject.entry).await {
             let (cache, entry) = (reader.cache.clone(), subject.entry);
             if !blocking(move || cache.set_pinned(&entry, true)).await? {
                 return Err(PrefetchError::NotKept(subject.target.object.key.clone()));

@@ -16,6 +16,7 @@ use super::readahead::MAX_REQUEST_BYTES;
 use super::streams::LargeFile;
 use super::subject::{Proof, Subject, cut};
 use super::{ReadError, Reader, blocking};
+use crate::cache::Cache;
 use crate::config::Verify;
 use crate::manifest::FileHasher;
 
@@ -33,25 +34,25 @@ impl WholeCheck {
 
 impl Reader {
     /// Whether all of the file is cached and has been checked, by this mount or an earlier one.
-    pub(super) fn is_checked(&self, subject: &Subject) -> bool {
-        self.cache.missing(&subject.entry.strict(), 0..subject.size()).is_empty()
+    pub(super) async fn is_checked(&self, subject: &Subject) -> bool {
+        self.missing(subject.entry.strict(), 0..subject.size()).await.is_empty()
     }
 
     /// Whether the file is unchecked, and cached but for what is on its way.
-    pub(super) fn is_due_for_check(&self, subject: &Subject) -> bool {
-        self.is_here_or_coming(subject, 0..subject.size()) && !self.is_checked(subject)
+    pub(super) async fn is_due_for_check(&self, subject: &Subject) -> bool {
+        self.is_here_or_coming(subject, 0..subject.size()).await && !self.is_checked(subject).await
     }
 
-    pub(super) fn check_if_whole(self: &Arc<Self>, subject: &Subject) {
+    pub(super) async fn check_if_whole(self: &Arc<Self>, subject: &Subject) {
         // This runs for each unit, and a scan of the whole block map each time would be quadratic.
         let known_gap = subject.known_gap.load(Relaxed);
-        if !self.cache.missing(&subject.entry, known_gap..known_gap + 1).is_empty() {
+        if !self.missing(subject.entry, known_gap..known_gap + 1).await.is_empty() {
             return;
         }
-        match self.cache.missing(&subject.entry, 0..subject.size()).last() {
+        match self.missing(subject.entry, 0..subject.size()).await.last() {
             Some(gap) => subject.known_gap.store(gap.end - 1, Relaxed),
-            None if self.is_checked(subject) => {}
-            None => _ = self.start_check(&self.large_file(&subject.target, subject.entry)),
+            None if self.is_checked(subject).await => {}
+            None => _ = self.start_check(&self.large_file(&subject.target, subject.entry)).await,
         }
     }
 
@@ -59,7 +60,7 @@ impl Reader {
         self: &Arc<Self>,
         file: &Arc<LargeFile>,
     ) -> Result<Arc<Subject>, ReadError> {
-        let verdict = self.start_check(file);
+        let verdict = self.start_check(file).await;
         self.closing.run_until_cancelled(verdict.wait()).await.ok_or(ReadError::Closed)?.clone()
     }
 
@@ -71,15 +72,17 @@ impl Reader {
         Ok(())
     }
 
-    fn start_check(self: &Arc<Self>, file: &Arc<LargeFile>) -> Arc<Verdict> {
-        let mut current = file.whole_check.0.lock();
-        let still_holds = |verdict: &&Arc<Verdict>| match verdict.get() {
+    async fn start_check(self: &Arc<Self>, file: &Arc<LargeFile>) -> Arc<Verdict> {
+        let last = file.whole_check.0.lock().clone();
+        let still_holds = match last.as_ref().and_then(|verdict| verdict.get()) {
             None | Some(Err(ReadError::Corrupt { .. })) => true,
             // Without chunk hashes, a pass says nothing of blocks that were fetched after it.
-            Some(Ok(subject)) => subject.checks_units() || self.is_checked(subject),
+            Some(Ok(subject)) => subject.checks_units() || self.is_checked(subject).await,
             Some(Err(_)) => false,
         };
-        if let Some(verdict) = current.as_ref().filter(still_holds) {
+        let mut current = file.whole_check.0.lock();
+        let is_newer = |verdict: &&Arc<Verdict>| last.as_ref().is_none_or(|last| !Arc::ptr_eq(last, verdict));
+        if let Some(verdict) = current.as_ref().filter(|verdict| still_holds || is_newer(verdict)) {
             return verdict.clone();
         }
         let verdict = current.insert(Arc::default()).clone();
@@ -90,7 +93,7 @@ impl Reader {
 
     async fn judge(self: &Arc<Self>, subject: Arc<Subject>) -> Result<Arc<Subject>, ReadError> {
         let may_be_stale = self.cache.shared().is_some()
-            || self.cache.missing(&subject.entry, 0..subject.size()).first() != Some(&(0..subject.size()));
+            || self.missing(subject.entry, 0..subject.size()).await.first() != Some(&(0..subject.size()));
         let mut verdict = self.hash_file(&subject, Route::USUAL).await;
         // Under `auto` it is too late for a second try: readers may have had the wrong bytes.
         if matches!(verdict, Err(ReadError::Corrupt { .. })) && self.verify == Verify::Require && may_be_stale
@@ -129,9 +132,10 @@ impl Reader {
 
         self.flights.settle(subject).await;
         subject.parked.retain(|_| is_right);
-        let cache = self.cache.clone();
-        blocking(move || if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) })
-            .await?;
+        let settle = move |cache: &Cache| {
+            if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) }
+        };
+        self.cache.change(entry, settle).await;
         if !is_right {
             return Err(subject.mismatch());
         }

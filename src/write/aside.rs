@@ -12,8 +12,8 @@ use super::op::Op;
 use super::report::{Reason, SetAside};
 use super::spool::{Spool, private_dir};
 use super::spool_file::SpoolFile;
+use crate::origin::StoreError;
 use crate::path::is_within;
-use crate::store::StoreError;
 
 pub struct Aside {
     spool: Arc<Spool>,
@@ -119,7 +119,7 @@ impl Aside {
         let _collecting = self.collecting.lock();
         let entry = |(op, reason): &(Op, Reason)| {
             let file = op.blob.as_ref().and_then(|blob| blob.spool_file());
-            let is_worth_naming = !op.is_bookkeeping() && !(op.is_put() && op.key.ends_with('/'));
+            let is_worth_naming = !(op.is_bookkeeping() || op.is_put() && op.key.ends_with('/'));
             is_worth_naming.then(|| (op.path().to_owned(), *reason, file))
         };
         let entries: Vec<_> = books.read(|core| core.given_up().iter().map(entry).collect());

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::spool_file::{SpoolFile, Stamp};
 use crate::index::NodeId;
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 

@@ -14,7 +14,7 @@ use super::core::Core;
 use super::journal::{Journal, Record, Replayed};
 use super::rules::Rules;
 use super::spool::{Spool, is_full};
-use crate::store::StoreError;
+use crate::origin::StoreError;
 
 /// What the records of one change take in the journal until it is stored, with a key of usual length.
 const BYTES_A_CHANGE: u64 = 1024;

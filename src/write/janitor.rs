@@ -16,7 +16,7 @@ use super::spool_file::checksum;
 use super::upload::Uploader;
 use crate::cache::{Cache, Group, Hold, Item};
 use crate::config::Options;
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 
 pub const TICK: Duration = Duration::from_millis(100);
 const LONGEST_UNSYNCED: Duration = Duration::from_secs(10);
@@ -204,6 +204,8 @@ impl Janitor {
             let delay = if is_flowing { LONGEST_UNSYNCED } else { SHORT_SAVE };
             let due: Vec<_> = {
                 let unsynced = &mut *self.unsynced.lock();
+                unsynced.retain(|(_, blob)| blob.strong_count() > 0);
+                unsynced.shrink_to(2 * unsynced.len());
                 let count =
                     unsynced.iter().take_while(|(at, _)| at.is_none_or(|at| at.elapsed() >= delay)).count();
                 unsynced.drain(..count).map(|(_, blob)| blob).collect()

@@ -82,7 +82,7 @@ impl Writer {
         let Setting { store, sink, location, options, peers, .. } = setting;
         let janitor = Arc::new(Janitor::new(books.clone(), shelf.clone(), &options));
         Self {
-            keeper: Arc::new(Keeper::new(books.clone(), &store, &*sink, peers.clone(), options.timeout)),
+            keeper: Arc::new(Keeper::new(books.clone(), &*store, &*sink, peers.clone(), options.timeout)),
             debts: Debts {
                 books: books.clone(),
                 uploader: Arc::new(Uploader::new(books.clone(), sink, store, shelf)),
@@ -133,9 +133,9 @@ impl Writer {
             loop {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 room.warn_when_full();
-                Instant::now()
-                    .checked_sub(memory)
-                    .map(|time| books.edit_quietly(|core| core.forget_before(time)));
+                if let Some(time) = Instant::now().checked_sub(memory) {
+                    books.edit_quietly(|core| core.forget_before(time));
+                }
             }
         });
     }

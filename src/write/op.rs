@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::blob::{Blob, Need};
 use super::draft::{Failure, Progress};
 use crate::index::Kind;
+use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
 use crate::path::split;
-use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// A change that has got no answer more often than this counts as one that will never succeed.
 const FRESH_FAILURES: u32 = 3;
@@ -100,6 +100,8 @@ pub struct Op {
     pub base: Base,
     /// A put may have reached the key without our hearing of it.
     pub was_tried: bool,
+    /// A lost writer that came back may have put the key since the mount saw it.
+    pub is_contested: bool,
     /// It was made from the bytes of `base`, and must not replace any others.
     pub is_edit: bool,
     /// A commit may stand for the key's old content.
@@ -143,6 +145,7 @@ impl Op {
             failures: 0,
             base: Base::Absent,
             was_tried: false,
+            is_contested: false,
             is_edit: false,
             is_vouched: false,
             is_guarded: false,
@@ -197,7 +200,7 @@ impl Op {
     }
 
     pub fn may_be_stored(&self) -> bool {
-        self.overwrites() || self.was_tried
+        self.overwrites() || self.was_tried || self.is_contested
     }
 
     /// Whether an old version of this marker may be in the store, and can be withdrawn.
@@ -243,8 +246,9 @@ impl Op {
         }
         (self.base, self.was_tried) = (older.base.clone(), older.was_tried);
         self.is_edit &= older.is_edit && !older.was_tried;
+        self.is_contested |= older.is_contested;
         self.is_vouched |= older.is_vouched;
-        self.is_forced |= older.is_forced;
+
         self.was_removed |= older.was_removed;
         self.since = self.since.min(older.since);
         self.class = match (self.class, older.class) {

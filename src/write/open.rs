@@ -16,10 +16,9 @@ use super::report::Recovered;
 use super::spool::{Found, Header, Spool, SpoolError, at};
 use super::{Peers, Rules, Siblings, Writer};
 use crate::cache::Cache;
-use crate::config::{Access, Location, Options, host_name};
+use crate::config::{Access, Connection, Location, Options, host_name};
 use crate::index::Kind;
-use crate::origin::Sink;
-use crate::store::{Store, StoreError};
+use crate::origin::{Origin, Sink, StoreError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriterError {
@@ -41,7 +40,9 @@ pub struct Inherited {
 /// What a writer works with.
 #[derive(Clone)]
 pub struct Setting {
-    pub store: Store,
+    pub store: Arc<dyn Origin>,
+    /// What `recover` needs to find it again.
+    pub connection: Connection,
     pub sink: Arc<dyn Sink>,
     pub location: Location,
     pub options: Options,
@@ -68,7 +69,7 @@ impl Setting {
             prefix: location.prefix.clone(),
             store_identity: store.identity().to_owned(),
             overlay: options.access == Access::Overlay,
-            connection: store.connection(),
+            connection: self.connection.clone(),
             storage_class: options.storage_class.clone(),
             sse: options.sse.clone(),
             sse_kms_key: options.sse_kms_key.clone(),

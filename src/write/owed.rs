@@ -59,13 +59,15 @@ impl Debts {
         }
         let began = Instant::now();
         let through = self.books.edit(|core| core.hurry(began));
-        let (mut was_closing, mut was_owed) = (usize::MAX, true);
+        let (mut was_closing, mut was_owed, mut forced) = (usize::MAX, true, began);
         loop {
             let progress = self.books.progress();
             let outcome = self.books.edit_quietly(|core| {
                 let closing = closing(core, path, through).count();
-                if std::mem::replace(&mut was_closing, closing) != closing {
-                    core.force(path, through, Instant::now());
+                // A change that replaces one of ours must be forced in its turn.
+                if std::mem::replace(&mut was_closing, closing) != closing || forced.elapsed() >= GRACE {
+                    forced = Instant::now();
+                    core.force(path, through, forced);
                     self.books.wake();
                 }
                 let is_owed =
@@ -172,7 +174,7 @@ fn is_stuck(core: &Core, path: &str, through: Seq, began: Instant) -> bool {
     let has_failed = |op: &Op| op.failure().is_some_and(|failure| failure.at >= began);
     let (plan, mut ops) = (core.plan(), owed(core, path, through).peekable());
     ops.peek().is_some()
-        && ops.all(|op| has_failed(op) || plan.is_held(op))
+        && ops.all(|op| has_failed(op) || plan.is_stalled(op))
         && plan.is_settled()
         && plan.ops().filter(|op| plan.is_held(op) && op.failure().is_some()).all(has_failed)
 }

@@ -11,9 +11,9 @@ use super::report::Recovered;
 use super::spool::{Found, Header, Spool, SpoolError};
 use super::{Peers, Siblings, Then, Unsynced, Writer, journal};
 use crate::config::{Access, Connection, Options};
-use crate::origin::S3Sink;
+use crate::origin::s3::{S3Sink, Store};
+use crate::origin::{HIDDEN_DIR, Origin, StoreError};
 use crate::path::is_within;
-use crate::store::{HIDDEN_DIR, Store, StoreError};
 
 /// Delivers what every abandoned spool in `spool_dir` owes.
 pub async fn recover(options: &Options) -> Result<Recovered, SpoolError> {
@@ -70,9 +70,18 @@ pub(super) async fn deliver(
         return Err(StoreError::Config(format!("the spool belongs to {theirs}, not {ours}")).into());
     }
     let location = header.location();
-    let (peers, siblings) = (Peers::new(store.clone(), &location), Siblings::new());
+    let (peers, siblings) = (Peers::new(store.origin(), &location), Siblings::new());
     let sink = Arc::new(S3Sink::new(store.clone(), &location.prefix));
-    let setting = Setting { store, sink, location, options, cache: None, peers, siblings };
+    let setting = Setting {
+        store: store.origin(),
+        connection: store.connection(),
+        sink,
+        location,
+        options,
+        cache: None,
+        peers,
+        siblings,
+    };
     drain(&load(spool, setting, false).await?, recovered).await;
     Ok(())
 }

@@ -106,7 +106,7 @@ impl Room {
     pub(super) fn warn_when_full(&self) {
         let (used, room) = self.fill();
         let is_full = used > 0 && used / 4 >= room;
-        if is_full > self.was_full.swap(is_full, Relaxed) {
+        if !self.was_full.swap(is_full, Relaxed) && is_full {
             let root = self.books.spool().root().display();
             tracing::warn!("the spool in {root} is over 80% full; writers will wait for uploads");
         }

@@ -3,8 +3,8 @@
 use super::op::{Class, dirs_above};
 use crate::config::{Access, Options, Patterns, Writers};
 use crate::index::Kind;
+use crate::origin::HIDDEN_DIR;
 use crate::path::split;
-use crate::store::HIDDEN_DIR;
 
 #[derive(Clone)]
 pub struct Rules {

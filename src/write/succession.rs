@@ -28,6 +28,8 @@ pub struct Succession {
     stage: Stage,
     /// The last change that we inherited from our own spool.
     inherited: Option<Seq>,
+    /// The last change that need not wait for them. It is an earlier one if our last daemon died meanwhile.
+    waits_after: Option<Seq>,
     /// The last change that may have been made on a listing to which they have added since.
     contested: Seq,
     /// What they began after we mounted. Each stays hidden by their note until we write there.
@@ -35,8 +37,18 @@ pub struct Succession {
 }
 
 impl Succession {
+    pub fn resumed(waits_after: Option<Seq>) -> Self {
+        Self { waits_after, ..Self::default() }
+    }
+
+    /// What the journal must keep for [`Self::resumed`].
+    pub fn waits_after(&self) -> Option<Seq> {
+        self.waits_after.filter(|_| !matches!(self.stage, Stage::Done) || !self.remains.is_empty())
+    }
+
     /// They must be shut out before any change after `last` shows.
     pub fn expect(&mut self, last: Seq) {
+        self.waits_after = Some(self.waits_after.map_or(last, |earlier| earlier.min(last)));
         (self.stage, self.inherited, self.contested) = (Stage::Expected, Some(last), Seq(u64::MAX));
     }
 
@@ -70,7 +82,7 @@ impl Succession {
 
     /// Whether it may be one of them that has changed this key since the mount saw it.
     pub fn is_contested(&self, op: &Op) -> bool {
-        Some(op.first) > self.inherited && op.first <= self.contested
+        Some(op.first) > self.waits_after && op.first <= self.contested
     }
 
     /// The remains that we have begun to write in.
@@ -80,7 +92,7 @@ impl Succession {
 
     /// Whether our changes must not show yet.
     pub fn blocks(&self, plan: &Plan) -> bool {
-        self.has_rivals() && plan.ops().any(|op| Some(op.seq) > self.inherited)
+        self.has_rivals() && plan.ops().any(|op| Some(op.seq) > self.waits_after)
             || self.touched(plan).next().is_some()
     }
 

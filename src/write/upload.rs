@@ -18,8 +18,8 @@ use super::journal::Multipart;
 use super::op::{Key, Seq};
 use super::plan::{Outcome, Step, Task};
 use super::spool_file::{SpoolFile, checksum};
-use crate::origin::{Content, Fence, Sink, Staged, Staging};
-use crate::store::{ObjectRef, Priority, Store, StoreError, Watch, part_size};
+use crate::origin::s3::part_size;
+use crate::origin::{Fence, Input, ObjectRef, Origin, Priority, Sink, Staged, Staging, StoreError, Watch};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -29,7 +29,7 @@ pub struct Uploader {
     books: Arc<Books>,
     sink: Arc<dyn Sink>,
     /// For reading.
-    store: Store,
+    store: Arc<dyn Origin>,
     shelf: Option<Shelf>,
     /// What waits for its commit.
     staged: Mutex<HashMap<(Key, Seq), Upload>>,
@@ -61,7 +61,7 @@ fn local(key: &str) -> impl Fn(io::Error) -> StoreError {
 }
 
 impl Uploader {
-    pub fn new(books: Arc<Books>, sink: Arc<dyn Sink>, store: Store, shelf: Option<Shelf>) -> Self {
+    pub fn new(books: Arc<Books>, sink: Arc<dyn Sink>, store: Arc<dyn Origin>, shelf: Option<Shelf>) -> Self {
         // Uploads that were open at a crash are aborted, not resumed.
         let strays = Mutex::new(books.read(|core| core.multiparts().keys().copied().collect()));
         Self {
@@ -129,7 +129,7 @@ impl Uploader {
         match self.sink.delete(key, &self.fence(step)).await {
             // Removing a file that the store has refused must end the trouble, not inherit it.
             Err(StoreError::Refused { status: 400 | 414, .. }) if !step.overwrites => Ok(()),
-            Err(StoreError::Denied { .. }) if matches!(self.store.head(key).await, Ok(None)) => Ok(()),
+            Err(StoreError::Denied { .. }) if matches!(self.store.stat(key).await, Ok(None)) => Ok(()),
             result => result,
         }
     }
@@ -190,7 +190,7 @@ impl Uploader {
     async fn own_earlier_try(&self, key: &str, blob: &Blob) -> Result<Option<ObjectRef>> {
         let found = match self
             .store
-            .get_small(key, blob.len().min(if part_size(blob.len()).is_none() { u64::MAX } else { 0 }))
+            .read_small(key, blob.len().min(if part_size(blob.len()).is_none() { u64::MAX } else { 0 }))
             .await
         {
             Err(StoreError::TooLarge { .. }) => None,
@@ -208,7 +208,7 @@ impl Uploader {
         }
         if let Some(source) = blob.object().filter(|_| blob.places().inline.is_none()) {
             let tracker = self.tracker(step, None);
-            match self.sink.stage(key, Content::Object(source.clone()), staging, &tracker).await {
+            match self.sink.stage(key, Input::Object(source.clone()), staging, &tracker).await {
                 Ok(staged) => return Ok(Upload { staged, tracker, source: Some(source) }),
                 Err(error) => self.instead_of_copy(blob, error).await?,
             }
@@ -240,13 +240,13 @@ impl Uploader {
     ) -> Result<Upload> {
         let inline = blob.places().inline.clone();
         let (content, tracker) = match inline {
-            Some(bytes) => (Content::Bytes(bytes), self.tracker(step, None)),
+            Some(bytes) => (Input::Bytes(bytes), self.tracker(step, None)),
             None => {
                 let lost = || io::Error::other("its bytes are gone; remove the file or write it again");
                 let file = blob.spool_file().ok_or_else(lost).map_err(local(key))?;
                 self.check_recovered(step, blob).await.map_err(local(key))?;
                 let tracker = self.tracker(step, Some(file.clone()));
-                (Content::File(file.open_to_read().map_err(local(key))?, blob.len()), tracker)
+                (Input::File(file.open_to_read().map_err(local(key))?, blob.len()), tracker)
             }
         };
         let staged = self.sink.stage(key, content, staging, &tracker).await?;
@@ -292,7 +292,7 @@ impl Uploader {
         let file = SpoolFile::create(self.books.spool()).map_err(&local)?;
         let download = async {
             let mut out = file.open_to_write().map_err(&local)?;
-            let mut body = self.store.get(&object, 0..object.size, Priority::Readahead).await?;
+            let mut body = self.store.read(&object, 0..object.size, Priority::Readahead.into()).await?;
             while let Some(bytes) = body.next().await? {
                 if !blob.is_needed() {
                     return Err(StoreError::Cancelled);
@@ -308,7 +308,8 @@ impl Uploader {
         match download.await {
             // Someone else has changed the key, so there is nothing left to protect.
             Err(StoreError::Replaced { .. }) => {
-                return Ok(self.books.update(blob, |blob| blob.places().stored = None));
+                self.books.update(blob, |blob| blob.places().stored = None);
+                return Ok(());
             }
             result => result?,
         }

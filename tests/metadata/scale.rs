@@ -98,3 +98,19 @@ fn an_expired_large_directory_answers_a_lookup_without_a_relist() {
     let lists = rig.proxy.log();
     assert!(lists.iter().all(|list| list.query("prefix").as_deref() == Some("data/new")), "{lists:?}");
 }
+
+#[test]
+fn removing_a_directory_whose_listing_outlasts_the_ttl_takes_few_requests() {
+    const FILES: usize = 1200;
+    let rig = rig::new!();
+    rig.bucket.put_many((0..FILES).map(|number| (format!("data/d/{number:05}"), "")));
+    let is_page =
+        |r: &rig::Request| r.kind == Kind::List && r.query("max-keys").is_none_or(|keys| keys.len() > 3);
+    rig.proxy.on(is_page, Action::Delay(std::time::Duration::from_secs(2)));
+    let mount = rig.mount("data", "rw,metadata_ttl=2s");
+    rig.proxy.reset();
+    std::fs::remove_dir_all(mount.join("d")).unwrap();
+    assert!(rig.proxy.count(Kind::List) < FILES / 20, "{} requests", rig.proxy.count(Kind::List));
+    mount.sync().ok();
+    assert_eq!(rig.bucket.list("data/d/"), [""; 0]);
+}

@@ -69,7 +69,7 @@ fn a_list_is_fetched_in_its_order_and_nothing_else_is() {
     got.sort();
     assert_eq!(got, [names[1], names[2], names[0]]);
 
-    // Requests that start together arrive in any order, so the order shows only beyond the first 256.
+    // Requests that start together arrive in any order, so the order shows only beyond the first window.
     let files: Files = (0..300).map(|at| (format!("many/{at:03}"), vec![1; 10])).collect();
     store(&rig, &files);
     let mount = mount.remount();
@@ -78,8 +78,8 @@ fn a_list_is_fetched_in_its_order_and_nothing_else_is() {
     rig.proxy.on(|r| r.kind == Kind::Get, Action::Hold(gate.clone()));
     let backwards = list(&rig, (0..300).rev().map(|at| format!("{at:03}\n")).collect::<String>());
     rig.warmfs(["prefetch", "--background", &mount.arg("many"), "--from-list", &backwards]).ok();
-    gate.wait_for(100);
-    assert!(fetched(&rig).iter().all(|name| name.as_str() >= "many/044"));
+    gate.wait_for(16);
+    assert!(fetched(&rig).iter().all(|name| name.as_str() >= "many/284"));
     gate.open();
     rig::wait_until("the background work to end", || fetched(&rig).len() == 300);
 }
@@ -123,20 +123,20 @@ fn a_reader_never_waits_behind_a_prefetch() {
     store(&rig, &files);
     let mount = rig.mount("data", "prefetch=off,max_requests=16");
     // The first is queued behind the held requests by now, and the second not yet started.
-    let wanted = ["c1/0201.jpg", "c3/0399.jpg"];
-    let gate = Gate::closed();
+    let wanted = [files.keys().nth(15).unwrap().clone(), "c3/0399.jpg".into()];
+    let (gate, passed) = (Gate::closed(), wanted.clone());
     rig.proxy.on(
-        move |r| r.kind == Kind::Get && !wanted.iter().any(|name| r.key.ends_with(name)),
+        move |r| r.kind == Kind::Get && !passed.iter().any(|name| r.key.ends_with(name)),
         Action::Hold(gate.clone()),
     );
     rig.warmfs(["prefetch", "--background", &mount.arg("")]).ok();
-    let first_256: u64 = files.values().take(256).map(|bytes| bytes.len() as u64).sum();
-    rig::wait_until("the queue to fill", || figure(&mount, "read_prefetch_bytes_total") >= first_256);
+    let first_16: u64 = files.values().take(16).map(|bytes| bytes.len() as u64).sum();
+    rig::wait_until("the queue to fill", || figure(&mount, "read_prefetch_bytes_total") >= first_16);
     let held = fetched(&rig).len();
-    for name in wanted {
+    for name in &wanted {
         rig::assert_same(&mount.read(name), &files[name]);
     }
-    assert!(held < 16 && fetched(&rig).len() <= 17, "{:?}", fetched(&rig));
+    assert!(held <= 16 && fetched(&rig).len() <= 18, "{:?}", fetched(&rig));
     gate.open();
     rig.warmfs(["prefetch", &mount.arg("")]).ok();
     assert_eq!(fetched(&rig).len(), files.len());

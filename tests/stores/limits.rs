@@ -1,8 +1,11 @@
 //! How many requests and bytes may be under way.
 
+use std::io::Read;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use rig::{Action, Gate, Link};
+use rig::{Action, Gate, Kind, Link, Reply};
 
 use crate::*;
 
@@ -71,4 +74,48 @@ fn read_limit_and_upload_limit_bound_the_rate() {
     let began = Instant::now();
     save(&rig, &mount, "file", LARGE);
     assert!(began.elapsed() > least);
+}
+
+#[test]
+fn the_window_widens_on_a_long_link_shrinks_at_a_burst_of_503s_and_recovers() {
+    let rig = rig::new!();
+    // The proxy answers by itself, so that time goes by only on the link.
+    rig.proxy.rule(|r| match r.kind {
+        Kind::List => Reply::listing(r, 100_000, |number| (format!("data/{number:06}"), 1)).into(),
+        _ => Action::Pass,
+    });
+    let is_throttling = Arc::new(AtomicBool::new(false));
+    let throttles = is_throttling.clone();
+    rig.proxy.rule(move |r| match r.kind {
+        Kind::Get if throttles.load(SeqCst) && r.in_flight > 16 => Reply::slow_down().into(),
+        Kind::Get => Reply::object(r, b"x").into(),
+        _ => Action::Pass,
+    });
+    let mount = rig.mount("data", "prefetch=off");
+    rig.proxy.set_link(Link { latency_ms: 400, ..Link::default() });
+    let _prefetch = rig::Process::spawn(rig.command(["prefetch", &mount.arg("")]));
+    let is_wide = || figure(&mount, "store_read_window") >= 64 && rig.proxy.in_flight() >= 48;
+    rig::wait_until("the window is wide", is_wide);
+    is_throttling.store(true, SeqCst);
+    rig::wait_until("the window is narrow", || figure(&mount, "store_read_window") <= 24);
+    is_throttling.store(false, SeqCst);
+    rig::wait_until("the window is wide again", is_wide);
+}
+
+#[test]
+fn one_reader_is_read_ahead_further_than_ram_cache_could_hold() {
+    const SIZE: usize = 1 << 30;
+    let rig = rig::new!();
+    let (gate, zeros) = (Gate::closed(), vec![0; SIZE]);
+    rig.proxy.on(|r| r.range().is_some_and(|range| range.start >= 32 << 20), Action::Hold(gate.clone()));
+    rig.proxy.rule(move |r| match r.kind {
+        Kind::List => Reply::listing(r, 1, |_| ("data/file".into(), SIZE as u64)).into(),
+        _ => Reply::object(r, &zeros).into(),
+    });
+    let mount = rig.mount("data", "prefetch=off,ram_cache=128M,max_requests=64");
+    let mut file = std::fs::File::open(mount.join("file")).unwrap().take(30 << 20);
+    assert_eq!(std::io::copy(&mut file, &mut std::io::sink()).unwrap(), 30 << 20);
+    // All windows together may take 19 MiB of this `ram_cache`.
+    assert!(figure(&mount, "read_readahead_bytes_total") > 128 << 20);
+    gate.wait_for(24);
 }

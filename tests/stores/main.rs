@@ -6,6 +6,7 @@ mod limits;
 mod listing;
 mod providers;
 mod reading;
+mod spreading;
 mod writing;
 
 use std::sync::Mutex;

@@ -71,15 +71,15 @@ fn a_refused_part_is_reported_and_its_upload_aborted() {
 #[test]
 fn a_small_file_does_not_wait_for_the_parts_of_a_large_one() {
     let rig = rig::new!();
-    // So little memory allows only a few parts at once.
-    let mount = rig.mount("out", "rw,ram_cache=32M");
+    let mount = rig.mount("out", "rw");
     let gate = Gate::closed();
     rig.proxy.on(|r| r.kind == Kind::UploadPart, Action::Hold(gate.clone()));
-    mount.write("large", rig::data(1, 64 * MIB));
-    gate.wait_for(5);
+    // One part more than the window starts with.
+    mount.write("large", vec![1; 17 * 8 * MIB]);
+    gate.wait_for(16);
     mount.write("small", "bytes");
     rig::wait_until("the small file", || rig.bucket.exists("out/small"));
-    assert_eq!(rig.proxy.count(Kind::UploadPart), 5);
+    assert_eq!(rig.proxy.count(Kind::UploadPart), 16);
     gate.open();
     mount.unmount();
 }

@@ -271,10 +271,11 @@ fn one_mount_delivers_for_two_that_died() {
     assert_eq!(rig.bucket.files("out"), files([("a-file", "closed"), ("b-file", "closed")]));
 }
 
-/// Lays `tests/fixtures/spool-1` out as this rig's spool, and returns the path of its header.
-fn stored_spool(rig: &Rig) -> std::path::PathBuf {
+/// Lays a spool in `tests/fixtures` out as this rig's spool, and returns the path of its header.
+fn stored_spool(rig: &Rig, fixture: &str) -> std::path::PathBuf {
     let dir = rig.spool_dir().join("0001");
-    for (name, bytes) in rig::files_under(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/spool-1")) {
+    for (name, bytes) in rig::files_under(format!("{}/tests/fixtures/{fixture}", env!("CARGO_MANIFEST_DIR")))
+    {
         rig::write_file(dir.join(name), bytes);
     }
     let header =
@@ -287,7 +288,7 @@ fn stored_spool(rig: &Rig) -> std::path::PathBuf {
 fn a_spool_of_format_1_is_delivered() {
     let rig = rig::new!();
     rig.bucket.put_many([("out/old", "old"), ("out/before", "renamed")]);
-    stored_spool(&rig);
+    stored_spool(&rig, "spool-1");
     rig.warmfs_with(["recover"], "").ok();
     let expected = [
         ("step/shard", "shard"),
@@ -299,9 +300,30 @@ fn a_spool_of_format_1_is_delivered() {
 }
 
 #[test]
+fn a_spool_of_format_1_with_batches_and_a_lease_is_delivered() {
+    let rig = rig::new!();
+    rig.bucket.put_many([
+        ("out/last/shard", "old"),
+        ("out/last/.metadata", "old marker"),
+        ("out/checkpoint-1/shard", "one"),
+        ("out/checkpoint-1/_SUCCESS", ""),
+    ]);
+    stored_spool(&rig, "spool-1-batches");
+    rig.warmfs_with(["recover"], "").ok();
+    let expected = [
+        ("last/shard", "new"),
+        ("last/.metadata", "new marker"),
+        ("checkpoint-2/shard", "two"),
+        ("checkpoint-2/_SUCCESS", ""),
+        ("latest.warmfs-symlink", "checkpoint-2"),
+    ];
+    assert_eq!(rig.bucket.files("out"), files(expected));
+}
+
+#[test]
 fn a_spool_of_a_newer_format_is_refused_and_left_untouched() {
     let rig = rig::new!();
-    let header = stored_spool(&rig);
+    let header = stored_spool(&rig, "spool-1");
     fs::write(&header, fs::read_to_string(&header).unwrap().replace("\"format\": 1", "\"format\": 2"))
         .unwrap();
     let before = rig::files_under(rig.spool_dir());

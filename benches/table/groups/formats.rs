@@ -109,7 +109,7 @@ fn safetensors(bench: &Bench) {
 fn parquet(bench: &Bench) {
     let format = Format::prepare(bench, "parquet");
     let (mut own_bytes, mut direct_bytes) = (0, 0);
-    for (_, column) in bench.rounds(&[WARMFS, PYARROW]) {
+    for column in bench.in_turn(&[WARMFS, PYARROW]) {
         if column == WARMFS {
             own_bytes += format.measure_warmfs(bench);
         } else {

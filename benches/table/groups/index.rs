@@ -39,6 +39,9 @@ pub const REVISION: Group = Group {
 
 /// Sizes don't vary between rounds as times do, so this runs once.
 fn listed(bench: &Bench) {
+    if bench.round.get() > 0 {
+        return;
+    }
     let (count, machine) = (bench.scaled(OBJECTS), bench.machine(LOOPBACK));
     machine.proxy.rule(move |request| match request.kind {
         Kind::List => Reply::listing(request, count, |index| {
@@ -94,7 +97,7 @@ fn revision(bench: &Bench) {
         bench.sheet.add_memory("index-remount", &mount);
         mount.unmount();
     }
-    for (_, (prefix, count)) in bench.rounds(&revisions) {
+    for (prefix, count) in bench.in_turn(&revisions) {
         machine.proxy.reset();
         let (seconds, mount) = timed(|| mount_and_stat(prefix, count));
         if prefix == revisions[0].0 {

@@ -6,8 +6,8 @@ use super::{Group, cold};
 use crate::bench::{Bench, DISTANT, Turn, drop_kernel_caches, timed};
 use crate::datasets::Dataset;
 use crate::loads;
-use crate::row::Target::{Beside, Speed};
-use crate::row::{LOCAL, PEERS, Row, S5CMD};
+use crate::row::Target::{Beside, Speed, Time};
+use crate::row::{BASELINE, LOCAL, PEERS, Row, S5CMD, WARMFS};
 
 pub const READS: Group = Group {
     rows: &[
@@ -23,7 +23,8 @@ pub const READS: Group = Group {
             "The same, sequential, kernel caches dropped",
             &[Speed(0.9, &[LOCAL]), Beside(PEERS)],
         ),
-        Row::main("large-cold", "The same, sequential, cold", &[Speed(0.9, &[S5CMD]), Speed(1.0, PEERS)]),
+        Row::main("large-cold", "The same, sequential, cold", &[Speed(1.0, &[S5CMD]), Speed(1.0, PEERS)]),
+        Row::extra("large-cpu", "The daemon's CPU time for that", &[Time(0.6, &[BASELINE])]),
         Row::extra(
             "plain-large",
             "1 GiB file, sequential, warm, without passthrough",
@@ -55,6 +56,7 @@ fn reads(bench: &Bench) {
         match turn {
             Turn::Warmfs => {
                 let (seconds, mount) = cold::warmfs(bench, &machine, &dataset, "");
+                bench.sheet.add("large-cpu", WARMFS, mount.daemon.cpu_seconds());
                 bench.record("large-cold", seconds, &mount);
                 mount.unmount();
                 if bench.wants(&WARM_ROWS) {

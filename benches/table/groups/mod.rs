@@ -6,6 +6,7 @@ mod fleet;
 mod formats;
 mod index;
 mod large;
+mod link;
 mod scale;
 mod small;
 mod stragglers;
@@ -14,7 +15,7 @@ mod writes;
 use crate::bench::Bench;
 use crate::row::Row;
 
-/// Rows that share their set-up. `run` measures those that are wanted.
+/// Rows that share their set-up. `run` measures one round of those that are wanted.
 pub struct Group {
     pub rows: &'static [Row],
     pub run: fn(&Bench),
@@ -33,6 +34,7 @@ pub const ALL: &[Group] = &[
     fleet::SHARING,
     fleet::TIER_DOWN,
     fleet::THROTTLED,
+    small::WRITABLE,
     small::MIXED,
     eviction::EPOCHS,
     formats::SAFETENSORS,
@@ -41,4 +43,5 @@ pub const ALL: &[Group] = &[
     stragglers::HEDGING,
     scale::FILES,
     scale::BYTES,
+    link::SLOW_MOTION,
 ];

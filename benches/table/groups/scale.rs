@@ -14,7 +14,7 @@ use crate::row::Target::Time;
 use crate::row::{Row, WARMFS};
 
 const TENTH: &str = "ten times a tenth";
-const PREFIX: &str = "served";
+pub const PREFIX: &str = "served";
 
 pub const FILES: Group = Group {
     rows: &[
@@ -40,7 +40,7 @@ pub const BYTES: Group = Group {
 };
 
 /// Has the machine's proxy answer for these sorted files, which hold zeros.
-fn serve(machine: &Rig, files: &[(String, usize)]) {
+pub fn serve(machine: &Rig, files: &[(String, usize)]) {
     let objects: Vec<_> = files.iter().map(|(path, size)| (format!("{PREFIX}/{path}"), *size)).collect();
     let largest = files.iter().map(|(_, size)| *size).max().unwrap_or(0);
     // Pages that are never written take no memory.
@@ -58,7 +58,7 @@ fn serve(machine: &Rig, files: &[(String, usize)]) {
 }
 
 fn compare(bench: &Bench, [cold_row, warm_row]: [&str; 2], files: impl Fn(usize) -> Vec<(String, usize)>) {
-    for (_, (column, factor)) in bench.rounds(&[(WARMFS, 10), (TENTH, 1)]) {
+    for (column, factor) in bench.in_turn(&[(WARMFS, 10), (TENTH, 1)]) {
         let dataset = Dataset { name: PREFIX, local: PathBuf::new(), files: files(factor) };
         let (machine, to_ten) = (bench.machine(DISTANT), 10.0 / factor as f64);
         serve(&machine, &dataset.files);

@@ -1,14 +1,15 @@
 //! Many small files.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::{Group, cold};
 use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, settle, timed};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer};
-use crate::row::Target::{Beside, Speed};
-use crate::row::{LOCAL, PEERS, Row, S5CMD};
+use crate::row::Target::{Beside, Speed, Time};
+use crate::row::{BASELINE, LOCAL, PEERS, Row, S5CMD, WARMFS};
 
 pub const FIND: Group = Group {
     rows: &[Row::main("small-find", "`find` and stat over 20,000 files, cold", &[Speed(2.0, PEERS)])],
@@ -24,6 +25,7 @@ pub const EPOCHS: Group = Group {
         ),
         Row::main("small-dropped", "The same, kernel caches dropped", &[Speed(1.0, &[LOCAL]), Beside(PEERS)]),
         Row::main("small-cold", "The same, cold", &[Speed(0.8, &[S5CMD]), Speed(2.5, PEERS)]),
+        Row::extra("small-cpu", "The daemon's CPU time for that", &[Time(0.33, &[BASELINE])]),
         Row::main(
             "small-packed",
             "The same, cold, from a packed revision",
@@ -33,6 +35,18 @@ pub const EPOCHS: Group = Group {
         Row::extra("plain-small", "20,000 small files, warm, without passthrough", &[Speed(0.9, &[LOCAL])]),
     ],
     run: epochs,
+};
+
+pub const WRITABLE: Group = Group {
+    rows: &[
+        Row::extra(
+            "rw-warm",
+            "20,000 small files on an `rw` mount, warm, 6 s between epochs",
+            &[Speed(0.35, &[LOCAL])],
+        ),
+        Row::extra("overlay-warm", "The same on an `overlay` mount", &[Speed(0.35, &[LOCAL])]),
+    ],
+    run: writable,
 };
 
 pub const MIXED: Group = Group {
@@ -77,7 +91,7 @@ fn epochs(bench: &Bench) {
     for turn in bench.turns() {
         match turn {
             Turn::Warmfs => {
-                if bench.wants(&["small-cold", "small-warm", "small-dropped", "plain-small"]) {
+                if bench.wants(&["small-cold", "small-cpu", "small-warm", "small-dropped", "plain-small"]) {
                     warmfs_epochs(bench, &dataset);
                 }
                 if bench.wants(&["small-packed"]) {
@@ -111,6 +125,7 @@ fn time_dropped_pass(dataset: &Dataset, dir: &Path) -> f64 {
 fn warmfs_epochs(bench: &Bench, dataset: &Dataset) {
     let machine = bench.machine(DISTANT);
     let (seconds, mount) = cold::warmfs(bench, &machine, dataset, "");
+    bench.sheet.add("small-cpu", WARMFS, mount.daemon.cpu_seconds());
     bench.record("small-cold", seconds, &mount);
     mount.unmount();
     if bench.wants(&["small-warm", "small-dropped"]) {
@@ -150,12 +165,26 @@ fn prefetch(bench: &Bench, dataset: &Dataset) {
     bench.record("small-prefetch", seconds, &mount);
 }
 
+fn writable(bench: &Bench) {
+    let (dataset, machine) = (bench.small(), bench.machine(DISTANT));
+    for (row, access) in
+        [("rw-warm", "rw"), ("overlay-warm", "overlay")].into_iter().filter(|(row, _)| bench.wants(&[row]))
+    {
+        let mount = bench.mount(&machine, dataset.name, access);
+        dataset.time_pass(mount.path());
+        bench.against_local(row, &dataset.local, &mount, "", |dir| {
+            // Longer than `metadata_ttl`.
+            std::thread::sleep(Duration::from_secs(if dir == dataset.local { 0 } else { 6 }));
+            dataset.time_pass(dir)
+        });
+        mount.unmount();
+    }
+}
+
 fn mixed(bench: &Bench) {
     let (dataset, machine) = (bench.mixed(), bench.machine(LOOPBACK));
     let mount = bench.mount(&machine, dataset.name, "");
     dataset.time_pass(mount.path());
     settle(&machine);
-    for _ in 0..bench.args.rounds {
-        bench.against_local("mixed-warm", &dataset.local, &mount, "", |dir| dataset.time_pass(dir));
-    }
+    bench.against_local("mixed-warm", &dataset.local, &mount, "", |dir| dataset.time_pass(dir));
 }

@@ -110,10 +110,8 @@ fn close(bench: &Bench) {
 }
 
 fn stall(bench: &Bench) {
-    for _ in 0..bench.args.rounds {
-        let link = Link { total_up: 100_000_000, ..DISTANT };
-        shards_against_local(bench, "write-stall", link, 8, bench.scaled(256 * MIB));
-    }
+    let link = Link { total_up: 100_000_000, ..DISTANT };
+    shards_against_local(bench, "write-stall", link, 8, bench.scaled(256 * MIB));
 }
 
 fn assert_stored(bench: &Bench, output: &str, dataset: &Dataset) {

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use super::Block;
 use super::layout::{Header, Unit, allocated};
 use super::map::{self, State};
 use super::volume::{Refusal, Volume};
@@ -51,8 +52,9 @@ impl Volume {
                 return Ok(moved);
             }
             let claim = Claim::Written(item.group);
-            let copied =
-                for_each_piece(&file, item, |offset, bytes| Ok(self.put(item, offset, bytes, claim, false)))?;
+            let copied = for_each_piece(&file, item, |offset, bytes| {
+                Ok(self.put(&Block::alone(item, offset, bytes), claim, false))
+            })?;
             Ok(copied && fs::remove_file(path).is_ok())
         };
         self.attempt(adopt).unwrap_or(false)

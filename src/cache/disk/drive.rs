@@ -1,6 +1,6 @@
 //! One `cache_dir` for the daemon's whole life: opened again whenever it fails or is cleared.
 //!
-//! Each drive has its own upkeep thread and write queue, so one that hangs holds up no other.
+//! Each drive has its own upkeep thread and queues, so one that hangs holds up no other.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -9,10 +9,11 @@ use std::time::Duration;
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tokio::sync::Semaphore;
 
-use super::health::Health;
+use super::appends::{Append, Appends};
+use super::health::{HUNG, Health};
 use super::layout::Layout;
+use super::queue::Queue;
 use super::volume::{Limits, Space, Volume};
 use crate::cache::item::Key;
 use crate::cache::{CacheError, DriveStatus, Group, Item, figures};
@@ -20,8 +21,13 @@ use crate::config::{Amount, Options};
 
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_PER_SAVE: u64 = 20;
-/// More would only wait for each other's locks.
-const WRITERS: u32 = 4;
+
+/// How long a write may wait before the drive counts as slow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Patience {
+    OfReader,
+    OfPrefetch,
+}
 
 /// What a reopened volume must be told again.
 #[derive(Default)]
@@ -35,10 +41,12 @@ pub struct Drive {
     limits: Limits,
     /// Gives the drive its place in each object's order of preference.
     pub seed: u64,
-    health: Arc<Health>,
+    pub health: Arc<Health>,
     volume: RwLock<Option<Arc<Volume>>>,
     claims: Mutex<Claims>,
-    writers: Arc<Semaphore>,
+    reads: Queue,
+    writes: Queue,
+    appends: Appends,
 }
 
 impl Drive {
@@ -63,6 +71,9 @@ impl Drive {
                 descriptors: (open_files / 4).min(4096) as usize / dirs.len(),
                 page_cache_bytes: options.ram_cache.saturating_mul(2).max(512 << 20),
             };
+            let queue = |name| {
+                Queue::new(name).map_err(|cause| CacheError::Unusable { dir: layout.dir.clone(), cause })
+            };
             let drive = Self {
                 layout: layout.clone(),
                 limits,
@@ -70,12 +81,14 @@ impl Drive {
                 health: Arc::new(Health::new(layout.dir.clone())),
                 volume: RwLock::default(),
                 claims: Mutex::default(),
-                writers: Arc::new(Semaphore::new(WRITERS as usize)),
+                reads: queue("cache-read")?,
+                writes: queue("cache-write")?,
+                appends: Appends::default(),
             };
             drive.reopen();
-            Arc::new(drive)
+            Ok(Arc::new(drive))
         };
-        Ok(layouts.iter().map(open).collect())
+        layouts.iter().map(open).collect()
     }
 
     fn reopen(&self) {
@@ -119,29 +132,46 @@ impl Drive {
         }
     }
 
-    /// Runs `write` on a blocking thread, unless the drive is too far behind. A write that outlasts
-    /// `patience` goes on, but keeps its place among the few writers.
-    pub async fn queue_write<T: Send + 'static>(
+    /// `None` if the drive doesn't answer.
+    pub async fn read<T: Send + 'static>(&self, read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        let queued = tokio::time::timeout(HUNG, self.reads.run(read));
+        queued.await.inspect_err(|_| self.health.reads_are_stuck()).ok()?
+    }
+
+    /// `None` if the drive is too far behind. A write that outlasts its patience goes on.
+    pub async fn write<T: Send + 'static>(
         &self,
-        reader_waits: bool,
-        patience: Duration,
+        patience: Patience,
         write: impl FnOnce() -> T + Send + 'static,
     ) -> Option<T> {
-        let queued = async {
-            let writers = self.writers.clone();
-            let hurried = reader_waits && self.health.sheds_writes();
-            let place = if hurried {
-                writers.try_acquire_owned().ok()?
-            } else {
-                writers.acquire_owned().await.ok()?
-            };
-            let running = tokio::task::spawn_blocking(move || {
-                let _place = place;
-                write()
-            });
-            running.await.ok()
-        };
-        tokio::time::timeout(patience, queued).await.inspect_err(|_| self.health.writes_are_slow()).ok()?
+        match self.sheds(patience) {
+            true => self.within(patience, self.writes.run_alone(write)).await,
+            false => self.within(patience, self.writes.run(write)).await,
+        }
+    }
+
+    /// Returns whether the small object was stored.
+    pub async fn append(self: &Arc<Self>, patience: Patience, append: Append) -> bool {
+        if self.sheds(patience) && self.appends.is_busy() {
+            return false;
+        }
+        let (stored, is_first) = self.appends.add(append);
+        if is_first {
+            let drive = self.clone();
+            self.writes.detach(move || drive.appends.write(|| drive.volume()));
+        }
+        let stored = self.within(patience, async { Some(stored.await.unwrap_or(false)) }).await;
+        stored.is_none().then(|| self.appends.drop_abandoned());
+        stored.unwrap_or(false)
+    }
+
+    fn sheds(&self, patience: Patience) -> bool {
+        patience == Patience::OfReader && self.health.sheds_writes()
+    }
+
+    async fn within<T>(&self, patience: Patience, write: impl Future<Output = Option<T>>) -> Option<T> {
+        let limit = Duration::from_secs(if patience == Patience::OfReader { 3 } else { 60 });
+        tokio::time::timeout(limit, write).await.inspect_err(|_| self.health.writes_are_slow()).ok()?
     }
 
     fn upkeep(&self, tick: u64) {
@@ -156,17 +186,16 @@ impl Drive {
     }
 
     pub async fn close(&self) {
-        let _all_writers = self.writers.acquire_many(WRITERS).await;
         let Some(volume) = self.opened() else { return };
         let save = move || {
             volume.usage.flush(&volume.layout);
             volume.attempt(|| volume.save_ghosts());
         };
-        let _ = tokio::task::spawn_blocking(save).await;
+        self.writes.run_last(save).await;
     }
 
     pub fn status(&self) -> DriveStatus {
-        let space = self.opened().and_then(|volume| volume.space().ok());
+        let space = self.opened().map(|volume| volume.known_space());
         let crowded = space.is_some_and(|space| space.high < space.segment_bytes());
         let Space { used, pinned, limit, .. } = space.unwrap_or_default();
         let (recent, usual) = self.health.latency();

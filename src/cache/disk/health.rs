@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::waiting;
 use crate::cache::figures;
 
 /// Reads that take this long on average are no better than the store.
 const SLOW: Duration = Duration::from_millis(250);
 /// No sample counts for more, so that it takes three bad reads in a row to rest a drive.
 const WORST_SAMPLE: Duration = Duration::from_secs(1);
-const HUNG: Duration = Duration::from_secs(2);
+pub const HUNG: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -58,11 +58,19 @@ pub struct Health {
     state: Mutex<State>,
     /// Spares the hot path the lock and the clock while all is well.
     suspect: AtomicBool,
+    #[cfg(test)]
+    pub before_write: std::sync::OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Health {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, state: Mutex::default(), suspect: AtomicBool::new(false) }
+        Self {
+            dir,
+            state: Mutex::default(),
+            suspect: AtomicBool::new(false),
+            #[cfg(test)]
+            before_write: Default::default(),
+        }
     }
 
     pub fn is_resting(&self) -> bool {
@@ -77,15 +85,13 @@ impl Health {
     /// Fills `buffer`, with zeros beyond the file's end, and says whether the drive had to be asked.
     /// Only those reads are timed: the page cache's would hide the drive's latency.
     pub fn read(&self, file: &File, buffer: &mut [u8], offset: u64) -> io::Result<bool> {
-        let part = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        // SAFETY: `part` describes `buffer`, which is borrowed for the whole call.
-        let cached =
-            unsafe { libc::preadv2(file.as_raw_fd(), &part, 1, offset as libc::off_t, libc::RWF_NOWAIT) };
-        let cannot_tell = cached < 0 && io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock;
-        let mut done = usize::try_from(cached).unwrap_or(0);
+        let cached = waiting::read_cached(file, buffer, offset);
+        let cannot_tell = cached.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
+        let mut done = cached.unwrap_or(0);
         if done == buffer.len() {
             return Ok(false);
         }
+        waiting::wait()?;
         self.timed(|| {
             while done < buffer.len() {
                 match file.read_at(&mut buffer[done..], offset + done as u64)? {
@@ -120,6 +126,9 @@ impl Health {
 
     /// Notes a failed read, which then counts as a miss.
     pub fn read_outcome<T>(&self, outcome: io::Result<T>) -> Option<T> {
+        if waiting::has_declined() {
+            return None;
+        }
         outcome
             .inspect_err(|error| {
                 self.failed(error);
@@ -133,6 +142,14 @@ impl Health {
     pub fn failed(&self, error: &dyn std::fmt::Display) {
         figures::DRIVE_ERRORS.add(1);
         self.complain(&mut self.state.lock(), error.to_string(), REST);
+    }
+
+    /// A read in the queue has not come back.
+    pub fn reads_are_stuck(&self) {
+        let mut state = self.state.lock();
+        state.reads_resume = Some(Instant::now() + REST);
+        self.suspect.store(true, Relaxed);
+        self.complain(&mut state, "reads do not return".to_owned(), REST);
     }
 
     /// For a while, readers' blocks won't queue for the drive.

@@ -151,7 +151,7 @@ impl Header {
 
     pub fn read(file: &File) -> Option<Self> {
         let mut sealed = [0; Self::BYTES as usize];
-        file.read_exact_at(&mut sealed, 0).ok()?;
+        super::waiting::read_exact(file, &mut sealed, 0).ok()?;
         let mut fields = unseal(&sealed)?.strip_prefix(Self::MAGIC)?;
         Some(Self {
             group: Group(fields.get_u64_le()),

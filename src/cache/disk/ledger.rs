@@ -25,6 +25,7 @@ pub struct Exclusive<'a> {
 impl<'a> Exclusive<'a> {
     /// `flock` belongs to the open file, so the threads that share one first take `turn`.
     pub fn take(file: &'a File, turn: &'a Mutex<()>) -> io::Result<Self> {
+        super::waiting::wait()?;
         let turn = turn.try_lock_for(LOCK_PATIENCE).ok_or(io::ErrorKind::TimedOut)?;
         file.lock()?;
         Ok(Self { file, _turn: turn })
@@ -83,7 +84,7 @@ impl Ledger {
     /// The totals without the lock; `None` if they are damaged or being written.
     pub fn glance(&self) -> Option<Totals> {
         let mut sealed = [0; RECORD_BYTES];
-        self.file.read_exact_at(&mut sealed, 0).ok()?;
+        super::waiting::read_exact(&self.file, &mut sealed, 0).ok()?;
         let mut fields = unseal(&sealed)?;
         Some(Totals { charged: fields.get_u64_le(), freed: fields.get_u64_le(), pinned: fields.get_u64_le() })
     }

@@ -60,7 +60,7 @@ impl State {
     /// A damaged state reads as an empty one with a broken seal.
     pub fn read(map: &File) -> Self {
         let mut sealed = [0; STATE_BYTES];
-        let read = map.read_exact_at(&mut sealed, Header::BYTES);
+        let read = super::waiting::read_exact(map, &mut sealed, Header::BYTES);
         let Some(mut fields) = read.ok().and_then(|()| unseal(&sealed)) else { return Self::default() };
         Self {
             present_grains: fields.get_u64_le(),

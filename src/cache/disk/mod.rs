@@ -4,11 +4,14 @@
 //!   synced, and no file is trusted or mapped.
 //! - Readers take no lock between processes. Whatever allocates or frees space holds the ledger's.
 //! - Data files are only added to or unlinked: the kernel may have them mapped for passthrough.
+//! - Only a drive's own threads wait for it: see `waiting`.
 //! - Lock order: object, evictor, ledger.
 
 mod adopt;
+mod appends;
 mod drive;
 mod evictor;
+mod filling;
 mod handles;
 mod health;
 mod layout;
@@ -16,11 +19,13 @@ mod ledger;
 mod map;
 mod marks;
 mod object;
+mod queue;
 mod segment;
 mod survey;
 mod table;
 mod usage;
 mod volume;
+mod waiting;
 mod whole;
 
 use std::fs::File;
@@ -32,21 +37,35 @@ use std::time::Duration;
 use bytes::Bytes;
 
 pub use layout::FORMAT;
+pub use waiting::{at_once, without_waiting};
 
 use super::buffer::Buffer;
 use super::policy::Claim;
 use super::{CacheError, DriveStatus, Fill, Group, Item, SMALL_MAX, figures};
 use crate::config::Options;
-use drive::Drive;
+use appends::Append;
+use drive::{Drive, Patience};
 use volume::Volume;
 
-/// How long a reader's block may wait for a drive before the drive counts as slow.
-const DEMAND_PATIENCE: Duration = Duration::from_secs(3);
-const PREFETCH_PATIENCE: Duration = Duration::from_secs(60);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A buffer, and where in it the bytes asked for are.
 pub type Found = (Buffer, Range<usize>);
+
+/// Bytes of an object that are to be stored.
+pub struct Block<'a> {
+    item: &'a Item,
+    offset: u64,
+    bytes: &'a [u8],
+    /// They arrive with the rest of this range.
+    request: Range<u64>,
+}
+
+impl<'a> Block<'a> {
+    fn alone(item: &'a Item, offset: u64, bytes: &'a [u8]) -> Self {
+        Self { item, offset, bytes, request: offset..offset + bytes.len() as u64 }
+    }
+}
 
 pub fn footprint(size: u64) -> u64 {
     match size {
@@ -128,33 +147,68 @@ impl Disk {
         self.home(item).filter(|_| !item.is_small())?.whole_file(item)
     }
 
-    /// Says for each block whether it is now on disk.
-    pub async fn put(&self, blocks: &[(Item, u64, Bytes)], fill: Fill) -> Vec<bool> {
-        let Some(queue) = blocks.first().and_then(|(item, ..)| by_preference(&self.drives, item).next())
-        else {
-            return vec![false; blocks.len()];
-        };
+    /// Runs `read` here if it needs no drive, and otherwise in the queue of the object's. `None` if that is stuck.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        item: &Item,
+        read: impl Fn() -> T + Send + 'static,
+    ) -> Option<T> {
+        match at_once(&read) {
+            Some(answer) => Some(answer),
+            None => self.queue_for(item)?.read(read).await,
+        }
+    }
+
+    /// Runs `change` in the queue of the object's drive, and waits for it as long as a reader would.
+    pub async fn change(&self, item: &Item, change: impl FnOnce() + Send + 'static) {
+        match self.queue_for(item) {
+            Some(drive) => _ = drive.write(Patience::OfReader, change).await,
+            None => change(),
+        }
+    }
+
+    /// The drive that has the object, as far as that can be told at once.
+    fn queue_for(&self, item: &Item) -> Option<&Arc<Drive>> {
+        let is_in_doubt = self.drives.len() > 1 && !item.is_small();
+        let home = is_in_doubt.then(|| at_once(|| self.home(item))).flatten().flatten();
+        let is_home =
+            |drive: &&Arc<Drive>| home.as_ref().is_some_and(|it| Arc::ptr_eq(&it.health, &drive.health));
+        self.drives.iter().find(is_home).or_else(|| by_preference(&self.drives, item).next())
+    }
+
+    /// Returns whether the block is now on disk. It arrives with the rest of `request`.
+    pub async fn put(&self, item: Item, offset: u64, bytes: Bytes, request: Range<u64>, fill: Fill) -> bool {
+        let Some(drive) = self.queue_for(&item) else { return false };
         let (claim, patience) = match fill {
-            Fill::Demand => (Claim::Demand, DEMAND_PATIENCE),
-            Fill::Speculative => (Claim::Speculative, PREFETCH_PATIENCE),
-            Fill::Requested | Fill::Pinned => (Claim::Forced, PREFETCH_PATIENCE),
+            Fill::Demand => (Claim::Demand, Patience::OfReader),
+            Fill::Speculative => (Claim::Speculative, Patience::OfPrefetch),
+            Fill::Requested | Fill::Pinned => (Claim::Forced, Patience::OfPrefetch),
         };
-        let (drives, owned) = (self.drives.clone(), blocks.to_vec());
-        let write = move || {
-            let put = |(item, offset, bytes): &(Item, u64, Bytes)| {
-                home(&drives, item)
-                    .is_some_and(|volume| volume.put(item, *offset, bytes, claim, fill == Fill::Pinned))
+        let pinned = fill == Fill::Pinned;
+        let is_stored = if item.is_small() {
+            bytes.is_empty() || drive.append(patience, Append { item, bytes, claim, pinned }).await
+        } else {
+            let drives = self.drives.clone();
+            let write = move || {
+                let block = Block { item: &item, offset, bytes: &bytes, request };
+                home(&drives, &item).is_some_and(|volume| volume.put(&block, claim, pinned))
             };
-            owned.iter().map(put).collect()
+            drive.write(patience, write).await == Some(true)
         };
-        let stored = queue.queue_write(fill == Fill::Demand, patience, write).await;
-        let stored: Vec<bool> = stored.unwrap_or_else(|| vec![false; blocks.len()]);
-        figures::REFUSED.add(stored.iter().filter(|stored| !**stored).count() as u64);
-        stored
+        figures::REFUSED.add(u64::from(!is_stored));
+        is_stored
+    }
+
+    /// Has `hook` called before each write of a large object's data.
+    #[cfg(test)]
+    pub fn before_write(&self, hook: impl Fn() + Send + Sync + 'static) {
+        _ = self.drives[0].health.before_write.set(Box::new(hook));
     }
 
     pub fn put_written(&self, item: &Item, bytes: &[u8]) -> bool {
-        self.home(item).is_some_and(|volume| volume.put(item, 0, bytes, Claim::Written(item.group), false))
+        self.home(item).is_some_and(|volume| {
+            volume.put(&Block::alone(item, 0, bytes), Claim::Written(item.group), false)
+        })
     }
 
     pub fn adopt(&self, item: &Item, path: &Path) -> bool {
@@ -199,7 +253,11 @@ impl Disk {
     }
 
     pub fn room(&self) -> u64 {
-        self.volumes().filter_map(|volume| volume.space().ok()).map(|space| space.room()).sum()
+        self.volumes().map(|volume| volume.known_space().room()).sum()
+    }
+
+    pub fn recent_room(&self) -> u64 {
+        self.volumes().map(|volume| volume.last_space().room()).sum()
     }
 
     pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {

@@ -1,6 +1,7 @@
 //! Large objects: a sparse file with exactly the object's bytes, and a map beside it.
 //!
 //! - Data is written before its sums, so a sum never describes bytes still to come.
+//! - Any number of threads write data at once.
 //! - A damaged object is unlinked whole. It is never repaired in place, as it may be mapped.
 
 use std::fs::File;
@@ -14,24 +15,28 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
 
-use super::Found;
+use super::filling::Filling;
 use super::layout::{self, Header, PAGE, Unit, allocated, is_unlinked};
 use super::ledger::{Exclusive, Totals};
 use super::map::{self, BATCH_GRAINS, State};
 use super::marks::Mark;
 use super::volume::{Refusal, Volume};
+use super::waiting::{self, Descriptor};
+use super::{Block, Found};
 use crate::cache::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, Sum};
 use crate::cache::item::Key;
 use crate::cache::{Group, Item, figures};
 
 pub struct Object {
-    pub data: File,
-    pub map: File,
+    pub data: Descriptor,
+    pub map: Descriptor,
     pub group: Group,
     /// A check of the whole file has been asked for since the last write.
     pub check_asked: AtomicBool,
+    /// For the map. It is not held while data is written.
     writer: Mutex<()>,
+    filling: Mutex<Filling>,
 }
 
 impl Object {
@@ -52,10 +57,12 @@ impl Object {
     }
 }
 
-/// Allocating ahead of the write keeps the ledger exact while the write runs without its lock.
-fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
+/// Allocating ahead of the write keeps the ledger exact while the write runs without its lock. Returns false
+/// where the drive can't.
+fn allocate(file: &File, range: Range<u64>) -> io::Result<bool> {
     match fallocate(file, FallocateFlags::empty(), range.start as _, (range.end - range.start) as _) {
-        Ok(()) | Err(Errno::EOPNOTSUPP) => Ok(()),
+        Ok(()) => Ok(true),
+        Err(Errno::EOPNOTSUPP) => Ok(false),
         Err(errno) => Err(errno.into()),
     }
 }
@@ -70,7 +77,7 @@ impl Volume {
     /// The object as last opened, which may have been evicted since; its bytes are still right.
     fn pooled_object(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
         self.objects.get_or_open(item.key, || {
-            let open = |path| layout::if_present(layout::private().open(path));
+            let open = |path: std::path::PathBuf| layout::if_present(waiting::open(&path, true));
             let Some(map) = open(self.layout.head(Unit::Object(item.key)))? else { return Ok(None) };
             let (Some(header), Some(data)) = (Header::read(&map), open(self.layout.data(item.key))?) else {
                 return Ok(None);
@@ -78,8 +85,9 @@ impl Volume {
             let uncut =
                 data.metadata()?.len() == item.size && map.metadata()?.len() == map::file_bytes(item.size);
             Ok(uncut.then(|| Object {
-                data,
-                map,
+                data: data.into(),
+                map: map.into(),
+                filling: Mutex::default(),
                 group: header.group,
                 check_asked: false.into(),
                 writer: Mutex::new(()),
@@ -202,9 +210,10 @@ impl Volume {
         })
     }
 
-    /// `offset` starts a grain, and `bytes` ends one.
-    pub fn put_large(&self, item: &Item, offset: u64, bytes: &[u8], pinned: bool) -> Result<(), Refusal> {
-        let range = offset..offset + bytes.len() as u64;
+    /// The block starts a grain, and ends one.
+    pub fn put_large(&self, block: &Block, pinned: bool) -> Result<(), Refusal> {
+        let Block { item, offset, bytes, .. } = block;
+        let range = *offset..offset + bytes.len() as u64;
         let object = match self.object(item)? {
             Some(object) => object,
             None => self.create_object(item, bytes.len() as u64)?,
@@ -213,47 +222,91 @@ impl Volume {
             self.pin_large(item, true)?;
         }
         let grains = checksum::grains(&range);
-        let mut new: Vec<Sum> = Sum::over(item.key, grains.start, bytes).collect();
+        let new: Vec<Sum> = Sum::over(item.key, grains.start, bytes).collect();
+        let fingerprint = || Ok::<_, io::Error>(map::fingerprint(&object.data.metadata()?));
 
-        let _lock = object.lock()?;
-        let mut state = State::read(&object.map);
-        let old = self.sums(&object, &grains)?;
-        let differs = |(old, new): (&Sum, &Sum)| old.is_present() && old.with_verified(false) != *new;
-        if old.iter().zip(&new).any(differs) || item.proof().is_some_and(|proof| !state.adopts(proof)) {
-            self.drop_damaged(&object, item)?;
-            return Err(Refusal::Evicted);
-        }
+        let mut lock = object.lock()?;
+        let (mut state, mut old) = self.compare(&object, item, &grains, &new)?;
         if !old.iter().all(|sum| sum.is_present()) {
-            let sealed = state.seal == map::fingerprint(&object.data.metadata()?);
-            self.allocate_block(&object, &range)?;
-            object.data.write_all_at(bytes, offset)?;
-            state.seal = if sealed { map::fingerprint(&object.data.metadata()?) } else { Key::default() };
+            object.filling.lock().enter(|| fingerprint().map(|found| found == state.seal))?;
+            drop(lock);
+            let written = self.write_data(&object, block, &range);
+            let relocked = object.lock();
+            let is_sealed = object.filling.lock().leave();
+            lock = relocked?;
+            (state, old) = self.compare(&object, item, &grains, &new)?;
+            state.seal = if is_sealed { fingerprint()? } else { Key::default() };
+            written.inspect_err(|_| _ = state.write(&object.map))?;
             figures::WRITTEN_BYTES.add(bytes.len() as u64);
         }
-        for (new, old) in new.iter_mut().zip(&old) {
-            *new = new.with_verified(old.is_verified() || item.proof().is_some());
-        }
+        let is_checked = item.proof().is_some();
+        let new: Vec<_> = new
+            .iter()
+            .zip(&old)
+            .map(|(new, old)| new.with_verified(is_checked || old.is_verified()))
+            .collect();
         state.count(&old, &new);
         map::write_sums(&object.map, grains.start, new)?;
         state.write(&object.map)?;
         object.check_asked.store(false, Relaxed);
+        drop(lock);
         Ok(())
     }
 
-    fn allocate_block(&self, object: &Object, range: &Range<u64>) -> Result<(), Refusal> {
-        self.ledger.edit(|totals| {
-            if object.is_gone() {
-                return Err(Refusal::Evicted);
-            }
-            let bytes = range.end - range.start;
-            self.admit(totals, bytes + 2 * PAGE)?;
-            let before = object.allocated()?;
-            let outcome = allocate(&object.data, range.clone())
-                .and_then(|()| allocate(&object.map, map::sums_range(&checksum::grains(range))));
-            // Where fallocate isn't supported, the write that follows takes the space.
-            totals.resize(before, object.allocated()?.max(before + bytes), object.is_pinned());
-            Ok(outcome?)
-        })
+    /// The object's state and its sums for `grains`. If they tell of other bytes than `new` does, it is dropped.
+    fn compare(
+        &self,
+        object: &Object,
+        item: &Item,
+        grains: &Range<u64>,
+        new: &[Sum],
+    ) -> Result<(State, Vec<Sum>), Refusal> {
+        let (mut state, old) = (State::read(&object.map), self.sums(object, grains)?);
+        let differs = |(old, new): (&Sum, &Sum)| old.is_present() && old.with_verified(false) != *new;
+        if old.iter().zip(new).any(differs) || item.proof().is_some_and(|proof| !state.adopts(proof)) {
+            self.drop_damaged(object, item)?;
+            return Err(Refusal::Evicted);
+        }
+        Ok((state, old))
+    }
+
+    fn write_data(&self, object: &Object, block: &Block, range: &Range<u64>) -> Result<(), Refusal> {
+        if !object.filling.lock().has_room_for(range) {
+            self.ledger.edit(|totals| self.allocate_block(totals, object, range, &block.request))?;
+        }
+        #[cfg(test)]
+        self.health.before_write.get().into_iter().for_each(|hook| hook());
+        Ok(object.data.write_all_at(block.bytes, block.offset)?)
+    }
+
+    /// Takes room for the block's whole request if that evicts nothing, so the others need not lock the ledger.
+    fn allocate_block(
+        &self,
+        totals: &mut Totals,
+        object: &Object,
+        block: &Range<u64>,
+        request: &Range<u64>,
+    ) -> Result<(), Refusal> {
+        if object.is_gone() {
+            return Err(Refusal::Evicted);
+        } else if object.filling.lock().has_room_for(block) {
+            return Ok(());
+        }
+        let admit = |range: &Range<u64>| self.admit(totals, range.end - range.start + 2 * PAGE);
+        let range = admit(request).map(|_| request).or_else(|_| admit(block).map(|_| block))?;
+        let before = object.allocated()?;
+        let outcome = allocate(&object.data, range.clone())
+            .and_then(|_| allocate(&object.map, map::sums_range(&checksum::grains(range))));
+        // Without fallocate, the writes that follow take the space.
+        let after = if matches!(outcome, Ok(false)) {
+            before + range.end - range.start
+        } else {
+            object.allocated()?
+        };
+        totals.resize(before, after, object.is_pinned());
+        outcome?;
+        object.filling.lock().reserve(range.clone());
+        Ok(())
     }
 
     pub fn mark_large(&self, strict: &Item, range: Range<u64>) -> io::Result<()> {

@@ -4,7 +4,6 @@
 //! a sum for each grain, padding, and the object. A segment belongs to one group, is pinned or not as
 //! a whole, and is appended to only by the daemon that made it.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -14,17 +13,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::{Buf, BufMut};
 
 use super::Found;
+use super::appends::Append;
 use super::layout::{self, Header, PAGE, Unit, allocated, is_unlinked};
 use super::ledger::Totals;
 use super::marks::Mark;
 use super::table::{ALIGN, Bucket, Place, Table};
 use super::volume::{Refusal, Volume};
+use super::waiting::{self, Descriptor};
 use crate::cache::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, SUM_BYTES, Sum};
 use crate::cache::item::Key;
 use crate::cache::policy::Claim;
 use crate::cache::{Item, figures};
 
+/// The most that small objects are gathered to for one write.
+const RUN_BYTES: u64 = 1 << 20;
 const PROOF_AT: u64 = 24;
 const SUMS_AT: u64 = 40;
 
@@ -37,17 +40,22 @@ pub fn record_bytes(size: u64) -> u64 {
 }
 
 fn encode(item: &Item, proof: Option<Key>, bytes: &[u8]) -> Buffer {
-    let mut head = Vec::new();
+    let mut record = Buffer::aligned(record_bytes(item.size) as usize);
+    encode_into(&mut record, item, proof, bytes);
+    record
+}
+
+fn encode_into(records: &mut Buffer, item: &Item, proof: Option<Key>, bytes: &[u8]) {
+    let mut head = Vec::with_capacity(head_bytes(item.size) as usize);
     head.put_u128_le(item.key.0);
     head.put_u64_le(item.size);
     head.put_u128_le(proof.unwrap_or_default().0);
     head.extend(Sum::encode(Sum::over(item.key, 0, bytes)));
     head.resize(head_bytes(item.size) as usize, 0);
-    let mut record = Buffer::aligned(record_bytes(item.size) as usize);
-    for part in [&head, bytes, &[0; ALIGN as usize]] {
-        record.fill(part);
+    let padding = (item.size.next_multiple_of(ALIGN) - item.size) as usize;
+    for part in [&head, bytes, &[0; ALIGN as usize][..padding]] {
+        records.fill(part);
     }
-    record
 }
 
 /// The record's proof, zero for none, if `head` is the start of the object's record.
@@ -56,7 +64,7 @@ fn identify(mut head: &[u8], item: &Item) -> Option<Key> {
 }
 
 pub struct Segment {
-    pub file: File,
+    pub file: Descriptor,
     header: Header,
     /// The length last seen.
     bytes: AtomicU64,
@@ -91,11 +99,11 @@ impl Volume {
 
     fn segment(&self, id: u32) -> io::Result<Option<Arc<Segment>>> {
         self.segments.get_or_open(id, || {
-            let opened = layout::if_present(layout::private().open(self.layout.head(Unit::Segment(id))))?;
+            let opened = layout::if_present(waiting::open(&self.layout.head(Unit::Segment(id)), true))?;
             let Some((header, file)) = opened.and_then(|file| Header::read(&file).zip(Some(file))) else {
                 return Ok(None);
             };
-            Ok(Some(Segment { bytes: file.metadata()?.len().into(), file, header }))
+            Ok(Some(Segment { bytes: file.metadata()?.len().into(), file: file.into(), header }))
         })
     }
 
@@ -178,6 +186,7 @@ impl Volume {
         let sum_at = |grain| (SUMS_AT + grain * SUM_BYTES) as usize;
         let sums = Sum::decode(&head[sum_at(grains.start)..sum_at(grains.end)]);
         if !Sum::all_match(&sums, item.key, grains.start, body) {
+            waiting::wait()?;
             figures::CORRUPT.add(1);
             // Erasing the key makes the record absent, and needs no lock.
             segment.file.write_all_at(&[0; 16], place.offset)?;
@@ -200,25 +209,97 @@ impl Volume {
         })
     }
 
+    /// Appends a first few of `appends` with one write, under one lock, if they are new and fit without eviction.
+    /// Says of each of those few, and at least one, whether it was stored.
+    pub fn put_run(&self, appends: &[Append]) -> Vec<bool> {
+        let header = Header { group: appends[0].item.group, pinned: appends[0].pinned, dead_bytes: 0 };
+        let (most_bytes, mut bytes) = (RUN_BYTES.min(self.known_space().segment_bytes() / 4), 0);
+        let joins = |append: &&Append| {
+            bytes += record_bytes(append.item.size);
+            bytes <= most_bytes && (append.item.group, append.pinned) == (header.group, header.pinned)
+        };
+        let run = &appends[..appends.iter().take_while(joins).count().max(1)];
+        let mut stored = vec![false; run.len()];
+        // Whatever is in the way is met again by each object's own write.
+        _ = self.ledger.edit(|totals| self.append_run(totals, header, run, &mut stored));
+        stored
+    }
+
+    fn append_run(
+        &self,
+        totals: &mut Totals,
+        header: Header,
+        run: &[Append],
+        stored: &mut [bool],
+    ) -> Result<(), Refusal> {
+        let Some(table) = self.current_table()? else { return Ok(()) };
+        let mut new = Vec::with_capacity(run.len());
+        for (append, stored) in run.iter().zip(stored) {
+            let bucket = self.read_bucket(&table, append.item.key)?;
+            new.extend((bucket.place().is_none() && bucket.slot().is_some()).then_some((append, stored)));
+        }
+        let bytes = new.iter().map(|(append, _)| record_bytes(append.item.size)).sum::<u64>();
+        if bytes == 0 {
+            return Ok(());
+        }
+        let space = self.admit(totals, bytes + 2 * PAGE)?;
+        let mut records = Buffer::aligned(bytes as usize);
+        new.iter().for_each(|(it, _)| encode_into(&mut records, &it.item, it.item.proof(), &it.bytes));
+        let mut place = self.write_records(totals, header, space.segment_bytes(), records.as_ref())?;
+        for (Append { item, .. }, stored) in new {
+            // Another of the run may have taken the slot.
+            let mut bucket = self.read_bucket(&table, item.key)?;
+            match bucket.slot().filter(|_| bucket.place().is_none()) {
+                Some(slot) => {
+                    self.enter(&table, &mut bucket, slot, place, item)?;
+                    *stored = true;
+                }
+                None => self.bury(totals, Some(place), item)?,
+            }
+            place.offset += record_bytes(item.size);
+        }
+        Ok(())
+    }
+
+    fn write_records(
+        &self,
+        totals: &mut Totals,
+        header: Header,
+        full_bytes: u64,
+        records: &[u8],
+    ) -> io::Result<Place> {
+        let (id, segment) = self.open_segment(totals, header, full_bytes)?;
+        let before = segment.file.metadata()?;
+        let offset = before.len().next_multiple_of(ALIGN);
+        let written = segment.file.write_all_at(records, offset);
+        totals.resize(allocated(&before), allocated(&segment.file.metadata()?), header.pinned);
+        written?;
+        segment.bytes.store(offset + records.len() as u64, Relaxed);
+        Ok(Place { segment: id, offset })
+    }
+
+    fn enter(
+        &self,
+        table: &Table,
+        bucket: &mut Bucket,
+        slot: usize,
+        place: Place,
+        item: &Item,
+    ) -> io::Result<()> {
+        bucket.set(slot, Some(place));
+        table.write(bucket)?;
+        self.marks.locate(item.key, Unit::Segment(place.segment));
+        figures::WRITTEN_BYTES.add(item.size);
+        Ok(())
+    }
+
     fn append(&self, totals: &mut Totals, item: &Item, record: &[u8], pinned: bool) -> Result<(), Refusal> {
         let space = self.admit(totals, record.len() as u64 + 2 * PAGE)?;
         let (table, mut bucket, slot) = self.free_slot(totals, item.key)?;
-        let (id, segment) = self.open_segment(
-            totals,
-            Header { group: item.group, pinned, dead_bytes: 0 },
-            space.segment_bytes(),
-        )?;
-        let before = segment.file.metadata()?;
-        let offset = before.len().next_multiple_of(ALIGN);
-        let written = segment.file.write_all_at(record, offset);
-        totals.resize(allocated(&before), allocated(&segment.file.metadata()?), pinned);
-        written?;
-        segment.bytes.store(offset + record.len() as u64, Relaxed);
-        let replaced = bucket.place();
-        bucket.set(slot, Some(Place { segment: id, offset }));
-        table.write(&bucket)?;
-        self.marks.locate(item.key, Unit::Segment(id));
-        figures::WRITTEN_BYTES.add(item.size);
+        let header = Header { group: item.group, pinned, dead_bytes: 0 };
+        let (place, replaced) =
+            (self.write_records(totals, header, space.segment_bytes(), record)?, bucket.place());
+        self.enter(&table, &mut bucket, slot, place, item)?;
         Ok(self.bury(totals, replaced, item)?)
     }
 

@@ -11,6 +11,7 @@ use bytes::{Buf, BufMut};
 
 use super::layout::{self, Layout, PAGE, allocated};
 use super::ledger::Totals;
+use super::waiting::{self, Descriptor};
 use crate::cache::item::Key;
 
 const SLOT_BYTES: usize = 16;
@@ -77,18 +78,18 @@ impl Bucket {
 }
 
 pub struct Table {
-    pub file: File,
+    pub file: Descriptor,
     pub bytes: u64,
 }
 
 impl Table {
     /// `None` if there is none, or its length shows that it was cut.
     pub fn open(layout: &Layout) -> io::Result<Option<Self>> {
-        let Some(file) = layout::if_present(layout::private().open(layout.file("table")))? else {
+        let Some(file) = layout::if_present(waiting::open(&layout.file("table"), true))? else {
             return Ok(None);
         };
         let bytes = file.metadata()?.len();
-        Ok((bytes >= PAGE && bytes.is_power_of_two()).then_some(Self { file, bytes }))
+        Ok((bytes >= PAGE && bytes.is_power_of_two()).then_some(Self { file: file.into(), bytes }))
     }
 
     /// The key's bucket, still to be read.
@@ -112,7 +113,7 @@ impl Table {
         let (path, draft) = (layout.file("table"), layout.file("table.new"));
         let before = fs::metadata(&path).map_or(0, |found| allocated(&found));
         let file = layout::private().create(true).truncate(true).open(&draft)?;
-        let new = Self { file, bytes: old.map_or(PAGE, |old| 2 * old.bytes) };
+        let new = Self { file: file.into(), bytes: old.map_or(PAGE, |old| 2 * old.bytes) };
         let filled = match old {
             Some(old) => File::open(&path).and_then(|source| new.split_from(source, old.bytes)),
             None => new.file.write_all_at(&[0; PAGE as usize], 0),
@@ -124,7 +125,7 @@ impl Table {
 
     fn split_from(&self, old: File, old_bytes: u64) -> io::Result<()> {
         let mut source = BufReader::with_capacity(64 << 10, old);
-        let mut sink = BufWriter::with_capacity(64 << 10, &self.file);
+        let mut sink = BufWriter::with_capacity(64 << 10, &*self.file);
         let mut bucket = [0; BUCKET_BYTES as usize];
         for offset in (0..old_bytes).step_by(BUCKET_BYTES as usize) {
             source.read_exact(&mut bucket)?;

@@ -9,6 +9,7 @@ use nix::sys::statvfs::fstatvfs;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::appends::Append;
 use super::evictor::Evictor;
 use super::handles::Handles;
 use super::health::Health;
@@ -19,6 +20,7 @@ use super::object::Object;
 use super::segment::Segment;
 use super::table::Table;
 use super::usage::Usage;
+use super::{Block, waiting};
 use crate::cache::checksum::{seal, unseal};
 use crate::cache::item::Key;
 use crate::cache::policy::{Claim, Ghosts, Policy, Stamp};
@@ -90,6 +92,8 @@ impl From<io::Error> for Refusal {
 pub struct Volume {
     pub layout: Layout,
     limits: Limits,
+    /// As last worked out.
+    known_space: Mutex<Space>,
     pub health: Arc<Health>,
     pub ledger: Ledger,
     pub marks: Marks,
@@ -113,6 +117,7 @@ impl Volume {
         let volume = Self {
             layout: layout.clone(),
             limits,
+            known_space: Mutex::default(),
             health,
             marks: Marks::new(ledger.try_clone().map_err(unusable)?),
             ledger: Ledger::new(ledger),
@@ -139,15 +144,30 @@ impl Volume {
                 .all(|path| path.exists())
     }
 
-    /// For reports and estimates: takes no lock.
+    /// Takes no lock.
     pub fn space(&self) -> io::Result<Space> {
         let totals = self.ledger.glance().or_else(|| self.ledger.glance());
-        self.space_at(&totals.filter(|totals| !Ledger::is_unknown(totals)).unwrap_or_default(), 0)
+        let space =
+            self.space_at(&totals.filter(|totals| !Ledger::is_unknown(totals)).unwrap_or_default(), 0)?;
+        if !waiting::has_declined() {
+            *self.known_space.lock() = space;
+        }
+        Ok(space)
+    }
+
+    /// For reports and estimates: never waits. Upkeep keeps it current where the drive would have to be asked.
+    pub fn known_space(&self) -> Space {
+        waiting::at_once(|| self.space().ok()).flatten().unwrap_or_else(|| self.last_space())
+    }
+
+    /// HOT. At most a moment old.
+    pub fn last_space(&self) -> Space {
+        *self.known_space.lock()
     }
 
     /// An estimate: only `admit` holds the lock.
     pub fn has_space_for(&self, bytes: u64) -> bool {
-        self.space().is_ok_and(|space| space.fits(bytes))
+        self.known_space().fits(bytes)
     }
 
     /// `resident_bytes` are already on the drive, and about to become the cache's.
@@ -220,27 +240,40 @@ impl Volume {
         false
     }
 
-    pub fn put(&self, item: &Item, offset: u64, bytes: &[u8], claim: Claim, pinned: bool) -> bool {
+    pub fn put(&self, block: &Block, claim: Claim, pinned: bool) -> bool {
+        let Block { item, bytes, .. } = block;
         if bytes.is_empty() {
             return true;
         }
-        if claim == Claim::Demand
-            && let Ok(space) = self.space()
-        {
-            let block = Key::of(&[&item.key.0.to_le_bytes(), &offset.to_le_bytes()]).short();
-            self.policy.lock().on_miss(
-                block,
-                bytes.len() as u64,
-                space.high.saturating_sub(space.low),
-                Stamp::now(),
-            );
-        }
+        self.note_miss(item, block.offset, bytes, claim);
         if item.is_small() {
             return self.with_room(claim, None, || self.put_small(item, bytes, pinned));
         }
         // On demand an object may displace itself: the part in use may have moved within it.
         let spare = (claim != Claim::Demand).then_some(Unit::Object(item.key));
-        self.with_room(claim, spare, || self.put_large(item, offset, bytes, pinned))
+        self.with_room(claim, spare, || self.put_large(block, pinned))
+    }
+
+    /// Says of each whether it was stored.
+    pub fn put_all(&self, appends: &[Append]) -> Vec<bool> {
+        let mut stored = Vec::with_capacity(appends.len());
+        while stored.len() < appends.len() {
+            let rest = &appends[stored.len()..];
+            let finish = |(is_stored, Append { item, bytes, claim, pinned }): (bool, &Append)| {
+                self.note_miss(item, 0, bytes, *claim);
+                is_stored || self.with_room(*claim, None, || self.put_small(item, bytes, *pinned))
+            };
+            stored.extend(self.put_run(rest).into_iter().zip(rest).map(finish));
+        }
+        stored
+    }
+
+    fn note_miss(&self, item: &Item, offset: u64, bytes: &[u8], claim: Claim) {
+        if claim == Claim::Demand {
+            let Space { high, low, .. } = self.last_space();
+            let block = Key::of(&[&item.key.0.to_le_bytes(), &offset.to_le_bytes()]).short();
+            self.policy.lock().on_miss(block, bytes.len() as u64, high.saturating_sub(low), Stamp::now());
+        }
     }
 
     /// Runs something that may fail only by the drive's fault, and notes it if it does.

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::layout::Unit;
 use super::map::{self, BATCH_GRAINS, State};
 use super::volume::Volume;
+use super::waiting;
 use crate::cache::Item;
 use crate::cache::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, Sum};
@@ -25,7 +26,8 @@ impl Volume {
         let object = self.object(item).ok()??;
         let state = State::read(&object.map);
         // Opened anew: the caller gets no write access, and a readahead state of its own.
-        let file = File::open(self.layout.data(item.key)).ok()?;
+        let file =
+            waiting::open(&self.layout.data(item.key), false).ok().filter(|_| !waiting::has_declined())?;
         if state.seal != map::fingerprint(&file.metadata().ok()?) {
             if !object.check_asked.swap(true, Relaxed) {
                 self.queue_check(*item);

@@ -8,7 +8,8 @@ use super::backend::{Backend, Fault, LEASE_TIME};
 use super::breaker::REQUEST_PATIENCE;
 use crate::cache::item::Key;
 use crate::config::{Location, Options};
-use crate::store::{Condition, PutOptions, Store, StoreError};
+use crate::origin::s3::{PutOptions, Store};
+use crate::origin::{Condition, Origin, StoreError};
 
 const SILENCE: Duration = Duration::from_secs(3);
 /// Objects' times are in whole seconds, and the store's clock is not ours.
@@ -96,7 +97,7 @@ impl Backend for Bucket {
     }
 
     async fn get(&self, name: Key, max_bytes: u64) -> Result<Option<Bytes>, Fault> {
-        match self.store.get_small(&self.value_key(name), max_bytes).await {
+        match self.store.read_small(&self.value_key(name), max_bytes).await {
             Err(StoreError::TooLarge { .. } | StoreError::Replaced { .. }) => Ok(None),
             found => Ok(found?.map(|(bytes, _)| bytes)),
         }
@@ -111,7 +112,7 @@ impl Backend for Bucket {
     }
 
     async fn acquire(&self, name: Key) -> Result<bool, Fault> {
-        match self.store.head(&self.lease_key(name)).await? {
+        match self.store.stat(&self.lease_key(name)).await? {
             None => self.write_lease(name, Condition::IfAbsent).await,
             Some(lease) if lease.modified.elapsed().is_ok_and(|age| age > LEASE_TIME + CLOCK_SLACK) => {
                 self.write_lease(name, lease.object().etag.map_or(Condition::None, Condition::IfMatch)).await

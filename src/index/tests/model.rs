@@ -8,7 +8,7 @@ use rig::{Action, Proxy, Reply};
 
 use crate::config::{Consistency, Location, Options};
 use crate::index::*;
-use crate::store::Store;
+use crate::origin::s3::Store;
 
 /// Sizes by key. No key is also a directory.
 type Objects = BTreeMap<String, u64>;
@@ -90,7 +90,7 @@ async fn run(seed: u64, consistency: Consistency, page_keys: usize) {
     options.connection.anonymous = true;
     let store = Store::connect("bucket", &options).await.unwrap();
     let location = Location { bucket: "bucket".into(), prefix: String::new() };
-    let index = Index::open(store, &location, &options, None).await.unwrap();
+    let index = Index::open(store.origin(), &location, &options, None).await.unwrap();
 
     let ids = Mutex::default();
     for round in 1..=2 {

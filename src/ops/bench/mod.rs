@@ -20,7 +20,8 @@ use crate::config::{Location, Options, Prefetch, Size};
 use crate::control::Client;
 use crate::index::{Index, NodeId};
 use crate::metrics::Snapshot;
-use crate::store::{ObjectRef, Priority, Store, StoreError, figures};
+use crate::origin::s3::Store;
+use crate::origin::{ObjectRef, Origin, Priority, StoreError, figures};
 use mounted::Mounted;
 use pass::{FileTally, Step, Tally, read_files};
 
@@ -66,7 +67,7 @@ pub async fn run(mut plan: Plan, doing: impl Fn(&str)) -> anyhow::Result<Outcome
 
     doing("listing");
     let store = Store::connect(&plan.source.bucket, &plan.options).await?;
-    let index = Index::open(store.clone(), &plan.source, &plan.options, None).await?;
+    let index = Index::open(store.origin(), &plan.source, &plan.options, None).await?;
     let sample = choose(&index, &plan).await;
     index.close().await;
     let sample = sample?;
@@ -149,7 +150,7 @@ async fn read_direct(
 ) -> Result<(Duration, Tally), StoreError> {
     let read = async |(number, file): (usize, &Sampled)| {
         let mut tally = FileTally::new(number);
-        let mut body = store.get(&file.object, 0..file.bytes, Priority::Demand).await?;
+        let mut body = store.read(&file.object, 0..file.bytes, Priority::Demand.into()).await?;
         while let Some(chunk) = body.next().await? {
             tally.add(&chunk);
         }
@@ -171,7 +172,8 @@ fn overrides(plan: &Plan, sample: &Sample) -> String {
         options += ",prefetch=off";
     }
     if sample.files.iter().any(|file| file.bytes < file.object.size) {
-        let readahead = plan.options.readahead.min(plan.max_bytes / 4).max(plan.options.block_size);
+        let readahead =
+            plan.options.readahead.unwrap_or(u64::MAX).min(plan.max_bytes / 4).max(plan.options.block_size);
         options += &format!(",readahead={readahead}");
     }
     options

@@ -10,7 +10,8 @@ use super::Check;
 use super::drive::per_second;
 use crate::config::{Access, MountSpec, Options, Size};
 use crate::index::{Index, IndexError, NodeId};
-use crate::store::{ObjectRef, Priority, Store, StoreError};
+use crate::origin::s3::Store;
+use crate::origin::{ObjectRef, Origin, Priority, StoreError};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const LISTING_TIME: Duration = Duration::from_secs(20);
@@ -61,7 +62,7 @@ pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Optio
     checks.extend(server(&store).await);
     // The index would otherwise be saved in the cache, which may not exist yet.
     let traceless = Options { cache_dirs: Vec::new(), ..options.clone() };
-    let index = match Index::open(store.clone(), source, &traceless, None).await {
+    let index = match Index::open(store.origin(), source, &traceless, None).await {
         Ok(index) => index,
         Err(error) => {
             checks.push(match error {
@@ -209,7 +210,7 @@ async fn read_sample(store: &Store, sample: &[ObjectRef], dataset: &mut Dataset)
     // Counted as it arrives, so that a slow link still gives a figure when time is up.
     let (bytes, requests) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let read = async |(object, range)| {
-        let mut body = store.get(object, range, Priority::Demand).await?;
+        let mut body = store.read(object, range, Priority::Demand.into()).await?;
         while let Some(part) = body.next().await? {
             bytes.set(bytes.get() + part.len() as u64);
         }

@@ -13,7 +13,8 @@ use tokio::task::JoinHandle;
 use super::target::Target;
 use super::{Outcome, some_of, stored};
 use crate::manifest::{File, Head, MAX_PACKED_BYTES, Pack, PackBuilder, Part, Place, Status};
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
+use crate::origin::Origin;
 
 /// Files are worked on in any order within a round, and listed when it is over.
 const ROUND_FILES: usize = 20_000;

@@ -16,7 +16,8 @@ use tokio_util::sync::CancellationToken;
 use super::Progress;
 use crate::config::{Location, Options, boot_id, host_name};
 use crate::manifest::{self, Digest, Head, Holder, Input, MANIFEST_NAME, MAX_HEAD_BYTES};
-use crate::store::{Condition, PutOptions, Store, StoreError};
+use crate::origin::s3::{PutOptions, Store};
+use crate::origin::{Condition, StoreError};
 
 const BEAT: Duration = Duration::from_secs(5);
 const LEASE: Duration = Duration::from_secs(30);

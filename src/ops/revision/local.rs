@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 
 use crate::manifest::{MANIFEST_NAME, check_path};
-use crate::store::{HIDDEN_DIR, SYMLINK_SUFFIX};
+use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// What becomes of a symlink.
 #[derive(Clone, Copy, PartialEq)]

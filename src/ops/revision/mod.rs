@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{Location, Options, Size};
 use crate::manifest::{self, Digest, Head, Input};
 use crate::metrics::Gauge;
-use crate::store::Store;
+use crate::origin::s3::Store;
 pub use publish::publish;
 pub use seal::seal;
 pub use verify::{verify_directory, verify_store};

@@ -20,7 +20,8 @@ use super::target::Target;
 use super::{Outcome, Progress, Request, some_of, stored};
 use crate::config::{Location, MAX_KEY_BYTES, Options};
 use crate::manifest::{Chunks, Digest, File, FileHasher, Head, MANIFEST_NAME, MAX_PACKED_BYTES};
-use crate::store::{self, ObjectRef, SYMLINK_SUFFIX, Store, Watch};
+use crate::origin::s3::Store;
+use crate::origin::{ObjectRef, Origin, SYMLINK_SUFFIX, Watch};
 
 /// A file up to this size is read once, into memory.
 const IN_MEMORY_BYTES: u64 = 8 << 20;
@@ -239,7 +240,7 @@ async fn hash(
     let size = entry.size();
     let mut hashers = Hashers { file: FileHasher::new(size), etag, buffer: vec![0; 256 << 10] };
     for start in (0..size).step_by(HASH_STEP_BYTES as usize) {
-        ensure!(!target.failed.is_cancelled(), store::StoreError::Cancelled);
+        ensure!(!target.failed.is_cancelled(), crate::origin::StoreError::Cancelled);
         let _ = sent.wait_for(|sent| start <= sent + HASH_LEAD_BYTES).await;
         let (file, end) = (file.clone(), size.min(start + HASH_STEP_BYTES));
         let step = move || {
@@ -271,7 +272,7 @@ struct EtagHasher {
 impl EtagHasher {
     fn new(file_bytes: u64) -> Self {
         Self {
-            part_bytes: store::part_size(file_bytes),
+            part_bytes: crate::origin::s3::part_size(file_bytes),
             part: Md5::new(),
             filled: 0,
             part_hashes: Vec::new(),

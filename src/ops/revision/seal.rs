@@ -14,7 +14,8 @@ use crate::cache::{Cache, Group, Item};
 use crate::config::{Access, Location, Options};
 use crate::index::Index;
 use crate::manifest::{File, FileHasher, MAX_PACKED_BYTES, check_path};
-use crate::store::{Listed, Store, StoreError};
+use crate::origin::s3::Store;
+use crate::origin::{Listed, Origin, StoreError};
 
 /// Hashes every object under `location` and completes the revision.
 ///
@@ -58,7 +59,7 @@ pub async fn seal(
     if let Some(cache) = cache {
         // Opening an index saves it. If that fails, the next mount only has to fetch the manifest.
         let options = Options { access: Access::Ro, ..options.clone() };
-        let opening = Index::open(store, location, &options, cache.shared());
+        let opening = Index::open(store.origin(), location, &options, cache.shared());
         if let Some(Ok(index)) = progress.stop.run_until_cancelled(opening).await {
             index.close().await;
         }

@@ -12,7 +12,8 @@ use super::some_of;
 use crate::cache::{Cache, Item};
 use crate::config::Location;
 use crate::manifest::{Digest, FileHasher, MANIFEST_NAME};
-use crate::store::{HIDDEN_DIR, Listed, ObjectRef, Priority, Store};
+use crate::origin::s3::Store;
+use crate::origin::{HIDDEN_DIR, Listed, ObjectRef, Origin, Priority};
 
 const PIECE_BYTES: u64 = 4 << 20;
 const PIECES_AHEAD: usize = 4;
@@ -61,7 +62,7 @@ async fn piece(
             return Ok(bytes);
         }
     }
-    Ok(store.get(&object, range, Priority::Demand).await?.collect().await?)
+    Ok(store.read(&object, range, Priority::Demand.into()).await?.collect().await?)
 }
 
 /// The SHA-256 of a stored object. `read` is told the length of each piece.

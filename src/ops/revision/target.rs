@@ -17,7 +17,8 @@ use super::claim::Claim;
 use super::{Progress, stored};
 use crate::manifest::Digest;
 use crate::metrics::Counter;
-use crate::store::{Listed, ObjectRef, PutOptions, Store, StoreError};
+use crate::origin::s3::{PutOptions, Store};
+use crate::origin::{Listed, ObjectRef, Origin, StoreError};
 
 const WRITE_TRIES: usize = 4;
 
@@ -137,7 +138,7 @@ impl Target {
             let condition = self.claim.condition(etag.clone());
             match upload(PutOptions { condition, retain_until: self.retain_until }).await {
                 Err(StoreError::Conflict { .. }) => {
-                    etag = self.store.head(key).await?.map(|listed| listed.etag);
+                    etag = self.store.stat(key).await?.map(|listed| listed.etag);
                     // After the look, so that what it saw can't be a successor's object.
                     self.claim.renew().await?;
                 }

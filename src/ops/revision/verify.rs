@@ -17,8 +17,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::local::{self, Links};
 use super::{Progress, complete_head, require_complete, stored};
 use crate::config::{Location, Options, Size};
-use crate::manifest::{Digest, File, FileHasher, Files, Head, MAX_PACKED_BYTES, Origin};
-use crate::store::{Listed, SYMLINK_SUFFIX, Store, StoreError};
+use crate::manifest::{Digest, File, FileHasher, Files, Head, MAX_PACKED_BYTES, PartsAt};
+use crate::origin::s3::Store;
+use crate::origin::{Listed, Origin, SYMLINK_SUFFIX, StoreError};
 
 const AT_ONCE: usize = 128;
 const LARGE_AT_ONCE: usize = 16;
@@ -146,7 +147,7 @@ pub async fn verify_store(
         check_object(store.clone(), file, found, large.clone(), progress.clone())
     };
     let mut report = Report::new(&head, progress);
-    let files = Files::new(head.clone(), Origin::Store { store: store.clone(), prefix: prefix.clone() });
+    let files = Files::new(head.clone(), PartsAt::Store { store: store.origin(), prefix: prefix.clone() });
     report.check_all(files, AT_ONCE, &mut check).await?;
 
     progress.total_bytes.add(head.packs.iter().fold(0, |sum, pack| sum.saturating_add(pack.size)));
@@ -196,11 +197,14 @@ pub async fn verify_directory(
     let (head, origin) = match against {
         Some(location) => {
             let store = Store::connect(&location.bucket, options).await?;
-            (complete_head(&store, location).await?, Origin::Store { store, prefix: location.prefix.clone() })
+            (
+                complete_head(&store, location).await?,
+                PartsAt::Store { store: store.origin(), prefix: location.prefix.clone() },
+            )
         }
         None => {
             let head = require_complete(Head::read(&root)?, &root.display());
-            (head.context("name the revision with --against")?, Origin::Directory(root.to_path_buf()))
+            (head.context("name the revision with --against")?, PartsAt::Directory(root.to_path_buf()))
         }
     };
     let mut unlisted: BTreeSet<String> = tree.entries.into_iter().map(|entry| entry.path).collect();

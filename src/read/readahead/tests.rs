@@ -147,14 +147,6 @@ fn tensors_in_name_order_fetch_the_rest() {
 }
 
 #[test]
-fn what_is_put_back_is_advised_again() {
-    let mut policy = Readahead::new(1024 * MIB, Format::Other, LIMIT);
-    let ahead = policy.on_read(0..MIB, LIMIT).ahead;
-    policy.put_back(3 * MIB..ahead.end);
-    assert_eq!(policy.on_read(MIB..2 * MIB, LIMIT).ahead.start, 3 * MIB);
-}
-
-#[test]
 fn a_few_tensors_fetch_the_rest_of_a_file_of_weights_but_a_look_at_it_does_not() {
     let mut file = Simulation::of(Format::Weights, 10_000 * MIB);
     (0..8).for_each(|bias| file.read(bias * 900 * MIB..bias * 900 * MIB + 4096));

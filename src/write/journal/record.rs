@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::ObjectRef;
+use crate::origin::ObjectRef;
 use crate::write::blob::Blob;
 use crate::write::op::{Base, Class, Op, Seq};
 use crate::write::spool_file::Stamp;
@@ -45,6 +45,12 @@ pub struct Head {
     /// Absent if the writer had a note only while it listed something, and never looked at what it replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<LeaseRecord>,
+    /// The directories that the note hides only while they lack a marker, each with that marker.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub markers: BTreeMap<String, String>,
+    /// The changes after this one wait until lost writers are shut out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub succeeds_after: Option<Seq>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -13,8 +13,8 @@ use bytes::Bytes;
 
 use super::{BlobRecord, DraftRecord, Replayed, SpooledRecord};
 use crate::index::Kind;
+use crate::origin::HIDDEN_DIR;
 use crate::path::is_within;
-use crate::store::HIDDEN_DIR;
 use crate::write::aside::Aside;
 use crate::write::blob::{Blob, Places, Spooled};
 use crate::write::op::{Base, Op, Seq};

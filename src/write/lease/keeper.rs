@@ -10,8 +10,7 @@ use parking_lot::Mutex;
 use super::announce::Announced;
 use super::peers::{load, remove};
 use super::{BEAT, Note, Peers, Reply, Request, notes_dir};
-use crate::origin::{Fence, Sink};
-use crate::store::{Condition, Store, StoreError};
+use crate::origin::{Condition, Fence, Origin, Sink, StoreError};
 use crate::write::books::Books;
 use crate::write::core::{Core, Errand};
 use crate::write::op::Key;
@@ -23,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(12);
 
 pub struct Keeper {
     books: Arc<Books>,
-    store: Store,
+    store: Arc<dyn Origin>,
     sink: Arc<dyn Sink>,
     peers: Arc<Peers>,
     announced: Mutex<Announced>,
@@ -39,7 +38,7 @@ pub struct Keeper {
 impl Keeper {
     pub fn new(
         books: Arc<Books>,
-        store: &Store,
+        store: &dyn Origin,
         sink: &dyn Sink,
         peers: Arc<Peers>,
         timeout: Duration,
@@ -92,7 +91,7 @@ impl Keeper {
             let _ = self.books.blocking(|books| books.journal().sync()).await;
         }
         let outcome = match &request {
-            Request::Read => load(&self.store, &key).await.map(Reply::Found),
+            Request::Read => load(&*self.store, &key).await.map(Reply::Found),
             &Request::Write(ref note, ref condition, deadline) => {
                 let fence = Fence {
                     is_open: Arc::new(move || Instant::now() < deadline),
@@ -143,7 +142,7 @@ impl Keeper {
 
     async fn look(&self, keys: Vec<Key>) -> Result<(), StoreError> {
         let look = |key: Key| async move {
-            let found = self.store.head(&self.books.whole_key(&key)).await?;
+            let found = self.store.stat(&self.books.whole_key(&key)).await?;
             Ok::<_, StoreError>(found.map(|listed| (key, listed.etag)))
         };
         let found: Result<Vec<_>, _> =

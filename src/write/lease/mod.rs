@@ -24,7 +24,7 @@ pub use roster::{Claims, Roster, Wait};
 
 use super::journal::LeaseRecord;
 use super::plan::Hidden;
-use crate::store::Condition;
+use crate::origin::Condition;
 
 /// R2 and GCS take one write a second to a key.
 pub const BEAT: Duration = Duration::from_secs(1);

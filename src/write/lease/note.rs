@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::origin::HIDDEN_DIR;
 use crate::path::{is_within, split};
-use crate::store::HIDDEN_DIR;
 use crate::write::op::Seq;
 use crate::write::plan::Hidden;
 

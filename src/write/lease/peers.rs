@@ -12,8 +12,7 @@ use super::note::{Note, Revoked, notes_dir};
 use super::roster::{Claims, Roster, Seen, Wait};
 use super::{BEAT, SILENCE};
 use crate::config::Location;
-use crate::origin::{Fence, Sink};
-use crate::store::{Condition, Listed, Store, StoreError};
+use crate::origin::{Condition, Fence, Listed, Origin, Sink, StoreError};
 use crate::write::core::World;
 use crate::write::plan::Gate;
 use crate::write::report::LostWriter;
@@ -27,7 +26,7 @@ const SECOND_CHANCE: Duration = Duration::from_secs(4);
 type Result<T = ()> = std::result::Result<T, StoreError>;
 
 pub struct Peers {
-    store: Store,
+    store: Arc<dyn Origin>,
     prefix: String,
     /// How the keys of our own notes begin.
     own: Mutex<Option<String>>,
@@ -40,8 +39,8 @@ pub struct Peers {
 }
 
 /// The note's ETag, and the note unless it was emptied or can't be read.
-pub(super) async fn load(store: &Store, key: &str) -> Result<Option<(String, Option<Note>)>> {
-    let Some((body, listed)) = store.get_small(key, MOST_NOTE_BYTES).await? else { return Ok(None) };
+pub(super) async fn load(store: &dyn Origin, key: &str) -> Result<Option<(String, Option<Note>)>> {
+    let Some((body, listed)) = store.read_small(key, MOST_NOTE_BYTES).await? else { return Ok(None) };
     let note = Note::decode(&body);
     if note.is_none() && !body.is_empty() {
         tracing::warn!("{key} is not a writer's note that this warmfs can read; ignoring it");
@@ -62,7 +61,7 @@ pub(super) async fn remove(sink: &dyn Sink, key: &str) -> Result<Option<String>>
 }
 
 impl Peers {
-    pub fn new(store: Store, location: &Location) -> Arc<Self> {
+    pub fn new(store: Arc<dyn Origin>, location: &Location) -> Arc<Self> {
         let (own, roster, reading, predecessors, claims) = Default::default();
         let prefix = format!("{}{}", location.prefix, notes_dir());
         Arc::new(Self { store, prefix, own, roster, reading, predecessors, claims })
@@ -97,7 +96,7 @@ impl Peers {
                 let found = match known {
                     Some(seen) => Some((seen.etag, seen.note)),
                     None => {
-                        load(&self.store, &key).await?.and_then(|(etag, note)| Some((etag, Arc::new(note?))))
+                        load(&*self.store, &key).await?.and_then(|(etag, note)| Some((etag, Arc::new(note?))))
                     }
                 };
                 Ok::<_, StoreError>(found.map(|(etag, note)| (key, etag, note)))
@@ -124,7 +123,7 @@ impl Peers {
             it.key.starts_with(&self.prefix) && self.seen(&it.key).is_none_or(|seen| seen.is_lost)
         };
         let stopped = || has_waited && listing.iter().any(has_stopped);
-        let skew = if has_waited { self.store.server_info().await?.clock_skew_seconds } else { None };
+        let skew = if has_waited { self.store.clock_skew().await? } else { None };
         let age = |at: SystemTime| Some(at.elapsed().map_or(0, |age| age.as_secs() as i64) - skew?);
         // By the store's own clock, old notes need less watching.
         let old: Vec<_> =

@@ -227,8 +227,10 @@ impl Wait {
         };
         match gate {
             Gate::Staged(dirs) => self.is_over(roster, |file| is_coming(file, dirs) && !file.staged),
-            Gate::Stored(dirs) => self
-                .is_over(roster, |file| is_coming(file, dirs) && (!file.staged || is_in(&file.path, dirs))),
+            Gate::Stored(dirs, blocked) => self.is_over(roster, |file| {
+                is_coming(file, dirs)
+                    && (!file.staged || is_in(&file.path, dirs) && !is_in(&file.path, blocked))
+            }),
             Gate::Committed(dirs) => self.is_over(roster, |file| !file.held && !is_in(&file.path, dirs)),
             Gate::Withdrawn(dirs) => {
                 let notes = || roster.leases().filter(|(_, it)| !it.is_lost).map(|(_, it)| &it.note);

@@ -89,8 +89,8 @@ impl Launch<'_> {
         let is_large = !is_sent && content.is_some_and(|(_, len)| len >= LARGE_BYTES);
         let share = Share { blob: content.map(|(id, _)| id), is_large };
         let can_start = is_covered
-            && !(is_large && self.load.large >= MOST_LARGE)
-            && !share.blob.is_some_and(|id| self.load.blobs.contains(&id))
+            && (!is_large || self.load.large < MOST_LARGE)
+            && share.blob.is_none_or(|id| !self.load.blobs.contains(&id))
             && !self.backlog.running.contains_key(&op.key)
             && self.started.iter().all(|(key, ..)| *key != op.key);
         if can_start {

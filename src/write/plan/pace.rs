@@ -89,7 +89,8 @@ impl Pace {
             draft.opened + SAVE_END >= since && (draft.overwrites || !self.is_peer_committing)
         };
         let is_writing = drafts.all().any(|draft| !draft.class.is_log() && is_part(draft));
-        let since = self.thawed.map_or(since, |thawed| thawed.max(since));
+        let since =
+            self.thawed.filter(|_| !self.is_peer_committing).map_or(since, |thawed| thawed.max(since));
         let quiet = self.last_new_file.map_or(since, |last| last.max(since)) + SAVE_END;
         if is_writing { since + LONGEST_SAVE } else { quiet.min(since + LONGEST_SAVE) }
     }

@@ -42,6 +42,8 @@ pub struct Planner<'a> {
     pub swaps: Vec<&'a Swap<'a>>,
     pub unfinished: &'a Unfinished,
     pub others: &'a Others,
+    /// The markers of any batch that are going to be withdrawn.
+    pub standing: Vec<&'a Op>,
 }
 
 impl<'a> Planner<'a> {
@@ -86,7 +88,13 @@ impl<'a> Planner<'a> {
         }
         let vouched =
             |(op, _): &(&Op, _)| if op.class.is_pointer() { String::new() } else { op.dir().into() };
-        let gate = Some(Gate::Stored(ready.iter().map(vouched).collect()));
+        let is_unrelated = |marker: &&&Op| {
+            let is_beside = |dir: &str| !is_within(dir, marker.dir()) && !is_within(marker.dir(), dir);
+            self.is_in_the_way(marker)
+                && ready.iter().all(|(op, _)| op.class.is_pointer() || is_beside(op.dir()))
+        };
+        let blocked = self.standing.iter().filter(is_unrelated).map(|marker| marker.dir().to_owned());
+        let gate = Some(Gate::Stored(ready.iter().map(vouched).collect(), blocked.collect()));
         let pointers =
             || ready.iter().map(|(op, _)| *op).filter(|op| op.class.is_pointer() && op.checkpoint.is_none());
         let follows = pointers().filter_map(|op| Some((op.dir(), format!("{}/", op.follows.as_ref()?))));

@@ -7,7 +7,7 @@ use super::node::read;
 use super::promises::Checked;
 use super::store::holds;
 use super::world::{Event, Sabotage, World};
-use crate::store::Condition;
+use crate::origin::Condition;
 use crate::write::core::Errand;
 use crate::write::journal::Record;
 use crate::write::lease::{Note, Reply, Request, Revoked};
@@ -53,11 +53,8 @@ impl World {
             && matches!(step.task, Task::Put)
             && step.condition != Condition::None
             && step.overwrites;
-        let outcome = if step.cancel.load(std::sync::atomic::Ordering::SeqCst) && self.rng.bool() {
-            Outcome::Interrupted
-        } else if is_fenced
-            && self.sabotage != Sabotage::NoFence
-            && !(slips_through && state.declared.is_none())
+        let outcome = if step.cancel.load(std::sync::atomic::Ordering::SeqCst) && self.rng.bool()
+            || is_fenced && self.sabotage != Sabotage::NoFence && !(slips_through && state.declared.is_none())
         {
             Outcome::Interrupted
         } else if state.cut_off_until > Some(now) {
@@ -103,7 +100,9 @@ impl World {
         };
         let staged = self.nodes[node].staged.get(&place).filter(|_| !matches!(step.task, Task::Fetch(_)));
         let Some(tag) = staged.cloned().or_else(|| read(blob, &self.store)) else {
-            self.promises.source_is_gone(&self.nodes, key)?;
+            if !step.cancel.load(std::sync::atomic::Ordering::SeqCst) {
+                self.promises.source_is_gone(&self.nodes, key)?;
+            }
             return Ok(self.fail("its source is gone", true));
         };
         if let Task::Fetch(blob) = &step.task {

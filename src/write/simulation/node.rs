@@ -163,6 +163,6 @@ impl Node {
 
     pub fn is_idle(&self) -> bool {
         !self.is_running
-            || self.core.plan().ops().all(|op| op.failure().is_some() || self.core.plan().is_held(op))
+            || self.core.plan().ops().all(|op| op.failure().is_some() || self.core.plan().is_stalled(op))
     }
 }

@@ -41,6 +41,8 @@ pub struct Promises {
     /// A save was lost or refused, so the store may have just one checkpoint where the mount had two.
     has_lost: bool,
     had_whole: bool,
+    /// A fault has struck in this step, or still lasts.
+    is_disturbed: bool,
     /// Several ranks began a save before the one before it was stored.
     is_overtaken: bool,
     /// Since when the store has had none, unless a fault has struck meanwhile.
@@ -65,6 +67,7 @@ impl Promises {
             torn: BTreeMap::new(),
             has_lost: false,
             had_whole: false,
+            is_disturbed: false,
             is_overtaken: false,
             gap: None,
         }
@@ -72,7 +75,11 @@ impl Promises {
 
     /// A fault has struck, so a gap may last.
     pub fn disturb(&mut self) {
-        self.gap = self.gap.map(|_| None);
+        (self.gap, self.is_disturbed) = (self.gap.map(|_| None), true);
+    }
+
+    pub fn begin_step(&mut self, is_disturbed: bool) {
+        self.is_disturbed = is_disturbed;
     }
 
     pub fn overtake(&mut self, is_overtaken: bool) {
@@ -142,7 +149,15 @@ impl Promises {
             })?;
         }
 
-        let has_whole = !self.whole(store).is_empty();
+        // Where a save was lost, one that is whole with its marker counts under its temporary name too.
+        let is_marked =
+            |dir: &str| save_in(store, dir).is_some_and(|save| marker_of(store, dir) == Some(save));
+        let stands_in = || {
+            self.had_whole
+                && self.has_lost
+                && dirs(store).any(|dir| dir.starts_with("tmp-") && is_marked(dir))
+        };
+        let has_whole = !self.whole(store).is_empty() || stands_in();
         self.had_whole = has_whole || self.had_whole && self.torn.is_empty();
         if has_whole || !self.had_whole {
             self.check_gap(now)?;
@@ -151,7 +166,7 @@ impl Promises {
             require(!self.style.always_has_one() || self.has_lost, 2, || {
                 "the store has no whole checkpoint".into()
             })?;
-            self.gap = Some(Some(now).filter(|_| !self.is_overtaken));
+            self.gap = Some(Some(now).filter(|_| !self.is_overtaken && !self.is_disturbed));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::store::{Condition, ObjectRef};
+use crate::origin::{Condition, ObjectRef};
 use crate::write::lease::Note;
 
 /// What a file holds: the save that wrote it, and for a pointer the directory that it names.

@@ -226,10 +226,14 @@ impl<'a> Turn<'a> {
         reply.headers.set("content-length", declared);
         let mut message = reply.head();
         let is_head = self.flight.request.method == "HEAD";
-        if !is_head {
-            self.downlink().pass(reply.body.len());
-            self.flight.count_down(reply.body.len());
-            message.extend(&reply.body);
+        let (mut pacer, body) = (self.downlink(), if is_head { &[] } else { &reply.body[..] });
+        for (number, piece) in body.chunks(pacer.step_bytes()).enumerate() {
+            if number > 0 {
+                self.client.send(&std::mem::take(&mut message))?;
+            }
+            pacer.pass(piece.len());
+            self.flight.count_down(piece.len());
+            message.extend(piece);
         }
         self.flight.land();
         self.client.send(&message)?;

@@ -1,0 +1,98 @@
+//! Names for objects and their versions.
+
+use std::time::SystemTime;
+
+/// Names and bookkeeping that warmfs keeps under a prefix. Hidden from the tree at any depth.
+pub const HIDDEN_DIR: &str = ".warmfs";
+
+/// A symlink `a` is the object `a` plus this suffix, whose body is the target.
+pub const SYMLINK_SUFFIX: &str = ".warmfs-symlink";
+
+/// One version of one object. Every byte read belongs to exactly one of these.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ObjectRef {
+    /// The whole key, prefix included.
+    pub key: String,
+    pub size: u64,
+    /// Without quotes. Absent only where a manifest gives none.
+    pub etag: Option<String>,
+    pub version_id: Option<String>,
+    /// From a manifest. Where present it names the version, in place of the ETag.
+    pub sha256: Option<[u8; 32]>,
+}
+
+impl ObjectRef {
+    /// The version that a write's reply names.
+    pub(super) fn written(key: &str, size: u64, etag: Option<&str>, version_id: Option<&str>) -> Self {
+        Self {
+            key: key.to_owned(),
+            size,
+            etag: etag.map(bare_etag).filter(|etag| !etag.is_empty()).map(str::to_owned),
+            // "null" names whichever version was last written with versioning suspended.
+            version_id: version_id.filter(|id| !matches!(*id, "" | "null")).map(str::to_owned),
+            sha256: None,
+        }
+    }
+}
+
+/// One object as LIST or HEAD shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listed {
+    /// The whole key, decoded.
+    pub key: String,
+    pub size: u64,
+    /// Without quotes. Empty where the store gives none.
+    pub etag: String,
+    pub modified: SystemTime,
+}
+
+impl Listed {
+    pub(super) fn new(
+        key: String,
+        size: u64,
+        etag: Option<&str>,
+        modified: Option<&aws_smithy_types::DateTime>,
+    ) -> Self {
+        let modified = modified.and_then(|time| SystemTime::try_from(*time).ok());
+        Self {
+            key,
+            size,
+            etag: bare_etag(etag.unwrap_or_default()).to_owned(),
+            modified: modified.unwrap_or(SystemTime::UNIX_EPOCH),
+        }
+    }
+
+    /// The version that was seen.
+    pub fn object(&self) -> ObjectRef {
+        ObjectRef::written(&self.key, self.size, Some(&self.etag), None)
+    }
+}
+
+pub(super) fn bare_etag(etag: &str) -> &str {
+    etag.trim_start_matches("W/").trim_matches('"')
+}
+
+pub(super) fn quoted_etag(etag: &str) -> String {
+    format!("\"{}\"", bare_etag(etag))
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ListRequest {
+    pub prefix: String,
+    /// Whether to fold keys at `/` into `prefixes`.
+    pub delimiter: bool,
+    pub start_after: Option<String>,
+    /// The `next` of the page before. Keep the other fields as they were.
+    pub token: Option<String>,
+    /// `None` leaves it to the store, which mostly means 1,000.
+    pub max_keys: Option<u32>,
+}
+
+/// In the store's order. A page may be short or empty: only `next == None` ends a listing.
+#[derive(Clone, Debug, Default)]
+pub struct ListPage {
+    pub objects: Vec<Listed>,
+    /// Whole prefixes, each ending in `/`.
+    pub prefixes: Vec<String>,
+    pub next: Option<String>,
+}

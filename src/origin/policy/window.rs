@@ -1,0 +1,91 @@
+//! The transfers that nobody is waiting for, in one direction of a link: as many at once as fill it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::gate::{Gate, Lane, Slot, Ticket};
+use super::urgency::Urgency;
+use super::width::Width;
+use crate::metrics::Gauge;
+
+#[derive(Clone)]
+pub struct Window(Arc<Shared>);
+
+struct Shared {
+    gate: Gate,
+    /// Absent where the user has fixed it.
+    width: Option<Mutex<Width>>,
+    gauge: &'static Gauge,
+}
+
+impl Window {
+    pub(super) fn adaptive(most: usize, gauge: &'static Gauge) -> Self {
+        let width = Width::new(most);
+        Self::new(width.get(), Some(width), gauge)
+    }
+
+    pub(super) fn fixed(width: usize, gauge: &'static Gauge) -> Self {
+        Self::new(width, None, gauge)
+    }
+
+    fn new(first: usize, width: Option<Width>, gauge: &'static Gauge) -> Self {
+        gauge.set(first as u64);
+        Self(Arc::new(Shared { gate: Gate::of_window(first), width: width.map(Mutex::new), gauge }))
+    }
+
+    /// How many transfers it lets run just now.
+    pub fn width(&self) -> usize {
+        self.0.gate.slots()
+    }
+
+    /// Waits for a turn, or until someone is waiting for the transfer after all.
+    pub async fn enter(&self, urgency: &Urgency) -> Place {
+        let slot = urgency.enter(&self.0.gate, Ticket::next()).await;
+        Place { window: self.clone(), slot, began: None }
+    }
+
+    /// Those with the oldest ticket go first.
+    pub(in crate::origin) async fn enter_with(&self, ticket: Ticket) -> Place {
+        Place { window: self.clone(), slot: self.0.gate.enter(Lane::Write, ticket).await, began: None }
+    }
+
+    pub(super) fn cap(&self, limit: usize) {
+        self.change(|width| width.cap(limit));
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Width)) {
+        let Some(mut width) = self.0.width.as_ref().map(Mutex::lock) else { return };
+        let before = width.get();
+        change(&mut width);
+        if width.get() != before {
+            self.0.gauge.set(width.get() as u64);
+            self.0.gate.resize(width.get());
+        }
+    }
+}
+
+/// One transfer's place in a window. Dropping it lets the next one in.
+pub struct Place {
+    window: Window,
+    slot: Slot,
+    began: Option<(u64, Instant)>,
+}
+
+impl Place {
+    /// The transfer starts now. Only one that is timed can move the window.
+    pub fn begin(&mut self) {
+        let (in_flight, began) = (self.window.0.gate.unawaited(), &mut self.began);
+        if self.slot.lane() != Lane::Demand {
+            self.window.change(|width| *began = Some((width.began(in_flight), Instant::now())));
+        }
+    }
+
+    /// It has moved all its bytes.
+    pub fn end(self, bytes: u64) {
+        if let Some((round, began)) = self.began {
+            self.window.change(|width| width.ended(round, bytes, began.elapsed()));
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! Reading objects.
+//!
+//! All bytes of a [`Body`] come from one version: each request names it, and each reply must confirm it.
+
+use std::ops::Range;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use aws_sdk_s3::Client;
+use aws_sdk_s3::primitives::{ByteStream, SdkBody};
+use aws_smithy_runtime_api::client::http::HttpConnector;
+use bytes::{Bytes, BytesMut};
+
+use super::Store;
+use super::call::{Call, Kind};
+use super::fault::{Answer, Fault, root_cause};
+use super::lean::{Get, Signer};
+use super::session::Session;
+use crate::origin::object::{bare_etag, quoted_etag};
+use crate::origin::policy::{Chunks, Ranges, Reply, hedged};
+use crate::origin::{Body, Listed, ObjectRef, StoreError, Urgency, figures};
+
+/// No more of an error's text is read.
+const MOST_ERROR_BYTES: usize = 64 << 10;
+/// Sizes come from the store or a manifest, so no more than this is allocated on their word.
+const MOST_PREALLOCATED: u64 = 64 << 20;
+
+impl Store {
+    pub(super) async fn get(
+        &self,
+        object: &ObjectRef,
+        range: Range<u64>,
+        urgency: Urgency,
+    ) -> Result<Body, StoreError> {
+        let mut call = Call::new(self, Kind::Get, &object.key);
+        call.urgency = urgency;
+        let (mut object, range) = (object.clone(), range.start..range.end.min(object.size));
+        object.etag.take_if(|etag| etag.is_empty());
+        // An ETag is tried first: naming a version needs a permission of its own.
+        Body::open(Version { by_version_id: object.etag.is_none(), object }, call, range).await
+    }
+
+    pub(super) async fn get_whole(
+        &self,
+        key: &str,
+        max_bytes: u64,
+    ) -> Result<Option<(Bytes, Listed)>, StoreError> {
+        let mut call = Call::new(self, Kind::Get, key);
+        let progress = &call.progress.clone();
+        let too_large =
+            |size| Fault::Fatal(StoreError::TooLarge { key: key.to_owned(), size, limit: max_bytes });
+        let fetch = |client: Client| async move {
+            let mut reply = client.get_object().bucket(self.bucket()).key(key).send().await?;
+            if let Some(range) = reply.content_range() {
+                return Err(Fault::BadReply(format!("it sent {range} when asked for the whole object")));
+            }
+            let stated = reply.content_length.and_then(|length| u64::try_from(length).ok()).unwrap_or(0);
+            if stated > max_bytes {
+                return Err(too_large(stated));
+            }
+            let mut bytes = BytesMut::with_capacity(stated.min(MOST_PREALLOCATED) as usize);
+            while let Some(chunk) = Chunks::next(&mut reply.body).await.map_err(Fault::Broken)? {
+                progress.touch();
+                bytes.extend_from_slice(&chunk);
+                if bytes.len() as u64 > max_bytes {
+                    return Err(too_large(bytes.len() as u64));
+                }
+            }
+            let listed =
+                Listed::new(key.to_owned(), bytes.len() as u64, reply.e_tag(), reply.last_modified());
+            Ok((bytes.freeze(), listed))
+        };
+        let found = unless_absent(call.run(&(), fetch).await)?;
+        if let (Some(pacer), Some((_, listed))) = (&self.link().read_pacer, &found) {
+            pacer.take(listed.size, &call.urgency, call.ticket).await;
+        }
+        Ok(found)
+    }
+
+    /// The current version of `key`, with its id where the bucket keeps versions.
+    pub async fn head_version(&self, key: &str) -> Result<Option<ObjectRef>, StoreError> {
+        let found = self.head(key).await?;
+        Ok(found.map(|(listed, id)| ObjectRef::written(key, listed.size, Some(&listed.etag), id.as_deref())))
+    }
+
+    pub(super) async fn head(&self, key: &str) -> Result<Option<(Listed, Option<String>)>, StoreError> {
+        let ask = |client: Client| async move {
+            let reply = client.head_object().bucket(self.bucket()).key(key).send().await?;
+            let size = reply.content_length.and_then(|length| u64::try_from(length).ok());
+            let size = size.ok_or_else(|| Fault::BadReply("it states no size".into()))?;
+            Ok((Listed::new(key.to_owned(), size, reply.e_tag(), reply.last_modified()), reply.version_id))
+        };
+        unless_absent(Call::new(self, Kind::Head, key).run(&(), ask).await)
+    }
+}
+
+/// Turns a 404 for a key or an upload into `None`. A missing bucket stays an error.
+pub(super) fn unless_absent<T>(outcome: Result<T, StoreError>) -> Result<Option<T>, StoreError> {
+    match outcome {
+        Err(error) if error.status() == Some(404) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+struct Version {
+    object: ObjectRef,
+    by_version_id: bool,
+}
+
+impl Ranges for Version {
+    type Service = Store;
+    type Chunks = ByteStream;
+
+    async fn open(&mut self, call: &mut Call, range: Range<u64>) -> Result<Reply<ByteStream>, StoreError> {
+        let (store, urgency, ticket, range) =
+            (&call.service.clone(), &call.urgency.clone(), call.ticket, &range);
+        loop {
+            let (object, version_id) =
+                (&self.object, self.object.version_id.as_deref().filter(|_| self.by_version_id));
+            let get = &Get {
+                key: &object.key,
+                range: format!("bytes={}-{}", range.start, range.end - 1),
+                if_match: object.etag.as_deref().map(quoted_etag),
+                version_id,
+            };
+            let send = |session: Arc<Session>| async move {
+                let checked = || async {
+                    let (head, body) = match &session.signer {
+                        Some(signer) => send_lean(store, signer, get).await?,
+                        None => Box::pin(send_by_sdk(store, &session.client, get)).await?,
+                    };
+                    check(object, range, &head).map(|()| (head.etag, body))
+                };
+                hedged(store.link(), (urgency, ticket), checked).await
+            };
+            let error = match call.hold(&(), send).await {
+                Ok((((etag, chunks), began), slot)) => {
+                    if self.object.etag.is_none() {
+                        self.object.etag = etag.map(|etag| bare_etag(&etag).to_owned());
+                    }
+                    return Ok(Reply { chunks, began, slot });
+                }
+                Err(error) => error,
+            };
+            let gone = match &error {
+                StoreError::Replaced { .. } | StoreError::Refused { status: 404 | 412 | 416, .. } => true,
+                error if error.is_archived() => false,
+                // The id may be another bucket's, or the store may keep no versions.
+                StoreError::Refused { .. } => version_id.is_some(),
+                StoreError::Denied { .. } => version_id.is_some() && self.object.etag.is_some(),
+                _ => false,
+            };
+            if !gone {
+                return Err(error);
+            }
+            if self.by_version_id || self.object.version_id.is_none() {
+                return Err(StoreError::Replaced { key: self.object.key.clone() });
+            }
+            self.by_version_id = true;
+        }
+    }
+}
+
+/// What a reply says of its body.
+struct Head {
+    etag: Option<String>,
+    range: Option<String>,
+    length: Option<u64>,
+}
+
+async fn send_lean(store: &Store, signer: &Signer, get: &Get<'_>) -> Result<(Head, ByteStream), Fault> {
+    let request = signer.request(get, SystemTime::now());
+    let request = request.map_err(|error| Fault::config("cannot build a request", &*error, ""))?;
+    let mut response = store.shared.sessions.transport.call(request).await?;
+    let mut body = ByteStream::new(response.take_body());
+    if response.status().is_success() {
+        let header = |name| response.headers().get(name);
+        let [etag, range] = ["etag", "content-range"].map(|name| header(name).map(str::to_owned));
+        let length = header("content-length").and_then(|length| length.parse().ok());
+        return Ok((Head { etag, range, length }, body));
+    }
+    let mut text = Vec::new();
+    while text.len() < MOST_ERROR_BYTES
+        && let Some(chunk) = body.try_next().await.map_err(|error| Fault::Broken(root_cause(&error)))?
+    {
+        text.extend_from_slice(&chunk);
+    }
+    *response.body_mut() = SdkBody::from(text);
+    Err(Fault::Answer(Answer::parse(&response)))
+}
+
+async fn send_by_sdk(store: &Store, client: &Client, get: &Get<'_>) -> Result<(Head, ByteStream), Fault> {
+    let reply = client
+        .get_object()
+        .bucket(store.bucket())
+        .key(get.key)
+        .range(&get.range)
+        .set_if_match(get.if_match.clone())
+        .set_version_id(get.version_id.map(str::to_owned))
+        .send()
+        .await?;
+    let length = reply.content_length.and_then(|length| u64::try_from(length).ok());
+    Ok((Head { etag: reply.e_tag, range: reply.content_range, length }, reply.body))
+}
+
+/// Whether the reply holds exactly `range` of `object`.
+fn check(object: &ObjectRef, range: &Range<u64>, head: &Head) -> Result<(), Fault> {
+    let replaced = || Fault::Fatal(StoreError::Replaced { key: object.key.clone() });
+    let etags = object.etag.as_deref().zip(head.etag.as_deref());
+    // Some stores ignore If-Match.
+    if etags.is_some_and(|(ours, theirs)| bare_etag(ours) != bare_etag(theirs)) {
+        return Err(replaced());
+    }
+    let length = head.length;
+    let bad = |what: String| {
+        let asked = format!("bytes {}-{} of {}", range.start, range.end - 1, object.size);
+        Err(Fault::BadReply(format!("asked for {asked}, it {what}")))
+    };
+    let Some(header) = head.range.as_deref() else {
+        return match length {
+            Some(length) if length == object.size && *range == (0..length) => Ok(()),
+            Some(length) => bad(format!("ignored the range and sent {length} bytes")),
+            None => bad("ignored the range and stated no length".into()),
+        };
+    };
+    match parse_content_range(header) {
+        Some((_, Some(total))) if total != object.size && etags.is_none() => Err(replaced()),
+        Some((sent, total)) if sent == *range && total.is_none_or(|total| total == object.size) => {
+            match length {
+                Some(length) if length != range.end - range.start => bad(format!("sent {length} bytes")),
+                _ => Ok(()),
+            }
+        }
+        _ => bad(format!("sent the range {header:?}")),
+    }
+}
+
+/// `bytes 0-9/100`, where the total may be `*`.
+fn parse_content_range(header: &str) -> Option<(Range<u64>, Option<u64>)> {
+    let (range, total) = header.strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    let total = if total == "*" { None } else { Some(total.parse().ok()?) };
+    Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, total))
+}
+
+impl Chunks for ByteStream {
+    async fn next(&mut self) -> Result<Option<Bytes>, String> {
+        let chunk = self.try_next().await.map_err(|error| root_cause(&error))?;
+        figures::READ_BYTES.add(chunk.as_ref().map_or(0, Bytes::len) as u64);
+        Ok(chunk)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(
+        range: Range<u64>,
+        etag: Option<&str>,
+        content_range: Option<&str>,
+        length: Option<u64>,
+    ) -> &'static str {
+        let reply = Head { etag: etag.map(str::to_owned), range: content_range.map(str::to_owned), length };
+        match check(&ObjectRef::written("key", 100, Some("v1"), None), &range, &reply) {
+            Ok(()) => "good",
+            Err(Fault::Fatal(StoreError::Replaced { .. })) => "replaced",
+            Err(_) => "bad",
+        }
+    }
+
+    #[test]
+    fn only_the_asked_range_of_the_asked_version_passes() {
+        let v1 = Some("\"v1\"");
+        assert_eq!(verdict(10..20, v1, Some("bytes 10-19/100"), Some(10)), "good");
+        assert_eq!(verdict(10..20, v1, Some("bytes 10-19/*"), None), "good");
+        assert_eq!(verdict(0..100, v1, None, Some(100)), "good");
+        assert_eq!(verdict(10..20, Some("\"v2\""), Some("bytes 10-19/100"), Some(10)), "replaced");
+        assert_eq!(verdict(10..20, None, Some("bytes 10-19/101"), Some(10)), "replaced");
+        assert_eq!(verdict(10..20, v1, Some("bytes 0-9/100"), Some(10)), "bad");
+        assert_eq!(verdict(10..20, v1, Some("bytes 10-19/100"), Some(9)), "bad");
+        assert_eq!(verdict(10..20, v1, Some("bytes 10-18446744073709551615/100"), Some(10)), "bad");
+        assert_eq!(verdict(10..20, v1, None, Some(10)), "bad");
+        assert_eq!(verdict(0..100, v1, None, Some(300)), "bad");
+        assert_eq!(verdict(0..100, v1, None, None), "bad");
+    }
+}

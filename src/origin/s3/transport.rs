@@ -1,0 +1,233 @@
+//! HTTP beneath the SDK: connection pools, TLS, proxies and redirects.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use aws_smithy_http_client::Connector;
+use aws_smithy_http_client::proxy::ProxyConfig;
+use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
+use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore};
+use aws_smithy_runtime_api::client::dns::{DnsFuture, ResolveDns, ResolveDnsError};
+use aws_smithy_runtime_api::client::http::{
+    HttpConnector, HttpConnectorFuture, HttpConnectorSettings, SharedHttpClient, SharedHttpConnector,
+    http_client_fn,
+};
+use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use super::target::{Target, is_loopback};
+use crate::config::Connection;
+use crate::origin::StoreError;
+
+const MOST_REDIRECTS: usize = 3;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// Shorter than the 20 s after which S3 closes an idle connection, so that a request doesn't race that.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Uploads come in bursts that nobody waits for, and each of their many connections holds about 40 KiB.
+const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub fn for_store(target: &Target, connections: usize) -> Result<SharedHttpConnector, StoreError> {
+    let proxy = if target.is_loopback() { ProxyConfig::disabled() } else { ProxyConfig::from_env() };
+    // AWS redirects to another region, which needs a new signature; the retry loop sees to that.
+    Pools::connector(&target.connection, proxy, connections, !target.is_aws())
+}
+
+/// For the instance's and the container's services. A proxy would reach its own, and see the secrets.
+pub fn direct(connection: &Connection) -> Result<SharedHttpClient, StoreError> {
+    Pools::connector(connection, ProxyConfig::disabled(), 1, false).map(client)
+}
+
+/// For a profile or a web identity, which may lead to those services, or to STS and SSO beyond a proxy.
+pub fn for_credentials(connection: &Connection) -> Result<SharedHttpClient, StoreError> {
+    let route = |proxy| Pools::connector(connection, proxy, 1, false);
+    let routes = Routes { local: route(ProxyConfig::disabled())?, remote: route(ProxyConfig::from_env())? };
+    Ok(client(SharedHttpConnector::new(routes)))
+}
+
+pub fn client(connector: SharedHttpConnector) -> SharedHttpClient {
+    http_client_fn(move |_, _| connector.clone())
+}
+
+#[derive(Debug)]
+struct Routes {
+    local: SharedHttpConnector,
+    remote: SharedHttpConnector,
+}
+
+impl HttpConnector for Routes {
+    fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
+        let is_local = request.uri().parse::<http::Uri>().is_ok_and(|uri| uri.host().is_some_and(is_local));
+        if is_local { self.local.call(request) } else { self.remote.call(request) }
+    }
+}
+
+/// Whether the host is another one on each machine: loopback, link-local, or EC2's IPv6 counterpart.
+fn is_local(host: &str) -> bool {
+    is_loopback(host)
+        || match host.trim_matches(['[', ']']).parse() {
+            Ok(IpAddr::V4(address)) => address.is_link_local(),
+            Ok(IpAddr::V6(address)) => address.segments().starts_with(&[0xfd00, 0xec2]),
+            Err(_) => false,
+        }
+}
+
+/// Each pool is built at first use: reading the system's certificates takes longer than a whole mount.
+#[derive(Debug)]
+struct Pools {
+    tls: TlsContext,
+    proxy: ProxyConfig,
+    connections: usize,
+    follows_redirects: bool,
+    /// Of each, the second is for uploads.
+    plain: [OnceLock<Connector>; 2],
+    secure: [OnceLock<Connector>; 2],
+}
+
+impl Pools {
+    fn connector(
+        connection: &Connection,
+        proxy: ProxyConfig,
+        connections: usize,
+        follows_redirects: bool,
+    ) -> Result<SharedHttpConnector, StoreError> {
+        let tls = connection.ca_bundle.as_deref().map(trusting).transpose()?.unwrap_or_default();
+        let pools = Self {
+            tls,
+            proxy,
+            connections,
+            follows_redirects,
+            plain: Default::default(),
+            secure: Default::default(),
+        };
+        Ok(SharedHttpConnector::new(Transport(Arc::new(pools))))
+    }
+
+    fn send(&self, request: HttpRequest) -> HttpConnectorFuture {
+        // The lease is renewed too seldom to keep such a connection open.
+        let is_upload = request.method() == "PUT" && !request.uri().contains("/.warmfs/");
+        let builder = || {
+            Connector::builder()
+                .connector_settings(HttpConnectorSettings::builder().connect_timeout(CONNECT_TIMEOUT).build())
+                .pool_idle_timeout(if is_upload { UPLOAD_IDLE_TIMEOUT } else { IDLE_TIMEOUT })
+                .pool_max_idle_per_host(self.connections)
+                .proxy_config(self.proxy.clone())
+        };
+        let pool = |tls| {
+            builder()
+                .tls_provider(Provider::Rustls(CryptoMode::Ring))
+                .tls_context(tls)
+                .build_with_resolver(InTurn::default())
+        };
+        let pool = if is_secure(request.uri()) {
+            self.secure[usize::from(is_upload)].get_or_init(|| pool(self.tls.clone()))
+        } else {
+            // Only a connector with TLS takes a resolver. This one trusts nobody, and so reads no certificate.
+            let nobody =
+                || TlsContext::builder().with_trust_store(TrustStore::empty()).build().unwrap_or_default();
+            self.plain[usize::from(is_upload)].get_or_init(|| pool(nobody()))
+        };
+        pool.call(request)
+    }
+}
+
+/// Gives each new connection another of a name's addresses to try first. One server can't fill a fast link.
+#[derive(Clone, Debug, Default)]
+struct InTurn(Arc<AtomicUsize>);
+
+impl ResolveDns for InTurn {
+    fn resolve_dns<'a>(&'a self, name: &'a str) -> DnsFuture<'a> {
+        DnsFuture::new(async move {
+            let found = tokio::net::lookup_host((name, 0)).await.map_err(ResolveDnsError::new)?;
+            let mut addresses: Vec<_> = found.map(|address| address.ip()).collect();
+            // The system has put the family that works best first.
+            let is_ipv4 = addresses.first().map(IpAddr::is_ipv4);
+            let preferred = addresses.iter().take_while(|address| Some(address.is_ipv4()) == is_ipv4).count();
+            addresses[..preferred].sort();
+            addresses[..preferred].rotate_left(self.0.fetch_add(1, Relaxed) % preferred.max(1));
+            Ok(addresses)
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Transport(Arc<Pools>);
+
+impl HttpConnector for Transport {
+    fn call(&self, mut request: HttpRequest) -> HttpConnectorFuture {
+        if !self.0.follows_redirects {
+            return self.0.send(request);
+        }
+        let pools = self.0.clone();
+        HttpConnectorFuture::new(async move {
+            for _ in 0..MOST_REDIRECTS {
+                let again = request.try_clone();
+                let response = pools.send(request).await?;
+                match again.and_then(|again| redirected(again, &response)) {
+                    Some(next) => request = next,
+                    None => return Ok(response),
+                }
+            }
+            pools.send(request).await
+        })
+    }
+}
+
+/// The request to send next, where a gateway such as AIStore's names the node that holds the object.
+fn redirected(mut request: HttpRequest, response: &HttpResponse) -> Option<HttpRequest> {
+    let headers = response.headers();
+    if !matches!(response.status().as_u16(), 301 | 302 | 307 | 308)
+        || headers.contains_key("x-amz-bucket-region")
+    {
+        return None;
+    }
+    let location: http::Uri = headers.get("location")?.parse().ok()?;
+    // The request carries a session token, which must not leave TLS.
+    let allowed = match location.scheme_str()? {
+        "https" => true,
+        "http" => !is_secure(request.uri()),
+        _ => false,
+    };
+    (allowed && request.set_uri(location).is_ok()).then_some(request)
+}
+
+fn is_secure(uri: &str) -> bool {
+    uri.starts_with("https:")
+}
+
+/// The system's authorities and those in `bundle`.
+fn trusting(bundle: &Path) -> Result<TlsContext, StoreError> {
+    let unusable = |cause: &dyn std::fmt::Display| {
+        StoreError::Config(format!("cannot use ca_bundle {}: {cause}", bundle.display()))
+    };
+    let pem = std::fs::read(bundle).map_err(|error| unusable(&error))?;
+    // The HTTP client panics on a certificate that it can't parse, so each is tried here first.
+    let mut roots = rustls::RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(&pem) {
+        roots.add(certificate.map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))?;
+    }
+    if roots.is_empty() {
+        return Err(unusable(&"it holds no PEM certificate"));
+    }
+    let trust = TrustStore::default().with_pem_certificate(pem);
+    TlsContext::builder().with_trust_store(trust).build().map_err(|error| unusable(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_machines_own_addresses_are_local() {
+        for host in ["localhost", "127.0.0.2", "[::1]", "169.254.169.254", "169.254.170.23", "[fd00:ec2::23]"]
+        {
+            assert!(is_local(host), "{host}");
+        }
+        for host in ["sts.amazonaws.com", "169.254.example", "10.0.0.1", "[fd00:1::23]"] {
+            assert!(!is_local(host), "{host}");
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What the write side asks of a place that keeps objects, whatever its kind.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use super::s3::Parts;
+use super::{ObjectRef, Result, StoreError};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Condition {
+    #[default]
+    None,
+    IfAbsent,
+    /// An ETag without quotes.
+    IfMatch(String),
+}
+
+/// Follows and steers one upload or copy. `&()` watches nothing.
+pub trait Watch: Send + Sync {
+    /// A multipart upload is about to be created; its id isn't known yet.
+    fn multipart_starting(&self) {}
+    fn multipart_started(&self, _id: &str) {}
+    /// It was completed or aborted. Not called if the abort failed too.
+    fn multipart_ended(&self) {}
+    /// So many more bytes are in the store.
+    fn sent(&self, _bytes: u64) {}
+    /// A request failed and will be tried again.
+    fn retrying(&self, _error: &StoreError) {}
+    /// Asked once all bytes are read, before the object can appear. False cancels.
+    fn may_commit(&self) -> bool {
+        true
+    }
+    /// Polled between parts and between tries.
+    fn cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl Watch for () {}
+
+/// The bytes of a new object.
+pub enum Input {
+    Bytes(Bytes),
+    /// So many bytes from the start of this file.
+    File(Arc<File>, u64),
+    /// Those of another object in the same place.
+    Object(ObjectRef),
+}
+
+/// How much of the work [`Sink::stage`] must do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Staging {
+    /// What takes one request may be left for the commit.
+    IfLarge,
+    /// The commit must be quick, so no bytes may be left for it.
+    Always,
+}
+
+/// An object that is ready to appear, and that no reader can see.
+pub struct Staged {
+    pub(super) key: String,
+    pub(super) body: Body,
+}
+
+impl Staged {
+    /// Whether work would be lost with it.
+    pub fn is_sent(&self) -> bool {
+        matches!(self.body, Body::Sent(_))
+    }
+}
+
+pub(super) enum Body {
+    Unsent(Input),
+    Sent(Parts),
+}
+
+/// What must hold for a visible change to be made.
+#[derive(Clone)]
+pub struct Fence {
+    /// A failed one gives [`StoreError::Conflict`].
+    pub condition: Condition,
+    /// Whether the condition is worth a request of its own where the store can't enforce it.
+    pub is_strict: bool,
+    /// Once this is false the change is given up, with [`StoreError::Cancelled`].
+    pub is_open: Arc<dyn Fn() -> bool + Send + Sync>,
+}
+
+impl Fence {
+    /// One that only the condition can close.
+    pub fn on(condition: Condition) -> Self {
+        Self { condition, is_strict: true, is_open: Arc::new(|| true) }
+    }
+
+    /// Looks at the fence before `change` makes any progress, so also first thing after a freeze.
+    pub(super) async fn guard<T>(&self, change: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut change = std::pin::pin!(change);
+        let mut ticks = tokio::time::interval(Duration::from_millis(200));
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+        std::future::poll_fn(|context| {
+            while ticks.poll_tick(context).is_ready() {}
+            match (self.is_open)() {
+                true => change.as_mut().poll(context),
+                false => Poll::Ready(Err(StoreError::Cancelled)),
+            }
+        })
+        .await
+    }
+}
+
+/// Keys are whole, prefix included. An object appears whole or not at all.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// `watch` learns the id of any upload that this opens. Whoever never commits it must abort it.
+    async fn stage(&self, key: &str, input: Input, staging: Staging, watch: &dyn Watch) -> Result<Staged>;
+
+    /// May be called again after a failure.
+    async fn commit(&self, staged: &Staged, fence: &Fence, watch: &dyn Watch) -> Result<ObjectRef>;
+
+    /// [`StoreError::Replaced`] if that version of the source is gone.
+    async fn copy(&self, from: &ObjectRef, key: &str, fence: &Fence, watch: &dyn Watch) -> Result<ObjectRef>;
+
+    /// Succeeds also when the key is absent. The fence's condition is not used.
+    async fn delete(&self, key: &str, fence: &Fence) -> Result<()>;
+
+    /// Ends an upload that was staged. Without its id, ends those of this key that hold nothing and are not
+    /// `in_use`.
+    async fn abort(
+        &self,
+        key: &str,
+        id: Option<&str>,
+        in_use: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+    ) -> Result<()>;
+
+    /// The same sink, but it gives up on a store that is away after this long.
+    fn impatient(&self, timeout: Duration) -> Arc<dyn Sink>;
+
+    /// Stages and commits a small object.
+    async fn put(&self, key: &str, bytes: Bytes, fence: &Fence) -> Result<ObjectRef> {
+        let staged = self.stage(key, Input::Bytes(bytes), Staging::IfLarge, &()).await?;
+        self.commit(&staged, fence, &()).await
+    }
+}

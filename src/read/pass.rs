@@ -1,0 +1,83 @@
+//! What a request must have before it starts: its turn on the link, and memory for what it brings.
+//!
+//! They are taken in that order, and before the request's slot, so nothing that holds one waits for an earlier one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::cache::{Cache, Permit};
+use crate::origin::{Place, Urgency, Window};
+
+/// After this much the drive is trusted to take more.
+const PROOF_BYTES: u64 = 8 << 20;
+
+pub struct Pass {
+    /// Absent for a read that someone waits for.
+    pub place: Option<Place>,
+    pub permit: Arc<Permit>,
+    /// The permit is for one unit at a time, as each goes to the drive when it has arrived.
+    pub is_streamed: bool,
+}
+
+pub struct Passes {
+    window: Window,
+    cache: Arc<Cache>,
+    /// The bytes of large files that the drive has taken since it last refused any.
+    landed_bytes: AtomicU64,
+    /// The units that have arrived, and wait for the drive.
+    landing: AtomicU64,
+}
+
+impl Passes {
+    pub fn new(window: Window, cache: Arc<Cache>) -> Self {
+        Self { window, cache, landed_bytes: AtomicU64::new(0), landing: AtomicU64::new(0) }
+    }
+
+    pub fn width(&self) -> u64 {
+        self.window.width() as u64
+    }
+
+    pub fn landed_bytes(&self) -> u64 {
+        self.landed_bytes.load(Relaxed)
+    }
+
+    pub fn note_offer(&self, bytes: u64, has_landed: bool) {
+        match has_landed {
+            true => _ = self.landed_bytes.fetch_add(bytes, Relaxed),
+            false => self.landed_bytes.store(0, Relaxed),
+        }
+    }
+
+    /// Runs a unit's `offer` to the cache.
+    pub async fn land<T>(&self, offer: impl Future<Output = T>) -> T {
+        self.landing.fetch_add(1, Relaxed);
+        let answer = offer.await;
+        self.landing.fetch_sub(1, Relaxed);
+        answer
+    }
+
+    /// Memory for a unit to wait in while its request goes on. None while the drive is behind: the request
+    /// then takes longer, and the window sees that.
+    pub fn set_down(&self, bytes: u64) -> Option<Permit> {
+        (self.landing.load(Relaxed) < self.width()).then(|| self.cache.try_reserve(bytes)).flatten()
+    }
+
+    pub async fn for_demand(&self, bytes: u64) -> Pass {
+        Pass { place: None, permit: Arc::new(self.cache.reserve(bytes).await), is_streamed: false }
+    }
+
+    /// For a request that nobody waits for, unless `urgency` is raised. Its bytes come in units of `unit_bytes`.
+    pub async fn ahead(&self, urgency: &Urgency, bytes: u64, unit_bytes: u64) -> Pass {
+        let place = Some(self.window.enter(urgency).await);
+        // The shared tier is asked for all blocks of a request at once.
+        let has_tier = self.cache.shared().is_some_and(|tier| tier.is_up());
+        let is_streamed = unit_bytes < bytes && self.landed_bytes() >= PROOF_BYTES && !has_tier;
+        let held_bytes = if is_streamed { unit_bytes } else { bytes };
+        let permit = tokio::select! {
+            biased;
+            permit = self.cache.reserve_spare(held_bytes) => permit,
+            () = urgency.demanded() => self.cache.reserve(held_bytes).await,
+        };
+        Pass { place, permit: Arc::new(permit), is_streamed }
+    }
+}
