@@ -66,7 +66,8 @@ impl Fs {
         }
         // An append to what another node has since replaced would lose that node's bytes.
         let may_edit = mode.write && self.horizon().is_some();
-        if (self.asks_every_time() || may_edit) && !mode.truncate {
+        let is_overdue = self.watches.get().is_some_and(|watches| watches.opened(id));
+        if (self.asks_every_time() || may_edit || is_overdue) && !mode.truncate {
             self.revalidate(id).await?;
         }
         if !self.is_writable() {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 
 use super::tree::{Child, Slot, Tree};
-use super::{Attr, Fs, FsError, Result};
+use super::{Attr, Fs, FsError, Result, watch};
 use crate::config::{Access, Consistency, Writers};
 use crate::index::{Entry, IndexError, Kind, NodeId};
 use crate::path::{is_within, join, split};
@@ -44,6 +44,21 @@ impl Fs {
             FOREVER
         } else {
             self.options.metadata_ttl / 2
+        }
+    }
+
+    pub fn name_lifetime(&self, dir: NodeId, name: &str, attr: &Attr) -> Duration {
+        self.lifetime_if_watched(|watches| watches.covers_name(dir, name, attr.id))
+    }
+
+    pub fn attr_lifetime(&self, attr: &Attr) -> Duration {
+        self.lifetime_if_watched(|watches| attr.kind == Kind::File && watches.covers_attributes(attr.id))
+    }
+
+    fn lifetime_if_watched(&self, covers: impl FnOnce(&watch::Watches) -> bool) -> Duration {
+        match self.watches.get() {
+            Some(watches) if covers(watches) => self.lifetime().max(watch::LIFETIME),
+            _ => self.lifetime(),
         }
     }
 

@@ -27,6 +27,7 @@ mod resting;
 mod start;
 mod times;
 mod tree;
+mod watch;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -56,7 +57,13 @@ pub trait Kernel: Send + Sync {
     fn register_backing(&self, file: &File) -> io::Result<Arc<dyn Backing>>;
     /// Drops what the kernel has cached of these names and their directories. The receiver fires when done.
     fn invalidate(&self, names: Vec<(NodeId, String)>) -> tokio::sync::oneshot::Receiver<()>;
+    /// Whether [`Self::expire`] works. It came with Linux 6.2.
+    fn can_expire(&self) -> bool;
+    /// Makes the kernel ask for these names again, and keep the pages of those that haven't changed.
+    fn expire(&self, dir: NodeId, names: Names) -> tokio::sync::oneshot::Receiver<()>;
 }
+
+pub type Names = Box<dyn Iterator<Item = String> + Send>;
 
 /// A file that the kernel can read and write by itself, until this is dropped.
 pub trait Backing: Send + Sync {
@@ -81,6 +88,8 @@ pub struct Fs {
     /// The nodes that have a draft.
     drafts: Mutex<HashMap<NodeId, Arc<node::Node>>>,
     kernel: OnceLock<Arc<dyn Kernel>>,
+    /// Absent unless names expire with `metadata_ttl` alone.
+    watches: OnceLock<Arc<watch::Watches>>,
     fast_path: OnceLock<fast_path::Choice>,
     /// Until then the store is taken to be away, and expired listings are used without waiting.
     outage_until: Mutex<Option<Instant>>,
@@ -140,6 +149,14 @@ impl Fs {
 
     /// Must precede the first request.
     pub fn attach(&self, kernel: Arc<dyn Kernel>) {
+        let ttl = self.options.metadata_ttl;
+        if self.options.consistency == Consistency::Ttl
+            && !self.has_peers()
+            && ttl >= watch::LEAST_TTL
+            && kernel.can_expire()
+        {
+            let _ = self.watches.set(watch::Watches::new(self.index.clone(), kernel.clone(), ttl));
+        }
         let _ = self.kernel.set(kernel);
     }
 

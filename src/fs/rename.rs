@@ -53,6 +53,9 @@ impl Fs {
             for (path, child) in &subtree {
                 self.check_name(&rebase(path, &old_path, &new_path), child.kind())?;
             }
+            if let (Some(watches), Some((_, top))) = (self.watches.get(), subtree.first()) {
+                watches.renamed(top.id(), to.0, to.1);
+            }
             self.move_subtree(tree, subtree, &new_path, replaced, true)?;
             break new_path;
         };

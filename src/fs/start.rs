@@ -104,6 +104,7 @@ impl Fs {
             next_handle: 1.into(),
             drafts: Mutex::default(),
             kernel: Default::default(),
+            watches: Default::default(),
             fast_path: Default::default(),
             outage_until: Mutex::default(),
         });

@@ -91,9 +91,9 @@ fn data(reply: ReplyData, bytes: Bytes) {
     reply.data(&bytes);
 }
 
-fn found(fs: &Fs, reply: ReplyEntry, attr: Option<Attr>) {
+fn found(fs: &Fs, reply: ReplyEntry, dir: NodeId, name: &str, attr: Option<Attr>) {
     match attr {
-        Some(attr) => reply.entry(&fs.lifetime(), &file_attr(&attr), GENERATION),
+        Some(attr) => reply.entry(&fs.name_lifetime(dir, name, &attr), &file_attr(&attr), GENERATION),
         None => reply.entry(&fs.absence_lifetime(), &ABSENT, GENERATION),
     }
 }
@@ -130,18 +130,21 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let parent = NodeId(parent.0);
-        if let Some(Ok(attr)) =
-            name.to_str().filter(|it| it.len() <= 255).and_then(|it| self.fs.try_lookup(parent, it))
+        if let Some(name) = name.to_str().filter(|it| it.len() <= 255)
+            && let Some(Ok(attr)) = self.fs.try_lookup(parent, name)
         {
             figures::REQUESTS.add(1);
-            return found(&self.fs, reply, attr);
+            return found(&self.fs, reply, parent, name, attr);
         }
         let (name, finder) = (convert::name(name), self.fs.clone());
         let lookup = async move |fs: Arc<Fs>| match name {
-            Err(FsError::NotUtf8) => Ok(None),
-            name => fs.lookup(parent, &name?).await,
+            Ok(name) => fs.lookup(parent, &name).await.map(|attr| (name, attr)),
+            Err(FsError::NotUtf8) => Ok((String::new(), None)),
+            Err(error) => Err(error),
         };
-        call!(self, request, reply, |fs| lookup(fs).await, move |reply, attr| found(&finder, reply, attr))
+        call!(self, request, reply, |fs| lookup(fs).await, move |reply, (name, attr): (String, _)| {
+            found(&finder, reply, parent, &name, attr)
+        })
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, _: u64) {
@@ -151,7 +154,7 @@ impl Filesystem for Adapter {
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         figures::REQUESTS.add(1);
         match self.fs.getattr(NodeId(ino.0)) {
-            Ok(attr) => reply.attr(&self.fs.lifetime(), &file_attr(&attr)),
+            Ok(attr) => reply.attr(&self.fs.attr_lifetime(&attr), &file_attr(&attr)),
             Err(error) => reply.error(errno(&error)),
         }
     }
@@ -432,8 +435,9 @@ impl Filesystem for Adapter {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        let lifetime = self.fs.lifetime();
+        let fs = self.fs.clone();
         let add = move |reply: &mut ReplyDirectoryPlus, next, name: &str, attr: &Attr| {
+            let lifetime = fs.name_lifetime(NodeId(ino.0), name, attr);
             reply.add(INodeNo(attr.id.0), next, name, &lifetime, &file_attr(attr), GENERATION)
         };
         self.list((request, ino, fh, offset), reply, add, ReplyDirectoryPlus::ok);

@@ -43,6 +43,7 @@ pub use image::fuzz;
 pub use listing::Listing;
 use node::is_showable;
 pub use node::{Entry, Kind, NodeId};
+pub use plan::PAGE_KEYS;
 use record::Record;
 use tree::{Stamp, Tree};
 pub use walk::Walk;

@@ -8,6 +8,7 @@ mod readdir;
 mod saved;
 mod scale;
 mod stores;
+mod watching;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
