@@ -48,7 +48,7 @@ pub use self::change::{Cause, Change, Place, Publication, Site};
 use self::dispatch::Dispatcher;
 use self::janitor::{Janitor, sync_blobs};
 pub use self::journal::nanos;
-use self::lease::Keeper;
+use self::lease::{Keeper, TakingOver};
 pub use self::lease::{Peers, notes_dir};
 pub use self::op::{Class, key_of};
 pub use self::open::{Inherited, Setting, WriterError, open};
@@ -225,7 +225,7 @@ impl Writer {
     }
 
     /// Makes a lost writer's directory ours.
-    pub async fn take_over(&self, dir: &str) -> Result<(), String> {
+    pub async fn take_over(&self, dir: &str) -> Result<TakingOver, String> {
         self.keeper.take_over(dir).await
     }
 

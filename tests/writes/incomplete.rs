@@ -81,3 +81,24 @@ fn a_note_from_before_leases_were_fenced_is_honoured() {
         assert_eq!(rig.mount("out", access).list(""), [".incomplete-checkpoint-2", "checkpoint-1"]);
     });
 }
+
+#[test]
+fn a_lost_nodes_directory_is_taken_over_however_late_our_lease_is_renewed() {
+    let note = r#"{"format":1,"host":"gone","beat":4,"clock":9,"checkpoints":["checkpoint-2"],"files":[]}"#;
+    let (rig, gate) = (rig::new!(), Gate::closed());
+    rig.bucket
+        .put_many([("out/.warmfs/owed/0123456789abcdef.json", note), ("out/checkpoint-2/weights", "2")]);
+    let mount = rig.mount("out", "rw");
+    rig.proxy.on(|r| r.stores() && r.key.starts_with("out/.warmfs/owed/"), Action::Hold(gate.clone()));
+    mount.write("plain", "plain");
+    gate.wait_for(1);
+    let dir = mount.join("checkpoint-2");
+    let made = std::thread::spawn(|| fs::create_dir(dir));
+    // Longer than a directory in which nothing happens stays on the note.
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    gate.open();
+    rig::wait_until("the directory is made", || made.is_finished());
+    made.join().unwrap().unwrap();
+    mount.sync().ok();
+    assert_eq!(rig.bucket.get("out/.incomplete-checkpoint-2/weights"), b"2");
+}

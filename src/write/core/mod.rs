@@ -50,6 +50,8 @@ pub struct Core {
     /// Changes that were given up. They stay in the journal until their bytes are kept elsewhere.
     given_up: Vec<(Op, Reason)>,
     succession: Succession,
+    /// The lost writers' directories that calls are waiting to make ours, once for each call.
+    wanted: Vec<String>,
     standing: Standing,
     /// How far this writer has been replaced.
     revoked: Option<Revoked>,
@@ -76,6 +78,7 @@ impl Core {
             multiparts: BTreeMap::new(),
             given_up: Vec::new(),
             succession: Succession::default(),
+            wanted: Vec::new(),
             standing: Standing::default(),
             revoked: None,
             noted: BTreeSet::new(),
@@ -226,8 +229,14 @@ impl Core {
         self.lease.maybe_listed().keys().all(|dir| unfinished.contains_key(dir))
     }
 
-    /// Makes a lost writer's directory ours to hide.
+    /// Keeps a lost writer's directory on our note until [`Self::take_over`], however long that takes.
+    pub fn want(&mut self, dir: &str) {
+        self.wanted.push(dir.to_owned());
+    }
+
+    /// Makes a lost writer's directory ours to hide, for as long as something is being saved there.
     pub fn take_over(&mut self, dir: &str, now: Instant) {
+        self.wanted.iter().position(|wanted| wanted == dir).map(|at| self.wanted.swap_remove(at));
         self.plan.take_over(dir, now);
     }
 
@@ -248,7 +257,8 @@ impl Core {
     pub fn needs_lease(&self) -> bool {
         let is_shared = self.rules.has_peers && self.drafts.all().any(|draft| !draft.class.is_log());
         let is_owed = self.plan.ops().any(Op::needs_lease) || !self.given_up.is_empty();
-        self.revoked != Some(Revoked::Writing) && (is_owed || is_shared || self.plan.has_unfinished())
+        let is_hiding = self.plan.has_unfinished() || !self.wanted.is_empty();
+        self.revoked != Some(Revoked::Writing) && (is_owed || is_shared || is_hiding)
     }
 
     /// Decides what starts now.

@@ -12,7 +12,9 @@ const MOST_FILES: usize = 256;
 impl Core {
     pub(super) fn note(&self) -> Note {
         let mut note = Note { host: self.host.clone(), clock: self.last_seq, ..Note::default() };
-        note.hide(self.plan.unfinished(self.rules.has_peers));
+        let mut hidden = self.plan.unfinished(self.rules.has_peers);
+        hidden.extend(self.wanted.iter().map(|dir| (dir.clone(), None)));
+        note.hide(hidden);
         if self.rules.has_peers {
             note.files = self.owed_files();
             note.replacing = self.plan.standing_markers().map(|op| op.dir().to_owned()).collect();

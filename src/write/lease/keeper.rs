@@ -35,6 +35,18 @@ pub struct Keeper {
     timeout: Duration,
 }
 
+/// Keeps a directory on our note until the call that wants it has made its change.
+pub struct TakingOver {
+    books: Arc<Books>,
+    dir: String,
+}
+
+impl Drop for TakingOver {
+    fn drop(&mut self) {
+        self.books.edit(|core| core.take_over(&self.dir, Instant::now()));
+    }
+}
+
 impl Keeper {
     pub fn new(
         books: Arc<Books>,
@@ -207,13 +219,14 @@ impl Keeper {
     }
 
     /// Makes a lost writer's directory ours: our note lists it, and then theirs no longer does.
-    pub async fn take_over(&self, dir: &str) -> Result<(), String> {
-        self.books.edit(|core| core.take_over(dir, Instant::now()));
+    pub async fn take_over(&self, dir: &str) -> Result<TakingOver, String> {
+        self.books.edit(|core| core.want(dir));
+        let taking = TakingOver { books: self.books.clone(), dir: dir.to_owned() };
         self.books.until_stalled(|core| core.lease().listed().contains_key(dir) || core.is_revoked()).await?;
         self.peers.set_hidden(dir, false);
         let takeover = self.peers.succeed(&*self.sink).await.map_err(|error| error.to_string())?;
         tokio::time::sleep_until(takeover.quiet_at.unwrap_or_else(Instant::now).into()).await;
-        Ok(())
+        Ok(taking)
     }
 
     /// Removes the supplements of an earlier daemon.

@@ -16,7 +16,7 @@ mod roster;
 
 use std::time::{Duration, Instant};
 
-pub use keeper::Keeper;
+pub use keeper::{Keeper, TakingOver};
 pub use note::{Note, OwedFile, Revoked, notes_dir};
 pub use peers::Peers;
 #[cfg(test)]
