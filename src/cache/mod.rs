@@ -378,6 +378,18 @@ impl Cache {
         Buffer::new(len)
     }
 
+    /// The parts, one after another, in a buffer of their own.
+    pub fn copy(&self, parts: &[Bytes]) -> Bytes {
+        let mut buffer = Buffer::new(parts.iter().map(Bytes::len).sum());
+        parts.iter().for_each(|part| _ = buffer.fill(part));
+        buffer.freeze()
+    }
+
+    /// The same, but a lone part is not copied.
+    pub fn join(&self, parts: Vec<Bytes>) -> Bytes {
+        if let [only] = &parts[..] { only.clone() } else { self.copy(&parts) }
+    }
+
     pub fn shared(&self) -> Option<Arc<SharedTier>> {
         self.shared.clone()
     }

@@ -39,9 +39,9 @@ impl Call for Prefetch {
         let plan = async {
             let mut plans = Vec::new();
             for selection in self.selections {
-                let reader = host.fs(selection.mount)?.reader();
+                let prefetcher = host.fs(selection.mount)?.prefetcher();
                 let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
-                plans.push(reader.plan_prefetch(request, &found_files).await?);
+                plans.push(prefetcher.plan(request, &found_files).await?);
             }
             anyhow::Ok(plans)
         };
@@ -78,8 +78,8 @@ impl Call for Evict {
     async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<Evicted> {
         let mut total = Evicted::default();
         for selection in self.selections {
-            let reader = host.fs(selection.mount)?.reader();
-            total += reader.evict(EvictRequest { paths: selection.paths, unpin: self.unpin }).await?;
+            let prefetcher = host.fs(selection.mount)?.prefetcher();
+            total += prefetcher.evict(EvictRequest { paths: selection.paths, unpin: self.unpin }).await?;
         }
         Ok(total)
     }

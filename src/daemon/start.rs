@@ -143,7 +143,7 @@ impl Daemon {
             let failed = || format!("prefetch=all failed for {}", spec.source);
             let request = PrefetchRequest { paths: vec![String::new()], ..Default::default() };
             on_event(Event::Prefetching(PrefetchProgress::default()));
-            let job = served.fs.reader().prefetch(request).await.with_context(failed)?;
+            let job = served.fs.prefetcher().prefetch(request).await.with_context(failed)?;
             let report = || on_event(Event::Prefetching(job.progress()));
             every(PROGRESS_INTERVAL, report, job.finished()).await.with_context(failed)?;
         }

@@ -11,58 +11,76 @@ use super::node::Node;
 use super::tree::Child;
 use super::{Fs, FsError, HandleId, Result};
 use crate::config::Consistency;
-use crate::index::NodeId;
+use crate::index::{Kind, NodeId};
 use crate::read::{ReadError, Target};
 use crate::write::{Source, SpoolFile};
 
 /// S3's limit for one object.
 const MOST_BYTES: u64 = 5 << 40;
 
+/// Where a file's bytes are just now.
+pub(super) enum Whereabouts {
+    Inline(Bytes),
+    /// So many bytes from the start of this file.
+    Local(Arc<File>, u64),
+    Stored(Target),
+}
+
+impl From<Source> for Whereabouts {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Inline(bytes) => Self::Inline(bytes),
+            Source::Local(file, len) => Self::Local(file, len),
+            Source::Stored(object, node) => Self::Stored(node.map_or(Target::Object(object), Target::Listed)),
+        }
+    }
+}
+
 impl Fs {
-    fn source(&self, id: NodeId) -> Result<Source> {
-        match self.child(id)? {
-            Child::Listed(_) => {
-                Ok(Source::Stored(self.index.object(id).ok_or(FsError::IsADirectory)?, Some(id)))
-            }
-            Child::Resting(file) => Ok(Source::Stored(file.object(&self.location.prefix), None)),
+    fn whereabouts(&self, id: NodeId) -> Result<Whereabouts> {
+        Ok(match self.child(id)? {
+            Child::Listed(entry) if entry.kind == Kind::Dir => return Err(FsError::IsADirectory),
+            Child::Listed(_) => Whereabouts::Stored(Target::Listed(id)),
+            Child::Resting(file) => Whereabouts::Stored(Target::Object(file.object(&self.location.prefix))),
             Child::Node(node) => {
                 let state = node.state.lock();
-                Ok(match (&state.draft, &state.blob) {
-                    (Some(draft), _) => Source::Local(draft.file.open_to_read()?, draft.file.look()?.0.len),
-                    (None, Some(blob)) => blob.source()?,
-                    (None, None) => Source::Inline(Bytes::new()),
-                })
+                match (&state.draft, &state.blob) {
+                    (Some(draft), _) => {
+                        Whereabouts::Local(draft.file.open_to_read()?, draft.file.look()?.0.len)
+                    }
+                    (None, Some(blob)) => blob.source()?.into(),
+                    (None, None) => Whereabouts::Inline(Bytes::new()),
+                }
             }
-        }
+        })
     }
 
     /// Passes the bytes to `reply` if they are on this node. Otherwise call [`Self::read`].
     pub fn try_read(&self, id: NodeId, offset: u64, len: usize, reply: impl FnOnce(&[u8])) -> Option<()> {
-        match self.source(id).ok()? {
-            Source::Stored(object, node) => {
-                self.reader.try_read(&Target { object, node }, offset, len, reply)
+        match self.whereabouts(id).ok()? {
+            Whereabouts::Stored(target) => self.reader.try_read(&target, offset, len, reply),
+            Whereabouts::Local(file, end) => {
+                read_local(&file, end, offset, len).ok().map(|bytes| reply(&bytes))
             }
-            Source::Local(file, end) => read_local(&file, end, offset, len).ok().map(|bytes| reply(&bytes)),
-            Source::Inline(_) => None,
+            Whereabouts::Inline(_) => None,
         }
     }
 
     /// Short only at the end of the file.
     pub async fn read(&self, id: NodeId, offset: u64, len: usize) -> Result<Bytes> {
         loop {
-            let (object, node) = match self.source(id)? {
-                Source::Stored(object, node) => (object, node),
-                Source::Local(file, end) => return Ok(read_local(&file, end, offset, len)?.into()),
-                Source::Inline(bytes) => {
+            let target = match self.whereabouts(id)? {
+                Whereabouts::Stored(target) => target,
+                Whereabouts::Local(file, end) => return Ok(read_local(&file, end, offset, len)?.into()),
+                Whereabouts::Inline(bytes) => {
                     let start = bytes.len().min(offset.try_into().unwrap_or(usize::MAX));
                     return Ok(bytes.slice(start..bytes.len().min(start.saturating_add(len))));
                 }
             };
-            let target = Target { object, node };
             let result = self.reader.read(&target, offset, len).await;
             if let Err(ReadError::Replaced { .. }) = result {
                 // Our own rename may have moved the bytes while we were asking for them.
-                if !matches!(self.source(id)?, Source::Stored(object, _) if object == target.object) {
+                if !matches!(self.whereabouts(id)?, Whereabouts::Stored(now) if now == target) {
                     continue;
                 }
                 let path = self.tree.lock().path_of(id);

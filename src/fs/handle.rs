@@ -4,13 +4,14 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::content::Whereabouts;
 use super::node::{Backed, Node, NodeState};
 use super::tree::{Child, Use};
 use super::{Backing, Fs, FsError, Result};
 use crate::cache::SMALL_MAX;
 use crate::config::{FastPath, Fsync};
 use crate::index::NodeId;
-use crate::read::{Format, Target};
+use crate::read::Format;
 use crate::write::{Blob, Source};
 
 /// A passthrough reader keeps the version that it opened, so on a writable mount it is used only where it pays.
@@ -184,8 +185,8 @@ impl Fs {
             let state = node.state.lock();
             self.worth_passing(&state).filter(|_| !mode.write && self.may_back(&state))?.source().ok()?
         };
-        let Source::Stored(object, node) = source else { return None };
-        self.reader.backing(&Target { object, node }).await
+        let Whereabouts::Stored(target) = source.into() else { return None };
+        self.reader.backing(&target).await
     }
 
     /// Registers the file that the kernel can use by itself, if there is one and that is wise.

@@ -47,7 +47,7 @@ pub use handle::{HandleId, Io, OpenMode, Opened};
 use crate::config::{Access, Connection, Consistency, FastPath, Location, Options};
 use crate::index::{Index, IndexStats, Kind, NodeId, Revision};
 use crate::path::split;
-use crate::read::Reader;
+use crate::read::{Prefetcher, Reader};
 use crate::write::{Owed, Peers, Then, Unsynced, Writer};
 
 /// What `fs` asks of the kernel.
@@ -75,7 +75,7 @@ pub struct Fs {
     options: Options,
     connection: Connection,
     index: Arc<Index>,
-    reader: Arc<Reader>,
+    reader: Reader,
     peers: Arc<Peers>,
     /// Absent on a read-only mount.
     writer: Option<Arc<Writer>>,
@@ -134,8 +134,8 @@ impl Fs {
         &self.index
     }
 
-    pub fn reader(&self) -> &Arc<Reader> {
-        &self.reader
+    pub fn prefetcher(&self) -> &Prefetcher {
+        self.reader.prefetcher()
     }
 
     /// How long a call waits for a store that doesn't answer.

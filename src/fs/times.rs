@@ -100,10 +100,10 @@ impl Fs {
         let mut bytes = vec![0; blob.len() as usize];
         match blob.source() {
             Ok(Source::Local(file, _)) => drop(file.read_exact_at(&mut bytes, 0)),
-            Ok(Source::Stored(object, node)) => {
+            Ok(Source::Stored(object, _)) => {
                 bytes = self
                     .reader
-                    .read(&Target { object, node }, 0, bytes.len())
+                    .read(&Target::Object(object), 0, bytes.len())
                     .await
                     .unwrap_or_default()
                     .into();

@@ -1,27 +1,22 @@
-//! `prefetch=auto`: warms what a loader is walking, as fast as its reads earn and only while they go on.
+//! `prefetch=auto`: warms what a loader is walking.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::PrefetchError;
+use super::content::Content;
+use super::credit::Credit;
 use super::prefetch::{BATCH_FILES, next_batch};
+use super::tasks::Tasks;
 use super::walk::{Scope, Walks};
-use super::warm::{Purpose, REQUEST_COST_BYTES, Warmer};
-use super::{PrefetchError, ReadError, Reader, Target};
+use super::warm::{Purpose, Warmer, Warming};
 use crate::cache::Cache;
 use crate::index::{Entry, Kind, NodeId};
 
-/// Each file that is read pays for 64 small ones, or a few of its own size.
-const EARNED_PER_FILE_BYTES: u64 = 64 * REQUEST_COST_BYTES;
-const EARNED_PER_BYTE: u64 = 4;
-/// What the reads that showed the walk have earned.
-const OPENING_CREDIT_BYTES: i64 = 16 * EARNED_PER_FILE_BYTES as i64;
-/// With no read for this long, warming pauses; after the longer time it ends.
-const PAUSE_AFTER: Duration = Duration::from_secs(1);
-const END_AFTER: Duration = Duration::from_secs(30);
 /// How long it is believed that a directory doesn't fit, or that the cache is full.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(600);
 const MAX_JOBS: usize = 4;
@@ -41,40 +36,27 @@ pub struct Auto {
     /// `None` unless `prefetch=auto`.
     state: Option<Mutex<State>>,
     jobs: AtomicUsize,
-    credit_bytes: AtomicI64,
-    epoch: Instant,
-    last_read_millis: AtomicU64,
+    credit: Arc<Credit>,
+    warming: Arc<Warming>,
+    tasks: Tasks,
 }
 
 impl Auto {
-    pub fn new(is_on: bool) -> Self {
+    pub fn new(warming: Arc<Warming>, tasks: Tasks, is_on: bool) -> Arc<Self> {
         let state =
             || Mutex::new(State { walks: Walks::new(), scopes: FxHashMap::default(), cache_was_full: None });
-        let (jobs, credit_bytes, last_read_millis) = Default::default();
-        Self { state: is_on.then(state), jobs, credit_bytes, epoch: Instant::now(), last_read_millis }
+        Arc::new(Self {
+            state: is_on.then(state),
+            jobs: 0.into(),
+            credit: Arc::new(Credit::new()),
+            warming,
+            tasks,
+        })
     }
 
     pub fn keep_awake(&self) {
         if self.jobs.load(Relaxed) > 0 {
-            self.last_read_millis.store(self.epoch.elapsed().as_millis() as u64, Relaxed);
-        }
-    }
-
-    /// Waits until the loader has earned a request of this cost. Fails once it has gone away.
-    pub async fn spend(&self, cost_bytes: u64) -> Result<(), ReadError> {
-        loop {
-            let idle = self
-                .epoch
-                .elapsed()
-                .saturating_sub(Duration::from_millis(self.last_read_millis.load(Relaxed)));
-            if idle > END_AFTER {
-                return Err(ReadError::Closed);
-            }
-            if idle < PAUSE_AFTER && self.credit_bytes.load(Relaxed) > 0 {
-                self.credit_bytes.fetch_sub(cost_bytes as i64, Relaxed);
-                return Ok(());
-            }
-            tokio::time::sleep((idle / 4).clamp(Duration::from_millis(5), Duration::from_millis(100))).await;
+            self.credit.note_read();
         }
     }
 
@@ -99,7 +81,7 @@ impl Auto {
         scopes.retain(|_, standing| !matches!(standing, Standing::TooLarge(at) if !is_fresh(at)));
         scopes.insert(scope, Standing::Running);
         if self.jobs.fetch_add(1, Relaxed) == 0 {
-            self.credit_bytes.store(OPENING_CREDIT_BYTES, Relaxed);
+            self.credit.open();
         }
         self.keep_awake();
         Some(scope)
@@ -118,42 +100,37 @@ impl Auto {
         }
         self.jobs.fetch_sub(1, Relaxed);
     }
-}
 
-impl Reader {
     /// Notes that a small file was read, or most of a large one. `was_cold` if that took a fetch.
-    pub(super) fn file_was_read(self: &Arc<Self>, target: &Target, was_cold: bool) {
-        let auto = &self.auto;
-        if auto.jobs.load(Relaxed) > 0 {
-            let earned = EARNED_PER_FILE_BYTES + EARNED_PER_BYTE * target.object.size.min(1 << 40);
-            auto.credit_bytes.fetch_add(earned as i64, Relaxed);
-            auto.keep_awake();
+    pub fn file_was_read(self: &Arc<Self>, content: &Content, was_cold: bool) {
+        if self.jobs.load(Relaxed) > 0 {
+            self.credit.earn(content.size());
         }
-        let Some(file) = target.node.filter(|_| was_cold) else { return };
-        let up = |dir: &NodeId| self.index.parent(*dir).filter(|_| *dir != NodeId::ROOT);
-        let Some(scope) = auto.scope_to_start(file, std::iter::successors(self.index.parent(file), up))
-        else {
+        let (Some(file), index) = (content.node.filter(|_| was_cold), &self.warming.index) else { return };
+        let up = |dir: &NodeId| index.parent(*dir).filter(|_| *dir != NodeId::ROOT);
+        let Some(scope) = self.scope_to_start(file, std::iter::successors(index.parent(file), up)) else {
             return;
         };
-        let reader = self.clone();
-        self.spawn(async move {
-            let outcome = reader.warm_scope(scope).await;
+        let auto = self.clone();
+        self.tasks.spawn(async move {
+            let outcome = auto.warm_scope(scope).await;
             tracing::debug!("prefetch=auto of {scope:?} ended: {outcome:?}");
-            reader.auto.job_ended(scope, &outcome);
+            auto.job_ended(scope, &outcome);
         });
     }
 
-    async fn warm_scope(self: &Arc<Self>, scope: Scope<NodeId>) -> Result<(), PrefetchError> {
-        let room_bytes = self.cache.room();
+    async fn warm_scope(&self, scope: Scope<NodeId>) -> Result<(), PrefetchError> {
+        let (index, room_bytes) = (&self.warming.index, self.warming.cache.room());
         let ensure_fits = |needed_bytes| match needed_bytes > room_bytes {
             true => Err(PrefetchError::TooLarge { needed_bytes, room_bytes }),
             false => Ok(()),
         };
         let footprint = |file: &Entry| Cache::footprint(file.size);
-        let mut warmer = Warmer::new(self.clone(), Purpose::Guess, Arc::default());
+        let mut warmer =
+            Warmer::new(self.warming.clone(), Purpose::Guess(self.credit.clone()), Arc::default());
         match scope {
             Scope::Dir(dir) => {
-                let listing = self.index.list(dir, None).await?;
+                let listing = index.list(dir, None).await?;
                 let files = |positions: std::ops::Range<usize>| {
                     let entries =
                         positions.filter_map(|position| listing.get(position)).map(|(_, entry)| entry);
@@ -173,11 +150,11 @@ impl Reader {
             // Waiting for the whole listing would waste the start of the epoch, so the totals are those
             // known so far, and are asked for again until they are final.
             Scope::Tree(dir) => {
-                let mut walk = self.index.files_under(dir, None);
+                let mut walk = index.files_under(dir, None);
                 let (mut is_final, mut walked_bytes) = (false, 0);
                 while let Some(files) = next_batch(&mut walk).await? {
                     if !is_final {
-                        let totals = self.index.known_totals(dir);
+                        let totals = index.known_totals(dir);
                         ensure_fits(totals.bytes)?;
                         is_final = totals.complete;
                     }

@@ -1,39 +1,25 @@
-//! Tells a Parquet file's readahead where its column chunks end, once a program has read the footer.
+//! Finds where a Parquet file's column chunks end, once a program has read the footer.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use super::content::Content;
+use super::fetch::{Fetcher, Route};
+use super::parquet;
+use super::tasks::blocking;
 
-use super::fetch::Route;
-use super::format::Format;
-use super::streams::LargeFile;
-use super::subject::Subject;
-use super::{Reader, blocking, parquet};
+/// Fetches nothing: `None` until the footer is on this node or on its way.
+pub async fn chunks(fetcher: &Arc<Fetcher>, content: &Arc<Content>) -> Option<Vec<Range<u64>>> {
+    let size = content.size();
+    let trailer = load_present(fetcher, content, size - parquet::TRAILER_BYTES..size).await?;
+    let Some(range) = parquet::footer_range(size, &trailer) else { return Some(Vec::new()) };
+    let footer = load_present(fetcher, content, range).await?;
+    Some(blocking(move || parquet::column_chunks(&footer)).await.ok()?.unwrap_or_default())
+}
 
-impl Reader {
-    /// Fetches nothing: until the footer is on this node or on its way, each call looks again.
-    pub(super) async fn learn_columns(self: &Arc<Self>, file: &LargeFile, subject: &Arc<Subject>) {
-        if Format::of(&subject.target.object.key) != Format::Parquet {
-            return;
-        }
-        let learn = async || {
-            let size = subject.size();
-            let trailer = self.load_present(subject, size - parquet::TRAILER_BYTES..size).await?;
-            if let Some(range) = parquet::footer_range(size, &trailer) {
-                let footer = self.load_present(subject, range).await?;
-                let chunks = blocking(move || parquet::column_chunks(&footer)).await.map_err(drop)?;
-                file.policy.lock().expect_chunks(chunks.unwrap_or_default());
-            }
-            Ok::<_, ()>(())
-        };
-        _ = file.columns_learnt.get_or_try_init(learn).await;
+async fn load_present(fetcher: &Arc<Fetcher>, content: &Arc<Content>, range: Range<u64>) -> Option<Vec<u8>> {
+    if !fetcher.is_here_or_coming(content, range.clone()).await {
+        return None;
     }
-
-    async fn load_present(self: &Arc<Self>, subject: &Arc<Subject>, range: Range<u64>) -> Result<Bytes, ()> {
-        if !self.is_here_or_coming(subject, range.clone()).await {
-            return Err(());
-        }
-        self.load(subject, range, Route::USUAL, |_| {}).await.map(|parts| self.join(parts)).map_err(drop)
-    }
+    Some(fetcher.load(content, range, Route::USUAL, |_| {}).await.ok()?.concat())
 }

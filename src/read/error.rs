@@ -13,6 +13,8 @@ pub enum ReadError {
     Corrupt { key: String },
     #[error(transparent)]
     Store(StoreError),
+    #[error("the index has no object for this file")]
+    NoObject,
     #[error("the mount is closing")]
     Closed,
 }

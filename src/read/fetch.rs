@@ -6,18 +6,21 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::flight::{Claim, Flight, Outcome};
-use super::pass::Pass;
+use super::content::{Content, length};
+use super::contents::Contents;
+use super::flight::{Claim, Flight, Flights, Outcome};
+use super::land::Lander;
+use super::pass::{Pass, Passes};
 use super::source::{Order, Source};
-use super::subject::{Subject, cut, length};
-use super::{ReadError, Reader, blocking};
-use crate::cache::{Fill, Item};
-use crate::origin::{ObjectRef, Place, StoreError};
+use super::tasks::{Tasks, blocking};
+use super::{ReadError, cached};
+use crate::cache::{Cache, Fill, Item};
+use crate::origin::{ObjectRef, Origin, Place, Priority, StoreError, Urgency};
 
 /// Hashing more than this would hold up the runtime's other tasks.
 const INLINE_HASH_BYTES: usize = 1 << 20;
@@ -41,63 +44,146 @@ impl Route {
 pub enum Start {
     /// Someone is waiting.
     Now,
-    /// In its turn, as readahead. Units that don't reach the disk are kept for their reader.
+    /// In its turn, as readahead. Units that don't reach the disk are kept for their fetcher.
     InTurn,
     With(Pass),
 }
 
-impl Reader {
+pub struct Fetcher {
+    origin: Arc<dyn Origin>,
+    cache: Arc<Cache>,
+    contents: Arc<Contents>,
+    passes: Arc<Passes>,
+    lander: Arc<Lander>,
+    tasks: Tasks,
+    flights: Arc<Flights>,
+    /// Set once an object had the manifest's hash but not its ETag.
+    etags_differ: AtomicBool,
+}
+
+impl Fetcher {
+    pub fn new(
+        origin: Arc<dyn Origin>,
+        cache: Arc<Cache>,
+        contents: Arc<Contents>,
+        passes: Arc<Passes>,
+        lander: Lander,
+        tasks: Tasks,
+    ) -> Arc<Self> {
+        let (lander, (flights, etags_differ)) = (Arc::new(lander), Default::default());
+        Arc::new(Self { origin, cache, contents, passes, lander, tasks, flights, etags_differ })
+    }
+
+    pub fn flights(&self) -> &Arc<Flights> {
+        &self.flights
+    }
+
+    pub fn passes(&self) -> &Passes {
+        &self.passes
+    }
+
+    pub fn lander(&self) -> &Lander {
+        &self.lander
+    }
+
+    /// The bytes of `range`, one part for each unit. `boarded` runs before the wait, and is told whether
+    /// this call had to start a fetch.
+    pub async fn load(
+        self: &Arc<Self>,
+        content: &Arc<Content>,
+        range: Range<u64>,
+        route: Route,
+        boarded: impl FnOnce(bool),
+    ) -> Result<Vec<Bytes>, ReadError> {
+        let (mut flights, is_own_fetch) = self.demand(content, range.clone(), route);
+        boarded(is_own_fetch);
+        let mut parts = Vec::with_capacity(flights.len());
+        flights.reverse();
+        while let Some(flight) = flights.pop() {
+            let unit = &flight.range;
+            let wanted = range.start.max(unit.start) - unit.start..range.end.min(unit.end) - unit.start;
+            match flight.outcome().await {
+                Outcome::Arrived(bytes) => {
+                    parts.push(bytes.slice(wanted.start as usize..wanted.end as usize))
+                }
+                Outcome::Failed(error) => return Err(error),
+                Outcome::Withdrawn => flights.extend(self.demand(content, unit.clone(), route).0),
+            }
+        }
+        Ok(parts)
+    }
+
+    fn demand(
+        self: &Arc<Self>,
+        content: &Arc<Content>,
+        range: Range<u64>,
+        route: Route,
+    ) -> (Vec<Arc<Flight>>, bool) {
+        let (flights, claims) = self.flights.board(content, range, &Urgency::new(Priority::Demand));
+        flights.iter().for_each(|flight| flight.urgency.raise(Priority::Demand));
+        let is_own_fetch = !claims.is_empty();
+        self.fetch(claims, Start::Now, Fill::Demand, route);
+        (flights, is_own_fetch)
+    }
+
+    /// Whether all of `range` is cached or on its way.
+    pub async fn is_here_or_coming(&self, content: &Content, range: Range<u64>) -> bool {
+        // A unit leaves the flights only for the cache, so they are asked first.
+        let absent: Vec<_> =
+            content.units(range.clone()).filter(|unit| !self.flights.cover(content, unit.clone())).collect();
+        let gaps = cached::missing(&self.cache, content.view, range).await;
+        let is_in_gap = |unit: &Range<u64>| {
+            gaps.get(gaps.partition_point(|gap| gap.end <= unit.start))
+                .is_some_and(|gap| gap.start < unit.end)
+        };
+        !absent.iter().any(is_in_gap)
+    }
+
     /// Fetches claims on one object, in rising order.
-    pub(super) fn fetch(self: &Arc<Self>, claims: Vec<Claim>, start: Start, fill: Fill, route: Route) {
+    pub fn fetch(self: &Arc<Self>, claims: Vec<Claim>, start: Start, fill: Fill, route: Route) {
         let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
-        let (reader, urgency, unit_bytes) = (self.clone(), first.urgency.clone(), first.subject.unit_bytes);
-        self.spawn(async move {
+        let (fetcher, urgency, unit_bytes) = (self.clone(), first.urgency.clone(), first.content.unit_bytes);
+        self.tasks.spawn(async move {
             let parks = matches!(start, Start::InTurn);
             let mut pass = match start {
-                Start::Now => reader.passes.for_demand(bytes_of(&claims)).await,
-                Start::InTurn => reader.passes.ahead(&urgency, bytes_of(&claims), unit_bytes).await,
+                Start::Now => fetcher.passes.for_demand(bytes_of(&claims)).await,
+                Start::InTurn => fetcher.passes.ahead(&urgency, bytes_of(&claims), unit_bytes).await,
                 Start::With(pass) => pass,
             };
-            let mut runs = adjacent(reader.deliver_cached(claims).await);
+            let mut runs = adjacent(fetcher.deliver_cached(claims).await);
             if let [run] = &mut runs[..] {
                 let bytes = bytes_of(run);
                 pass.place.as_mut().map(Place::begin);
-                if reader.fetch_run(std::mem::take(run), fill, route, &pass, parks).await {
+                if fetcher.fetch_run(std::mem::take(run), fill, route, &pass, parks).await {
                     pass.place.take().into_iter().for_each(|place| place.end(bytes));
                 }
             } else {
-                join_all(runs.into_iter().map(|run| reader.fetch_run(run, fill, route, &pass, parks))).await;
+                join_all(runs.into_iter().map(|run| fetcher.fetch_run(run, fill, route, &pass, parks))).await;
             }
         });
     }
 
     /// Fetches claims on small files from one range of a pack, where they lie in rising order.
-    pub(super) fn fetch_packed(
-        self: &Arc<Self>,
-        pack: ObjectRef,
-        claims: Vec<Claim>,
-        mut pass: Pass,
-        fill: Fill,
-    ) {
-        let reader = self.clone();
-        self.spawn(async move {
-            let claims = reader.deliver_cached(claims).await;
+    pub fn fetch_packed(self: &Arc<Self>, pack: ObjectRef, claims: Vec<Claim>, mut pass: Pass, fill: Fill) {
+        let fetcher = self.clone();
+        self.tasks.spawn(async move {
+            let claims = fetcher.deliver_cached(claims).await;
             if claims.is_empty() {
                 return;
             }
             let span_bytes = claims[claims.len() - 1].source_range().end - claims[0].at;
             pass.place.as_mut().map(Place::begin);
             // Each file is checked, so a copy of the revision with other ETags will do.
-            let mut source = reader.open_source(any_version(&pack), &claims, Route::USUAL).await;
+            let mut source = fetcher.open_source(any_version(&pack), &claims, Route::USUAL).await;
             let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
             for claim in claims {
-                match reader.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
-                    claim.flight.subject.check_packed(&bytes)?;
+                match fetcher.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
+                    claim.flight.content.check_packed(&bytes)?;
                     Ok(bytes)
                 }) {
                     Ok(bytes) => {
                         claim.publish(bytes.clone());
-                        batch.push((claim.flight.subject.entry.strict(), bytes));
+                        batch.push((claim.flight.content.entry.strict(), bytes));
                         arrived.push(claim);
                     }
                     Err(error) => {
@@ -114,37 +200,10 @@ impl Reader {
                 (None, place) => place.into_iter().for_each(|place| place.end(span_bytes)),
             }
             let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
-                reader.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
+                fetcher.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
             });
             arrived.iter_mut().zip(join_all(offers).await).for_each(|(claim, kept)| claim.kept = kept);
         });
-    }
-
-    /// Offers a unit's bytes to the cache, and returns whether they will stay. They came with all of `request`.
-    pub(super) async fn offer(
-        self: &Arc<Self>,
-        flight: &Flight,
-        bytes: Bytes,
-        request: Range<u64>,
-        fill: Fill,
-    ) -> bool {
-        let (subject, start) = (&flight.subject, flight.range.start);
-        let block_bytes = if subject.entry.is_small() { subject.size() } else { self.cache.block_size() };
-        let mut kept = true;
-        for block in cut(flight.range.clone(), block_bytes) {
-            let part = bytes.slice((block.start - start) as usize..(block.end - start) as usize);
-            // A slice that stays in RAM would keep the whole unit alive, unseen by the budget.
-            let part = if part.len() < bytes.len() { self.copy(&[part]) } else { part };
-            kept &= self.cache.insert(&subject.view, block.start, part, request.clone(), fill).await;
-        }
-        subject.was_refused.fetch_or(!kept, Relaxed);
-        if !subject.entry.is_small() {
-            self.passes.note_offer(bytes.len() as u64, kept && self.has_drive);
-        }
-        if subject.is_deferred() {
-            self.check_if_whole(subject).await;
-        }
-        kept
     }
 
     /// Delivers what the cache holds, and returns the other claims. It holds a unit if another flight has
@@ -153,7 +212,7 @@ impl Reader {
         let mut left = Vec::with_capacity(claims.len());
         for claim in claims {
             let flight = claim.flight.clone();
-            if let Some(bytes) = flight.subject.parked.get(flight.range.start) {
+            if let Some(bytes) = flight.content.parked.get(flight.range.start) {
                 claim.publish(bytes);
                 continue;
             }
@@ -165,14 +224,14 @@ impl Reader {
         left
     }
 
-    async fn load_cached(&self, Flight { subject, range, .. }: &Flight) -> Option<Bytes> {
-        let found = self.cache.load(subject.view, range.clone()).await;
-        if found.is_some() || !subject.checks_units() {
+    async fn load_cached(&self, Flight { content, range, .. }: &Flight) -> Option<Bytes> {
+        let found = self.cache.load(content.view, range.clone()).await;
+        if found.is_some() || !content.checks_units() {
             return found;
         }
-        let (entry, range) = (subject.entry, range.clone());
+        let (entry, range) = (content.entry, range.clone());
         let bytes = self.cache.load(entry, range.clone()).await?;
-        match checked(subject, range.start, bytes).await {
+        match checked(content, range.start, bytes).await {
             Ok(bytes) => {
                 self.cache.change(entry, move |cache| cache.mark_verified(&entry, range)).await;
                 return Some(bytes);
@@ -194,16 +253,16 @@ impl Reader {
         parks: bool,
     ) -> bool {
         let (Some(first), Some(last)) = (claims.first(), claims.last()) else { return true };
-        let (subject, request) =
-            (first.flight.subject.clone(), first.flight.range.start..last.flight.range.end);
-        subject.was_cold.store(true, Relaxed);
+        let (content, request) =
+            (first.flight.content.clone(), first.flight.range.start..last.flight.range.end);
+        content.was_cold.store(true, Relaxed);
         route.shared_tier &= self.cache.shared().is_some();
-        route.any_version = subject.checks_units() && self.etags_differ.load(Relaxed);
+        route.any_version = content.checks_units() && self.etags_differ.load(Relaxed);
         let (mut runs, mut is_whole) = (vec![(claims, route)], true);
         while let Some((claims, route)) = runs.pop() {
             let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
-            let may_switch = subject.checks_units() && !route.has_switched;
-            let mut source = match self.version_to_fetch(&subject, route).await {
+            let may_switch = content.checks_units() && !route.has_switched;
+            let mut source = match self.version_to_fetch(&content, route).await {
                 Ok(object) => self.open_source(object, &claims, route).await,
                 Err(error) => Err(error),
             };
@@ -212,14 +271,14 @@ impl Reader {
                     Ok(bytes) => {
                         self.etags_differ.fetch_or(route.any_version, Relaxed);
                         claim.publish(bytes.clone());
-                        self.land(claim, bytes, (request.clone(), fill), pass, parks).await;
+                        self.lander.land(claim, bytes, (request.clone(), fill), pass, parks).await;
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
                     // A copy of a revision has the same bytes under other ETags.
                     Err(error) if error.is_gone() && may_switch => of_other_version.push(claim),
                     // The version that the manifest names may still be there, beneath a newer one.
                     Err(ReadError::Corrupt { .. })
-                        if route.any_version && may_switch && subject.target.object.version_id.is_some() =>
+                        if route.any_version && may_switch && content.object.version_id.is_some() =>
                     {
                         of_other_version.push(claim)
                     }
@@ -239,49 +298,21 @@ impl Reader {
         is_whole
     }
 
-    /// Has a unit offered to the cache, and returns when there is memory for the next.
-    async fn land(
-        self: &Arc<Self>,
-        mut claim: Claim,
-        bytes: Bytes,
-        (request, fill): (Range<u64>, Fill),
-        pass: &Pass,
-        parks: bool,
-    ) {
-        let is_last = claim.flight.range.end == request.end;
-        let own = match pass.is_streamed && !is_last {
-            true => self.passes.set_down(bytes.len() as u64).map(Arc::new),
-            false => Some(pass.permit.clone()),
-        };
-        let (reader, must_wait) = (self.clone(), own.is_none());
-        // Not tied to this task, so that what has arrived is still cached when the mount closes.
-        let offer = tokio::spawn(async move {
-            claim.kept = reader.passes.land(reader.offer(&claim.flight, bytes.clone(), request, fill)).await;
-            if let Some(permit) = own.filter(|_| parks && !(claim.kept && reader.has_drive)) {
-                reader.park(&claim.flight.subject, claim.at, bytes, permit);
-            }
-            drop(claim);
-        });
-        if must_wait {
-            _ = offer.await;
-        }
-    }
-
-    async fn version_to_fetch(&self, subject: &Subject, route: Route) -> Result<ObjectRef, StoreError> {
-        let object = &subject.target.object;
+    async fn version_to_fetch(&self, content: &Content, route: Route) -> Result<ObjectRef, StoreError> {
+        let object = &content.object;
         if route.any_version {
             return Ok(any_version(object));
         }
         let is_named = object.etag.is_some() || object.version_id.is_some();
-        if is_named || subject.checks_units() || subject.size() <= subject.unit_bytes {
+        if is_named || content.checks_units() || content.size() <= content.unit_bytes {
             return Ok(object.clone());
         }
         // Nothing else would stop two requests from reading two versions.
         let look = async || {
-            let listed = self.store.stat(&object.key).await?;
+            let listed = self.origin.stat(&object.key).await?;
             Ok(listed.ok_or_else(|| StoreError::Replaced { key: object.key.clone() })?.object().etag)
         };
-        Ok(ObjectRef { etag: subject.seen_etag.get_or_try_init(look).await?.clone(), ..object.clone() })
+        Ok(ObjectRef { etag: content.seen_etag.get_or_try_init(look).await?.clone(), ..object.clone() })
     }
 
     /// A source that spans `claims`, of which there is at least one.
@@ -292,8 +323,8 @@ impl Reader {
         route: Route,
     ) -> Result<Source, StoreError> {
         let (first, last) = (&claims[0], &claims[claims.len() - 1]);
-        let item = self.item(&object);
-        let order = Order { store: self.store.clone(), object, urgency: first.flight.urgency.clone() };
+        let item = self.contents.item(&object);
+        let order = Order { origin: self.origin.clone(), object, urgency: first.flight.urgency.clone() };
         let range = first.at..last.source_range().end;
 
         match self.cache.shared().filter(|tier| route.shared_tier && tier.is_up()) {
@@ -318,21 +349,19 @@ impl Reader {
         source: &mut Result<Source, StoreError>,
         claim: &Claim,
     ) -> Result<Bytes, ReadError> {
-        let (subject, offset) = (claim.flight.subject.clone(), claim.flight.range.start);
-        let bytes = self
-            .take(source, claim)
-            .await
-            .map_err(|error| ReadError::of_store(error, &subject.target.object))?;
-        checked(&subject, offset, bytes).await
+        let (content, offset) = (claim.flight.content.clone(), claim.flight.range.start);
+        let bytes =
+            self.take(source, claim).await.map_err(|error| ReadError::of_store(error, &content.object))?;
+        checked(&content, offset, bytes).await
     }
 }
 
-async fn checked(subject: &Arc<Subject>, offset: u64, unit: Bytes) -> Result<Bytes, ReadError> {
-    if subject.checks_units() && unit.len() > INLINE_HASH_BYTES {
-        let subject = subject.clone();
-        return blocking(move || subject.check(offset, &unit).map(|()| unit)).await?;
+async fn checked(content: &Arc<Content>, offset: u64, unit: Bytes) -> Result<Bytes, ReadError> {
+    if content.checks_units() && unit.len() > INLINE_HASH_BYTES {
+        let content = content.clone();
+        return blocking(move || content.check(offset, &unit).map(|()| unit)).await?;
     }
-    subject.check(offset, &unit).map(|()| unit)
+    content.check(offset, &unit).map(|()| unit)
 }
 
 fn bytes_of(claims: &[Claim]) -> u64 {

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
 use super::ReadError;
-use super::subject::Subject;
+use super::content::Content;
 use crate::cache::Item;
 use crate::origin::Urgency;
 
@@ -28,7 +28,7 @@ pub enum Outcome {
 }
 
 pub struct Flight {
-    pub subject: Arc<Subject>,
+    pub content: Arc<Content>,
     pub range: Range<u64>,
     pub urgency: Urgency,
     outcome: SetOnce<Outcome>,
@@ -53,19 +53,19 @@ impl Flights {
     /// A flight for each unit that overlaps `range`, and the claims on those that are new.
     pub fn board(
         self: &Arc<Self>,
-        subject: &Arc<Subject>,
+        content: &Arc<Content>,
         range: Range<u64>,
         urgency: &Urgency,
     ) -> (Vec<Arc<Flight>>, Vec<Claim>) {
         let (mut flights, mut claims) = (Vec::new(), Vec::new());
         let mut table = self.0.lock();
-        for unit in subject.units(range) {
-            flights.push(match table.entry((subject.view, unit.start)) {
+        for unit in content.units(range) {
+            flights.push(match table.entry((content.view, unit.start)) {
                 Entry::Occupied(open) => open.get().clone(),
                 Entry::Vacant(free) => {
-                    let (subject, urgency, at) = (subject.clone(), urgency.clone(), unit.start);
+                    let (content, urgency, at) = (content.clone(), urgency.clone(), unit.start);
                     let (outcome, kept) = Default::default();
-                    let flight = Arc::new(Flight { subject, range: unit, urgency, outcome, kept });
+                    let flight = Arc::new(Flight { content, range: unit, urgency, outcome, kept });
                     claims.push(Claim { flight: flight.clone(), at, table: self.clone(), kept: false });
                     free.insert(flight).clone()
                 }
@@ -75,15 +75,15 @@ impl Flights {
     }
 
     /// Whether all of `range` is on its way.
-    pub fn cover(&self, subject: &Subject, range: Range<u64>) -> bool {
+    pub fn cover(&self, content: &Content, range: Range<u64>) -> bool {
         let table = self.0.lock();
-        subject.units(range).all(|unit| table.contains_key(&(subject.view, unit.start)))
+        content.units(range).all(|unit| table.contains_key(&(content.view, unit.start)))
     }
 
-    /// Waits until the subject's present flights have ended.
-    pub async fn settle(&self, subject: &Subject) {
+    /// Waits until the content's present flights have ended.
+    pub async fn settle(&self, content: &Content) {
         let open: Vec<_> =
-            self.0.lock().values().filter(|f| f.subject.view == subject.view).cloned().collect();
+            self.0.lock().values().filter(|f| f.content.view == content.view).cloned().collect();
         for flight in open {
             flight.kept().await;
         }
@@ -118,7 +118,7 @@ impl Claim {
 
     fn leave_table(&self) {
         let mut table = self.table.0.lock();
-        if let Entry::Occupied(open) = table.entry((self.flight.subject.view, self.flight.range.start))
+        if let Entry::Occupied(open) = table.entry((self.flight.content.view, self.flight.range.start))
             && Arc::ptr_eq(open.get(), &self.flight)
         {
             open.remove();

@@ -1,19 +1,33 @@
 //! The read path: single flight, readahead, hash checks and prefetching.
 //!
-//! A read asks the cache. On a miss it boards a flight for each unit that it covers (`flight`), and a task
-//! delivers those (`fetch`). Readahead (`streams`) and prefetching (`warm`) open the same flights sooner.
+//! A read asks the cache. On a miss it boards a flight for each unit that it covers, and a task delivers those.
+//! Readahead and prefetching open the same flights sooner. Each part uses only those below it:
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`Reader`], [`Prefetcher`] | Answer reads; `prefetch` and `evict` |
+//! | `Streams`, `Auto` | Decide what to fetch ahead: within a file; across files |
+//! | `Warming` | Fetches whole files that no one waits for |
+//! | `Checker` | Checks files that have no chunk hashes |
+//! | `Fetcher`, `Lander` | Deliver units to their waiters, and then to the cache |
+//! | `Contents` | Says which object a file is, and what its bytes are checked against |
 //!
 //! - Every byte served belongs to the version that the [`Target`] names.
 //! - Nothing here waits for a drive, other than in that drive's queue.
 //! - No lock is held across an await, and the table of flights is the innermost one.
 
 mod auto;
+mod cached;
 mod columns;
+mod content;
+mod contents;
+mod credit;
 mod error;
 mod fetch;
 pub mod figures;
 mod flight;
 mod format;
+mod land;
 mod parked;
 pub mod parquet;
 mod pass;
@@ -23,7 +37,7 @@ mod readahead;
 mod request;
 mod source;
 mod streams;
-mod subject;
+mod tasks;
 mod walk;
 mod warm;
 mod whole;
@@ -31,347 +45,228 @@ mod whole;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
-use tokio::runtime::Handle;
-use tokio_util::sync::CancellationToken;
 
+pub use contents::Target;
 pub use error::{PrefetchError, ReadError};
 pub use format::Format;
-pub use prefetch::PrefetchPlan;
+pub use prefetch::{PrefetchPlan, Prefetcher};
 pub use request::*;
 
 use self::auto::Auto;
-use self::fetch::{Route, Start};
-use self::flight::{Flight, Flights, Outcome};
+use self::content::{Content, length};
+use self::contents::{Contents, LargeFile, Resolved};
+use self::fetch::{Fetcher, Route};
+use self::land::Lander;
 use self::pass::Passes;
-use self::streams::{LargeFile, Streams};
-use self::subject::{Proof, Subject, length};
-use crate::cache::{Cache, Fill, Group, Item};
-use crate::config::{Consistency, Location, Options, Prefetch, Verify};
-use crate::index::{Index, NodeId};
-use crate::origin::{ObjectRef, Origin, Priority, Urgency};
-
-/// The object version to read.
-#[derive(Clone, Debug)]
-pub struct Target {
-    pub object: ObjectRef,
-    /// The index's id for it, if it has one: packs, chunk hashes and `prefetch=auto` need that.
-    pub node: Option<NodeId>,
-}
+use self::streams::Streams;
+use self::tasks::Tasks;
+use self::warm::Warming;
+use self::whole::Checker;
+use crate::cache::{Cache, Item};
+use crate::config::{Location, Options, Prefetch, Verify};
+use crate::index::Index;
+use crate::origin::Origin;
 
 /// One mount's reads.
 pub struct Reader {
-    index: Arc<Index>,
-    store: Arc<dyn Origin>,
     cache: Arc<Cache>,
-    group: Group,
     verify: Verify,
-    has_drive: bool,
-    consistency: Consistency,
-    flights: Arc<Flights>,
+    contents: Arc<Contents>,
+    fetcher: Arc<Fetcher>,
+    checker: Arc<Checker>,
     streams: Streams,
-    passes: Passes,
-    auto: Auto,
-    /// Large files that failed their check after some of them may have been served.
-    condemned: Mutex<FxHashSet<Item>>,
-    /// Set once an object had the manifest's hash but not its ETag.
-    etags_differ: AtomicBool,
-    runtime: Handle,
-    closing: CancellationToken,
+    auto: Arc<Auto>,
+    prefetcher: Prefetcher,
+    tasks: Tasks,
+}
+
+/// How the cache may serve a file.
+struct Hit {
+    view: Item,
+    /// With the chunk hashes that a check of the whole file has added, if any.
+    content: Arc<Content>,
 }
 
 impl Reader {
     /// Needs a tokio context.
     pub fn new(
         index: Arc<Index>,
-        store: Arc<dyn Origin>,
+        origin: Arc<dyn Origin>,
         cache: Arc<Cache>,
         location: &Location,
         options: &Options,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            group: cache.group(store.identity(), &location.prefix),
-            verify: options.verify,
-            has_drive: !options.cache_dirs.is_empty(),
-            consistency: options.consistency,
-            flights: Arc::default(),
-            streams: Streams::new(cache.fetch_budget() / 5 * 2, options.readahead),
-            passes: Passes::new(store.read_window().clone(), cache.clone()),
-            auto: Auto::new(options.prefetch == Prefetch::Auto),
-            condemned: Mutex::default(),
-            etags_differ: AtomicBool::new(false),
-            runtime: Handle::current(),
-            closing: CancellationToken::new(),
+    ) -> Self {
+        let (tasks, verify, has_drive) = (Tasks::new(), options.verify, !options.cache_dirs.is_empty());
+        let contents = Arc::new(Contents::new(index.clone(), origin.clone(), &cache, location, verify));
+        let passes = Arc::new(Passes::new(origin.read_window().clone(), cache.clone()));
+        let (unchecked, arrivals) = tokio::sync::mpsc::unbounded_channel();
+        let lander = Lander::new(cache.clone(), passes.clone(), tasks.clone(), has_drive, unchecked);
+        let fetcher = Fetcher::new(origin, cache.clone(), contents.clone(), passes, lander, tasks.clone());
+        let checker = Checker::new(cache.clone(), fetcher.clone(), tasks.clone(), verify);
+        tasks.spawn(checker.clone().check_when_whole(arrivals, contents.clone()));
+        let warming = Arc::new(Warming {
             index,
-            store,
+            cache: cache.clone(),
+            contents: contents.clone(),
+            fetcher: fetcher.clone(),
+            checker: checker.clone(),
+        });
+        Self {
+            streams: Streams::new(warming.clone(), tasks.clone(), options.readahead),
+            auto: Auto::new(warming.clone(), tasks.clone(), options.prefetch == Prefetch::Auto),
+            prefetcher: Prefetcher::new(warming, tasks.clone(), has_drive, options.consistency),
             cache,
-        })
+            verify,
+            contents,
+            fetcher,
+            checker,
+            tasks,
+        }
+    }
+
+    pub fn prefetcher(&self) -> &Prefetcher {
+        &self.prefetcher
     }
 
     /// Passes the bytes to `reply` if they are on this node. Never waits on the network or a drive. After `None`, call
     /// [`read`](Self::read).
     pub fn try_read<R>(
-        self: &Arc<Self>,
+        &self,
         target: &Target,
         offset: u64,
         len: usize,
         reply: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        let range = clip(target, offset, len);
+        let (file, started) = (self.contents.resolve(target)?, Instant::now());
+        let (hit, range) = (self.hit(&file)?, clip(&file, offset, len));
         if range.is_empty() {
             return Some(reply(&[]));
-        }
-        let (entry, started) = (self.item(&target.object), Instant::now());
-        let hit = self.hit(target, entry)?;
-        if hit.may_end_unchecked_file(&range) {
+        } else if hit.content.may_end_unchecked(&range) {
             return None;
         }
         let answer = self.cache.try_read(&hit.view, offset, len, |bytes| {
             figures::DRIVE_WAIT.record(started.elapsed());
             reply(bytes)
         })?;
-        self.was_hit(target, hit, range);
+        self.was_hit(&file, &hit.content, range);
         Some(answer)
     }
 
-    /// How the cache may serve the object, if at all.
-    fn hit(self: &Arc<Self>, target: &Target, entry: Item) -> Option<Hit> {
-        if entry.is_small() {
-            return Some(Hit { view: self.trusted(entry), large: None });
+    /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
+    pub async fn read(&self, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
+        let file = self.contents.resolve(target).ok_or(ReadError::NoObject)?;
+        let range = clip(&file, offset, len);
+        if range.is_empty() {
+            return Ok(Bytes::new());
         }
-        let file = self.large_file(target, entry);
-        let subject = file.whole_check.passed().unwrap_or_else(|| file.subject.clone());
-        self.ensure_not_condemned(&subject).ok()?;
-        let view = if self.verify == Verify::Require { entry.strict() } else { subject.view };
-        Some(Hit { view, large: Some((file, subject)) })
+        if let Some(bytes) = self.read_from_drive(&file, range.clone()).await {
+            return Ok(bytes);
+        }
+        let _wait = Wait::begin();
+        let bytes = match &file {
+            Resolved::Small(content) => {
+                let boarded = |_| self.auto.file_was_read(content, true);
+                self.fetcher.load(content, range.clone(), Route::USUAL, boarded).await
+            }
+            Resolved::Large(file) => self.load_large(file, range.clone()).await,
+        }?;
+        figures::SERVED_BYTES.add(length(&range));
+        figures::MISS_BYTES.add(length(&range));
+        Ok(self.cache.join(bytes))
     }
 
-    fn was_hit(self: &Arc<Self>, target: &Target, hit: Hit, range: Range<u64>) {
+    /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
+    pub async fn backing(&self, target: &Target) -> Option<File> {
+        let Resolved::Large(file) = self.contents.resolve(target)? else { return None };
+        self.checker.ensure_not_condemned(&file.content).ok()?;
+        let view = self.trusted(file.content.entry);
+        let found = self.cache.ask(view, move |cache| cache.whole_file(&view)).await?;
+        found.inspect(|_| self.auto.file_was_read(&file.content, false))
+    }
+
+    /// Ends every fetch.
+    pub fn close(&self) {
+        self.tasks.close();
+    }
+
+    fn hit(&self, file: &Resolved) -> Option<Hit> {
+        let file = match file {
+            Resolved::Small(content) => {
+                return Some(Hit { view: self.trusted(content.entry), content: content.clone() });
+            }
+            Resolved::Large(file) => file,
+        };
+        let content = file.whole_check.passed().unwrap_or_else(|| file.content.clone());
+        self.checker.ensure_not_condemned(&content).ok()?;
+        let view = if self.verify == Verify::Require { content.entry.strict() } else { content.view };
+        Some(Hit { view, content })
+    }
+
+    fn was_hit(&self, file: &Resolved, content: &Arc<Content>, range: Range<u64>) {
         figures::SERVED_BYTES.add(length(&range));
-        match hit.large {
-            None if range.start == 0 => self.file_was_read(target, false),
+        match file {
+            Resolved::Small(_) if range.start == 0 => self.auto.file_was_read(content, false),
             // Readahead for a file that awaits its check would store blocks that no read may use.
-            Some((file, subject)) if !(self.verify == Verify::Require && subject.is_deferred()) => {
-                self.follow(&file, &subject, range)
+            Resolved::Large(file) if !(self.verify == Verify::Require && content.is_deferred()) => {
+                self.follow(file, content, range)
             }
             _ => {}
         }
     }
 
     /// What `try_read` would have served, could it have waited for the drive.
-    async fn read_from_drive(
-        self: &Arc<Self>,
-        target: &Target,
-        entry: Item,
-        range: Range<u64>,
-    ) -> Option<Bytes> {
-        let (hit, started) = (self.hit(target, entry)?, Instant::now());
-        if let Some((_, subject)) = &hit.large
-            && self.ends_unchecked_file(subject, &range).await
-        {
+    async fn read_from_drive(&self, file: &Resolved, range: Range<u64>) -> Option<Bytes> {
+        let (hit, started) = (self.hit(file)?, Instant::now());
+        if self.ends_unchecked_file(&hit.content, &range).await {
             return None;
         }
         let bytes = self.cache.load(hit.view, range.clone()).await?;
         figures::DRIVE_WAIT.record(started.elapsed());
-        self.was_hit(target, hit, range);
+        self.was_hit(file, &hit.content, range);
         Some(bytes)
     }
 
-    /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
-    pub async fn read(
-        self: &Arc<Self>,
-        target: &Target,
-        offset: u64,
-        len: usize,
-    ) -> Result<Bytes, ReadError> {
-        let range = clip(target, offset, len);
-        if range.is_empty() {
-            return Ok(Bytes::new());
+    async fn load_large(&self, file: &Arc<LargeFile>, range: Range<u64>) -> Result<Vec<Bytes>, ReadError> {
+        let mut content = file.content.clone();
+        self.checker.ensure_not_condemned(&content)?;
+        if content.is_deferred() && self.verify == Verify::Require {
+            content = self.checker.check(file).await?;
         }
-        let entry = self.item(&target.object);
-        if let Some(bytes) = self.read_from_drive(target, entry, range.clone()).await {
-            return Ok(bytes);
-        }
-        let _wait = Wait::begin();
-        let units = if entry.is_small() {
-            let subject = self.subject(target.clone(), entry);
-            self.load(&subject, range.clone(), Route::USUAL, |_| self.file_was_read(target, true)).await
-        } else {
-            self.load_large(&self.large_file(target, entry), range.clone()).await
-        }?;
-        figures::SERVED_BYTES.add(length(&range));
-        figures::MISS_BYTES.add(length(&range));
-        Ok(self.join(units))
-    }
-
-    fn join(&self, parts: Vec<Bytes>) -> Bytes {
-        if let [only] = &parts[..] { only.clone() } else { self.copy(&parts) }
-    }
-
-    /// The parts, one after another, in a buffer of their own.
-    fn copy(&self, parts: &[impl AsRef<[u8]>]) -> Bytes {
-        let mut buffer = self.cache.buffer(parts.iter().map(|part| part.as_ref().len()).sum());
-        parts.iter().for_each(|part| _ = buffer.fill(part.as_ref()));
-        buffer.freeze()
-    }
-
-    /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
-    pub async fn backing(self: &Arc<Self>, target: &Target) -> Option<File> {
-        let entry = self.item(&target.object);
-        if entry.is_small() || self.condemned.lock().contains(&entry) {
-            return None;
-        }
-        let view = self.trusted(entry);
-        self.cache
-            .ask(view, move |cache| cache.whole_file(&view))
-            .await?
-            .inspect(|_| self.file_was_read(target, false))
-    }
-
-    /// Ends every fetch.
-    pub fn close(&self) {
-        self.closing.cancel();
-    }
-
-    async fn load_large(
-        self: &Arc<Self>,
-        file: &Arc<LargeFile>,
-        range: Range<u64>,
-    ) -> Result<Vec<Bytes>, ReadError> {
-        let mut subject = file.subject.clone();
-        self.ensure_not_condemned(&subject)?;
-        if subject.is_deferred() && self.verify == Verify::Require {
-            subject = self.check_whole(file).await?;
-        }
-        self.learn_columns(file, &subject).await;
+        self.streams.learn_columns(file, &content).await;
         let boarded = |is_own_fetch| {
-            self.follow(file, &subject, range.clone());
+            self.follow(file, &content, range.clone());
             if is_own_fetch {
-                self.follow_miss(file, &subject, range.start);
+                self.streams.follow_miss(file, &content, range.start);
             }
         };
-        let units = self.load(&subject, range.clone(), Route::USUAL, boarded).await?;
-        if self.ends_unchecked_file(&subject, &range).await {
-            self.check_whole(file).await?;
+        let units = self.fetcher.load(&content, range.clone(), Route::USUAL, boarded).await?;
+        if self.ends_unchecked_file(&content, &range).await {
+            self.checker.check(file).await?;
         }
         Ok(units)
     }
 
-    /// Such a read waits for the check, so that a program which reads a bad file through gets an error.
-    async fn ends_unchecked_file(&self, subject: &Subject, read: &Range<u64>) -> bool {
-        subject.is_deferred() && read.end == subject.size() && self.is_due_for_check(subject).await
-    }
-
-    /// The bytes of `range`, one part for each unit. `boarded` runs before the wait, and is told whether
-    /// this call had to start a fetch.
-    async fn load(
-        self: &Arc<Self>,
-        subject: &Arc<Subject>,
-        range: Range<u64>,
-        route: Route,
-        boarded: impl FnOnce(bool),
-    ) -> Result<Vec<Bytes>, ReadError> {
-        let (mut flights, is_own_fetch) = self.demand(subject, range.clone(), route);
-        boarded(is_own_fetch);
-        let mut parts = Vec::with_capacity(flights.len());
-        flights.reverse();
-        while let Some(flight) = flights.pop() {
-            let unit = &flight.range;
-            let wanted = range.start.max(unit.start) - unit.start..range.end.min(unit.end) - unit.start;
-            match flight.outcome().await {
-                Outcome::Arrived(bytes) => {
-                    parts.push(bytes.slice(wanted.start as usize..wanted.end as usize))
-                }
-                Outcome::Failed(error) => return Err(error),
-                Outcome::Withdrawn => flights.extend(self.demand(subject, unit.clone(), route).0),
+    fn follow(&self, file: &Arc<LargeFile>, content: &Arc<Content>, read: Range<u64>) {
+        match self.streams.follow(file, content, read) {
+            true => {
+                self.auto.file_was_read(content, content.was_cold.load(std::sync::atomic::Ordering::Relaxed))
             }
+            false => self.auto.keep_awake(),
         }
-        Ok(parts)
     }
 
-    fn demand(
-        self: &Arc<Self>,
-        subject: &Arc<Subject>,
-        range: Range<u64>,
-        route: Route,
-    ) -> (Vec<Arc<Flight>>, bool) {
-        let (flights, claims) = self.flights.board(subject, range, &Urgency::new(Priority::Demand));
-        flights.iter().for_each(|flight| flight.urgency.raise(Priority::Demand));
-        let is_own_fetch = !claims.is_empty();
-        self.fetch(claims, Start::Now, Fill::Demand, route);
-        (flights, is_own_fetch)
-    }
-
-    fn item(&self, object: &ObjectRef) -> Item {
-        Item::new(self.store.identity(), object, self.group)
-    }
-
-    /// What a drive that is stuck has counts as missing.
-    async fn missing(&self, item: Item, range: Range<u64>) -> Vec<Range<u64>> {
-        let asked = range.clone();
-        self.cache
-            .ask(item, move |cache| cache.missing(&item, asked.clone()))
-            .await
-            .unwrap_or_else(|| vec![range])
-    }
-
-    async fn unkept(&self, item: Item) -> Vec<Range<u64>> {
-        let whole = || std::iter::once(0..item.size()).collect();
-        self.cache.ask(item, move |cache| cache.unkept(&item)).await.unwrap_or_else(whole)
-    }
-
-    /// Whether all of `range` is cached or on its way.
-    async fn is_here_or_coming(&self, subject: &Subject, range: Range<u64>) -> bool {
-        // A unit leaves the flights only for the cache, so they are asked first.
-        let absent: Vec<_> =
-            subject.units(range.clone()).filter(|unit| !self.flights.cover(subject, unit.clone())).collect();
-        let gaps = self.missing(subject.view, range).await;
-        let is_in_gap = |unit: &Range<u64>| {
-            gaps.get(gaps.partition_point(|gap| gap.end <= unit.start))
-                .is_some_and(|gap| gap.start < unit.end)
-        };
-        !absent.iter().any(is_in_gap)
+    /// Such a read waits for the check, so that a program which reads a bad file through gets an error.
+    async fn ends_unchecked_file(&self, content: &Content, read: &Range<u64>) -> bool {
+        content.may_end_unchecked(read) && self.checker.is_due(content).await
     }
 
     /// The view that holds only bytes which have passed every check that this mount makes.
     fn trusted(&self, entry: Item) -> Item {
         if self.verify == Verify::Off { entry } else { entry.strict() }
     }
-
-    fn subject(&self, target: Target, entry: Item) -> Arc<Subject> {
-        let proof =
-            target.object.sha256.filter(|_| self.verify != Verify::Off).map_or(Proof::None, |sha256| {
-                let node = target.node.filter(|_| !entry.is_small());
-                Proof::new(entry.size(), sha256, node.and_then(|node| self.index.placement(node).chunks))
-            });
-        Arc::new(Subject::new(target, entry, proof, self.cache.block_size()))
-    }
-
-    /// Runs `work` until it is done or the mount closes. May be called from any thread.
-    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.runtime.spawn(self.closing.clone().run_until_cancelled_owned(work));
-    }
-}
-
-struct Hit {
-    view: Item,
-    large: Option<(Arc<LargeFile>, Arc<Subject>)>,
-}
-
-impl Hit {
-    fn may_end_unchecked_file(&self, read: &Range<u64>) -> bool {
-        self.large.as_ref().is_some_and(|(_, subject)| subject.is_deferred() && read.end == subject.size())
-    }
-}
-
-/// Blocking.
-fn cached_bytes(cache: &Cache, item: &Item) -> u64 {
-    item.size() - cache.missing(item, 0..item.size()).iter().map(length).sum::<u64>()
 }
 
 /// Shows a read as waiting, and records the wait however it ends.
@@ -391,11 +286,10 @@ impl Drop for Wait {
     }
 }
 
-fn clip(target: &Target, offset: u64, len: usize) -> Range<u64> {
-    offset..offset.saturating_add(len as u64).min(target.object.size)
-}
-
-/// Runs disk or hash work off the runtime's threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ReadError> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| ReadError::Closed)
+fn clip(file: &Resolved, offset: u64, len: usize) -> Range<u64> {
+    let size = match file {
+        Resolved::Small(content) => content.size(),
+        Resolved::Large(file) => file.content.size(),
+    };
+    offset..offset.saturating_add(len as u64).min(size)
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::Reader;
-use super::subject::Subject;
+use super::content::Content;
+use super::tasks::Tasks;
 use crate::cache::Permit;
 
 /// A file that goes unread for this long, or at most twice this, loses its units.
@@ -51,18 +51,16 @@ impl Parked {
     }
 }
 
-impl Reader {
-    pub(super) fn park(&self, subject: &Arc<Subject>, offset: u64, bytes: Bytes, permit: Arc<Permit>) {
-        let mut state = subject.parked.0.lock();
-        state.units.insert(offset, (bytes, permit));
-        if !std::mem::replace(&mut state.is_watched, true) {
-            let subject = subject.clone();
-            self.spawn(async move {
+pub fn park(tasks: &Tasks, content: &Arc<Content>, offset: u64, bytes: Bytes, permit: Arc<Permit>) {
+    let mut state = content.parked.0.lock();
+    state.units.insert(offset, (bytes, permit));
+    if !std::mem::replace(&mut state.is_watched, true) {
+        let content = content.clone();
+        tasks.spawn(async move {
+            tokio::time::sleep(PATIENCE).await;
+            while content.parked.expire() {
                 tokio::time::sleep(PATIENCE).await;
-                while subject.parked.expire() {
-                    tokio::time::sleep(PATIENCE).await;
-                }
-            });
-        }
+            }
+        });
     }
 }

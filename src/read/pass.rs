@@ -24,13 +24,11 @@ pub struct Passes {
     cache: Arc<Cache>,
     /// The bytes of large files that the drive has taken since it last refused any.
     landed_bytes: AtomicU64,
-    /// The units that have arrived, and wait for the drive.
-    landing: AtomicU64,
 }
 
 impl Passes {
     pub fn new(window: Window, cache: Arc<Cache>) -> Self {
-        Self { window, cache, landed_bytes: AtomicU64::new(0), landing: AtomicU64::new(0) }
+        Self { window, cache, landed_bytes: AtomicU64::new(0) }
     }
 
     pub fn width(&self) -> u64 {
@@ -46,20 +44,6 @@ impl Passes {
             true => _ = self.landed_bytes.fetch_add(bytes, Relaxed),
             false => self.landed_bytes.store(0, Relaxed),
         }
-    }
-
-    /// Runs a unit's `offer` to the cache.
-    pub async fn land<T>(&self, offer: impl Future<Output = T>) -> T {
-        self.landing.fetch_add(1, Relaxed);
-        let answer = offer.await;
-        self.landing.fetch_sub(1, Relaxed);
-        answer
-    }
-
-    /// Memory for a unit to wait in while its request goes on. None while the drive is behind: the request
-    /// then takes longer, and the window sees that.
-    pub fn set_down(&self, bytes: u64) -> Option<Permit> {
-        (self.landing.load(Relaxed) < self.width()).then(|| self.cache.try_reserve(bytes)).flatten()
     }
 
     pub async fn for_demand(&self, bytes: u64) -> Pass {

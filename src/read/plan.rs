@@ -6,8 +6,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::Shard;
+use super::content::cut;
 use super::readahead::MAX_REQUEST_BYTES;
-use super::subject::cut;
 use crate::cache::SMALL_MAX;
 use crate::index::{Entry, Index};
 use crate::manifest::Digest;

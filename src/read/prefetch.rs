@@ -10,11 +10,11 @@ use rustc_hash::FxHashSet;
 use tokio::sync::SetOnce;
 use tokio_util::sync::DropGuard;
 
-use super::subject::length;
-use super::warm::{Purpose, Warmer};
+use super::content::length;
+use super::tasks::{Tasks, blocking};
+use super::warm::{Purpose, Warmer, Warming};
 use super::{
-    EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, Reader, blocking,
-    cached_bytes, plan,
+    EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, cached, plan,
 };
 use crate::cache::{Cache, Item};
 use crate::config::Consistency;
@@ -24,9 +24,17 @@ use crate::index::{Entry, Index, IndexError, Kind, NodeId, Walk};
 pub(super) const BATCH_FILES: usize = 2048;
 const LOOKUPS_AT_ONCE: usize = 64;
 
+#[derive(Clone)]
+pub struct Prefetcher {
+    warming: Arc<Warming>,
+    tasks: Tasks,
+    has_drive: bool,
+    consistency: Consistency,
+}
+
 /// A prefetch that has been sized and not yet started.
 pub struct PrefetchPlan {
-    reader: Arc<Reader>,
+    prefetcher: Prefetcher,
     roots: Arc<[Entry]>,
     since: Option<Instant>,
     purpose: Purpose,
@@ -42,18 +50,27 @@ pub struct Prefetching {
     stop: DropGuard,
 }
 
-impl Reader {
+impl Prefetcher {
+    pub(super) fn new(
+        warming: Arc<Warming>,
+        tasks: Tasks,
+        has_drive: bool,
+        consistency: Consistency,
+    ) -> Self {
+        Self { warming, tasks, has_drive, consistency }
+    }
+
     /// Finds the files, refuses a set that cannot stay resident, and starts fetching.
     /// `prefetch=all` is a request for the path `""`.
-    pub async fn prefetch(self: &Arc<Self>, request: PrefetchRequest) -> Result<Prefetching, PrefetchError> {
-        let plan = self.plan_prefetch(request, &AtomicU64::new(0)).await?;
+    pub async fn prefetch(&self, request: PrefetchRequest) -> Result<Prefetching, PrefetchError> {
+        let plan = self.plan(request, &AtomicU64::new(0)).await?;
         PrefetchPlan::ensure_room(std::slice::from_ref(&plan))?;
         Ok(plan.start())
     }
 
     /// `found_files` rises meanwhile.
-    pub async fn plan_prefetch(
-        self: &Arc<Self>,
+    pub async fn plan(
+        &self,
         request: PrefetchRequest,
         found_files: &AtomicU64,
     ) -> Result<PrefetchPlan, PrefetchError> {
@@ -64,18 +81,18 @@ impl Reader {
         let roots = self.find(request.paths, since, found_files).await?;
         let named_files = roots.iter().filter(|root| root.kind != Kind::Dir).count() as u64;
         let (mut totals, mut needed_bytes) = (PrefetchProgress::default(), 0);
-        let mut files = Files::new(&self.index, &roots, since);
-        let has_pins = self.cache.status().pinned_bytes > 0;
+        let mut files = Files::new(&self.warming.index, &roots, since);
+        let has_pins = self.warming.cache.status().pinned_bytes > 0;
         while let Some(batch) = files.next().await? {
             for file in batch {
                 tokio::task::consume_budget().await;
-                let Some(parts) = plan::share(&self.index, &file, request.shard) else { continue };
+                let Some(parts) = plan::share(&self.warming.index, &file, request.shard) else { continue };
                 let bytes = parts.iter().map(length).sum();
                 totals += PrefetchProgress { files: 1, bytes, ..PrefetchProgress::default() };
                 found_files.fetch_add(u64::from(totals.files > named_files), Relaxed);
                 let item = self.item_of(&file).filter(|_| has_pins);
                 if !match item {
-                    Some(item) => self.is_pinned(item).await,
+                    Some(item) => cached::is_pinned(&self.warming.cache, item).await,
                     None => false,
                 } {
                     needed_bytes += Cache::footprint(bytes);
@@ -83,19 +100,23 @@ impl Reader {
             }
         }
         let purpose = Purpose::Requested { pin: request.pin, shard: request.shard };
-        Ok(PrefetchPlan { reader: self.clone(), roots, since, purpose, totals, needed_bytes })
+        Ok(PrefetchPlan { prefetcher: self.clone(), roots, since, purpose, totals, needed_bytes })
     }
 
-    pub async fn evict(self: &Arc<Self>, request: EvictRequest) -> Result<Evicted, PrefetchError> {
+    pub async fn evict(&self, request: EvictRequest) -> Result<Evicted, PrefetchError> {
         let since = self.since();
-        let mut files =
-            Files::new(&self.index, &self.find(request.paths, since, &AtomicU64::new(0)).await?, since);
+        let mut files = Files::new(
+            &self.warming.index,
+            &self.find(request.paths, since, &AtomicU64::new(0)).await?,
+            since,
+        );
         let mut evicted = Evicted::default();
         while let Some(batch) = files.next().await? {
-            let reader = self.clone();
+            let prefetcher = self.clone();
             let evict_batch = move || {
-                let items = batch.iter().filter(|file| file.size > 0).filter_map(|file| reader.item_of(file));
-                items.for_each(|item| evicted += reader.evict_item(&item, request.unpin));
+                let items =
+                    batch.iter().filter(|file| file.size > 0).filter_map(|file| prefetcher.item_of(file));
+                items.for_each(|item| evicted += prefetcher.evict_item(&item, request.unpin));
                 evicted
             };
             evicted = blocking(evict_batch).await?;
@@ -104,20 +125,16 @@ impl Reader {
     }
 
     fn evict_item(&self, item: &Item, unpin: bool) -> Evicted {
-        let bytes = cached_bytes(&self.cache, item);
+        let bytes = cached::bytes(&self.warming.cache, item);
         if unpin {
-            self.cache.set_pinned(item, false);
+            self.warming.cache.set_pinned(item, false);
         }
-        self.cache.evict(item);
-        match (bytes, cached_bytes(&self.cache, item)) {
+        self.warming.cache.evict(item);
+        match (bytes, cached::bytes(&self.warming.cache, item)) {
             (0, _) => Evicted::default(),
             (_, 0) => Evicted { files: 1, bytes, files_kept: 0 },
             _ => Evicted { files_kept: 1, ..Evicted::default() },
         }
-    }
-
-    pub(super) async fn is_pinned(&self, item: Item) -> bool {
-        self.cache.ask(item, move |cache| cache.is_pinned(&item)).await == Some(true)
     }
 
     /// Outside a snapshot, a command acts on what the store holds when it is given.
@@ -126,7 +143,7 @@ impl Reader {
     }
 
     fn item_of(&self, file: &Entry) -> Option<Item> {
-        self.index.object(file.id).map(|object| self.item(&object))
+        self.warming.index.object(file.id).map(|object| self.warming.contents.item(&object))
     }
 
     /// The files and directories at `paths`, in order, without those that another of them includes.
@@ -138,7 +155,7 @@ impl Reader {
     ) -> Result<Arc<[Entry]>, PrefetchError> {
         let resolve = |path: String| async move {
             tokio::task::consume_budget().await;
-            match self.index.resolve(&path, since).await {
+            match self.warming.index.resolve(&path, since).await {
                 Ok(Some(entry)) => Ok(entry),
                 Ok(None) | Err(IndexError::NotADirectory | IndexError::BadName(_)) => {
                     Err(PrefetchError::NotFound(path))
@@ -153,7 +170,7 @@ impl Reader {
             roots.extend((entry.kind != Kind::Symlink && ids.insert(entry.id)).then_some(entry));
         }
         if roots.iter().any(|root| root.kind == Kind::Dir) {
-            let up = |id: &NodeId| self.index.parent(*id).filter(|_| *id != NodeId::ROOT);
+            let up = |id: &NodeId| self.warming.index.parent(*id).filter(|_| *id != NodeId::ROOT);
             roots.retain(|root| !std::iter::successors(up(&root.id), up).any(|dir| ids.contains(&dir)));
         }
         Ok(roots.into())
@@ -164,7 +181,7 @@ impl PrefetchPlan {
     /// Fails unless the plans, which share one cache, can all stay resident.
     pub fn ensure_room(plans: &[Self]) -> Result<(), PrefetchError> {
         let needed_bytes = plans.iter().map(|plan| plan.needed_bytes).sum();
-        match plans.first().map(|plan| plan.reader.cache.room()) {
+        match plans.first().map(|plan| plan.prefetcher.warming.cache.room()) {
             Some(room_bytes) if needed_bytes > room_bytes => {
                 Err(PrefetchError::TooLarge { needed_bytes, room_bytes })
             }
@@ -174,9 +191,10 @@ impl PrefetchPlan {
 
     pub fn start(self) -> Prefetching {
         let (progress, outcome) = (Arc::new(Mutex::new(self.totals)), Arc::new(SetOnce::new()));
-        let stop = self.reader.closing.child_token();
-        let mut warmer = Warmer::new(self.reader.clone(), self.purpose, progress.clone());
-        let mut files = Files::new(&self.reader.index, &self.roots, self.since);
+        let Prefetcher { warming, tasks, .. } = &self.prefetcher;
+        let stop = tasks.stop_token();
+        let mut warmer = Warmer::new(warming.clone(), self.purpose, progress.clone());
+        let mut files = Files::new(&warming.index, &self.roots, self.since);
         let work = stop.clone().run_until_cancelled_owned(async move {
             while let Some(batch) = files.next().await? {
                 warmer.warm(batch).await?;
@@ -184,7 +202,7 @@ impl PrefetchPlan {
             warmer.finish().await
         });
         let answer = outcome.clone();
-        self.reader.runtime.spawn(async move {
+        tokio::spawn(async move {
             let ended =
                 work.await.map(|ended| ended.inspect_err(|error| tracing::warn!("prefetch failed: {error}")));
             _ = answer.set(ended.unwrap_or(Err(ReadError::Closed.into())));

@@ -9,8 +9,8 @@ mod tests;
 
 use std::ops::Range;
 
+use super::content::length;
 use super::format::Format;
-use super::subject::length;
 
 const MIB: u64 = 1 << 20;
 const MAX_STREAMS: usize = 32;

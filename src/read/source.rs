@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 
-use super::subject::{cut, length};
+use super::content::{cut, length};
 use crate::cache::{Cache, Item, SharedTier};
 use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
 
@@ -30,14 +30,14 @@ pub struct Source {
 /// What to fetch.
 #[derive(Clone)]
 pub struct Order {
-    pub store: Arc<dyn Origin>,
+    pub origin: Arc<dyn Origin>,
     pub object: ObjectRef,
     pub urgency: Urgency,
 }
 
 impl Source {
     pub async fn origin(order: &Order, range: Range<u64>) -> Result<Self, StoreError> {
-        let body = order.store.read(&order.object, range.clone(), order.urgency.clone()).await?;
+        let body = order.origin.read(&order.object, range.clone(), order.urgency.clone()).await?;
         Ok(Self::new(Feed::Origin(Box::new(body)), order, range.start))
     }
 

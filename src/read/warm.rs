@@ -11,48 +11,60 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use super::fetch::{Route, Start};
+use super::content::{Content, cut, length};
+use super::contents::Contents;
+use super::credit::Credit;
+use super::fetch::{Fetcher, Route, Start};
 use super::flight::{Flight, Outcome};
 use super::pass::Pass;
 use super::plan::{self, Step};
 use super::readahead::MAX_REQUEST_BYTES;
-use super::subject::{Subject, cut, length};
-use super::{PrefetchError, PrefetchProgress, ReadError, Reader, Shard, Target, blocking, figures};
-use crate::cache::Fill;
-use crate::index::Entry;
+use super::tasks::blocking;
+use super::whole::Checker;
+use super::{PrefetchError, PrefetchProgress, ReadError, Shard, cached, figures};
+use crate::cache::{Cache, Fill};
+use crate::index::{Entry, Index};
 use crate::origin::{ObjectRef, Priority, Urgency};
 
 /// Reading past this much of a pack costs about as much as one more request.
 pub const REQUEST_COST_BYTES: u64 = 256 << 10;
 
-#[derive(Clone, Copy, PartialEq)]
+/// The parts that a [`Warmer`] works through.
+pub struct Warming {
+    pub index: Arc<Index>,
+    pub cache: Arc<Cache>,
+    pub contents: Arc<Contents>,
+    pub fetcher: Arc<Fetcher>,
+    pub checker: Arc<Checker>,
+}
+
 pub enum Purpose {
     Requested {
         pin: bool,
         shard: Option<Shard>,
     },
     /// `prefetch=auto`, which goes no faster than the loader earns.
-    Guess,
+    Guess(Arc<Credit>),
     RestOfFile,
 }
 
 impl Purpose {
-    fn fill(self) -> Fill {
+    fn fill(&self) -> Fill {
         match self {
             Self::Requested { pin: true, .. } => Fill::Pinned,
             Self::Requested { pin: false, .. } => Fill::Requested,
-            Self::Guess | Self::RestOfFile => Fill::Speculative,
+            Self::Guess(_) | Self::RestOfFile => Fill::Speculative,
         }
     }
 
-    fn shard(self) -> Option<Shard> {
-        if let Self::Requested { shard, .. } = self { shard } else { None }
+    fn shard(&self) -> Option<Shard> {
+        if let Self::Requested { shard, .. } = self { *shard } else { None }
     }
 }
 
 /// A file being warmed. Whoever lets go of it last finishes it.
 struct Wanted {
-    subject: Arc<Subject>,
+    content: Arc<Content>,
     has_failed: AtomicBool,
 }
 
@@ -63,7 +75,7 @@ struct Piece {
 
 /// What a warmer shares with its tasks.
 struct Job {
-    reader: Arc<Reader>,
+    warming: Arc<Warming>,
     purpose: Purpose,
     progress: Arc<Mutex<PrefetchProgress>>,
     /// How many files failed, and why the first did.
@@ -78,14 +90,14 @@ pub struct Warmer {
 }
 
 impl Warmer {
-    pub fn new(reader: Arc<Reader>, purpose: Purpose, progress: Arc<Mutex<PrefetchProgress>>) -> Self {
-        let job = Arc::new(Job { reader, purpose, progress, failures: Mutex::default() });
+    pub fn new(warming: Arc<Warming>, purpose: Purpose, progress: Arc<Mutex<PrefetchProgress>>) -> Self {
+        let job = Arc::new(Job { warming, purpose, progress, failures: Mutex::default() });
         Self { job, tasks: JoinSet::new(), withdrawn: Vec::new() }
     }
 
     /// Returns when the last request for `files` has started.
     pub async fn warm(&mut self, files: Vec<Entry>) -> Result<(), PrefetchError> {
-        for step in plan::steps(&self.job.reader.index, files).await {
+        for step in plan::steps(&self.job.warming.index, files).await {
             match step {
                 Step::Plain(file) => {
                     for piece in self.pieces_of(&file).await? {
@@ -99,9 +111,9 @@ impl Warmer {
         Ok(())
     }
 
-    pub async fn warm_file(&mut self, subject: Arc<Subject>) -> Result<(), PrefetchError> {
-        let whole = std::iter::once(0..subject.size()).collect();
-        for piece in self.missing_pieces(subject, whole).await? {
+    pub async fn warm_file(&mut self, content: Arc<Content>) -> Result<(), PrefetchError> {
+        let whole = std::iter::once(0..content.size()).collect();
+        for piece in self.missing_pieces(content, whole).await? {
             self.start_plain(piece).await?;
         }
         Ok(())
@@ -120,28 +132,29 @@ impl Warmer {
 
     async fn pieces_of(&self, file: &Entry) -> Result<Vec<Piece>, PrefetchError> {
         tokio::task::consume_budget().await;
-        let reader = &self.job.reader;
-        let parts = plan::share(&reader.index, file, self.job.purpose.shard());
-        let Some((parts, object)) = parts.zip(reader.index.object(file.id)) else { return Ok(Vec::new()) };
-        let entry = reader.item(&object);
-        self.missing_pieces(reader.subject(Target { object, node: Some(file.id) }, entry), parts).await
+        let warming = &self.job.warming;
+        let parts = plan::share(&warming.index, file, self.job.purpose.shard());
+        let Some((parts, content)) = parts.zip(warming.contents.listed(file.id)) else {
+            return Ok(Vec::new());
+        };
+        self.missing_pieces(content, parts).await
     }
 
     /// What the cache lacks of `parts`, in pieces of one request. A file that lacks nothing is finished.
     async fn missing_pieces(
         &self,
-        subject: Arc<Subject>,
+        content: Arc<Content>,
         parts: Vec<Range<u64>>,
     ) -> Result<Vec<Piece>, PrefetchError> {
-        let reader = &self.job.reader;
-        let step = reader.request_bytes().max(subject.unit_bytes);
+        let warming = &self.job.warming;
+        let step = warming.request_bytes().max(content.unit_bytes);
         // A guess is no use of the data, so it must not make it look recent.
-        if matches!(self.job.purpose, Purpose::Requested { .. }) && subject.size() > 0 {
-            let view = subject.view;
-            reader.cache.ask(view, move |cache| cache.touch(&view)).await;
+        if matches!(self.job.purpose, Purpose::Requested { .. }) && content.size() > 0 {
+            let view = content.view;
+            warming.cache.ask(view, move |cache| cache.touch(&view)).await;
         }
-        let gaps = reader.unkept(subject.view).await;
-        let file = Arc::new(Wanted { subject, has_failed: AtomicBool::new(false) });
+        let gaps = cached::unkept(&warming.cache, content.view).await;
+        let file = Arc::new(Wanted { content, has_failed: AtomicBool::new(false) });
         let overlaps = parts
             .iter()
             .flat_map(|part| gaps.iter().map(|gap| gap.start.max(part.start)..gap.end.min(part.end)));
@@ -167,7 +180,7 @@ impl Warmer {
             if let (Some((start, _)), Some((last_start, last))) = (run.first(), run.last()) {
                 // A manifest may place two files on the same bytes; one request reads each byte once.
                 let gap = offset.checked_sub(last_start + last.range.end);
-                let is_long = offset - start >= self.job.reader.request_bytes();
+                let is_long = offset - start >= self.job.warming.request_bytes();
                 if is_long || gap.is_none_or(|gap| gap > REQUEST_COST_BYTES) {
                     self.start_packed(pack, std::mem::take(&mut run)).await?;
                 }
@@ -188,32 +201,35 @@ impl Warmer {
             [(start, _), .., (last_start, last)] => last_start + last.range.end - start,
         };
         let pass = self.make_room(span_bytes, span_bytes).await?;
-        let reader = &self.job.reader;
+        let warming = &self.job.warming;
         let urgency = Urgency::new(Priority::Background);
         let (mut boarded, mut all_claims) = (Vec::new(), Vec::new());
         for (offset, piece) in run {
             let (flights, mut claims) =
-                reader.flights.board(&piece.file.subject, piece.range.clone(), &urgency);
+                warming.fetcher.flights().board(&piece.file.content, piece.range.clone(), &urgency);
             claims.iter_mut().for_each(|claim| claim.at = offset);
             all_claims.append(&mut claims);
             boarded.push((piece, flights));
         }
         figures::PREFETCH_BYTES.add(all_claims.iter().map(|claim| length(&claim.flight.range)).sum());
-        reader.fetch_packed(pack.clone(), all_claims, pass, self.job.purpose.fill());
+        warming.fetcher.fetch_packed(pack.clone(), all_claims, pass, self.job.purpose.fill());
         self.tasks.spawn(self.job.clone().land(boarded));
         Ok(())
     }
 
     async fn start_plain(&mut self, piece: Piece) -> Result<(), PrefetchError> {
-        let subject = &piece.file.subject;
-        let pass = self.make_room(length(&subject.widen(piece.range.clone())), subject.unit_bytes).await?;
-        let reader = &self.job.reader;
-        let (flights, claims) =
-            reader.flights.board(subject, piece.range.clone(), &Urgency::new(Priority::Background));
-        let is_readahead = self.job.purpose == Purpose::RestOfFile;
+        let content = &piece.file.content;
+        let pass = self.make_room(length(&content.widen(piece.range.clone())), content.unit_bytes).await?;
+        let warming = &self.job.warming;
+        let (flights, claims) = warming.fetcher.flights().board(
+            content,
+            piece.range.clone(),
+            &Urgency::new(Priority::Background),
+        );
+        let is_readahead = matches!(self.job.purpose, Purpose::RestOfFile);
         let counter = if is_readahead { &figures::READAHEAD_BYTES } else { &figures::PREFETCH_BYTES };
         counter.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
-        reader.fetch(claims, Start::With(pass), self.job.purpose.fill(), Route::USUAL);
+        warming.fetcher.fetch(claims, Start::With(pass), self.job.purpose.fill(), Route::USUAL);
         self.tasks.spawn(self.job.clone().land(vec![(piece, flights)]));
         Ok(())
     }
@@ -227,11 +243,12 @@ impl Warmer {
 
     /// Waits until a request for `bytes` may start. Fails if an earlier one has ended the job.
     async fn make_room(&mut self, bytes: u64, unit_bytes: u64) -> Result<Pass, PrefetchError> {
-        let reader = &self.job.reader;
-        if self.job.purpose == Purpose::Guess {
-            reader.auto.spend(bytes.max(REQUEST_COST_BYTES)).await?;
+        let warming = &self.job.warming;
+        if let Purpose::Guess(credit) = &self.job.purpose {
+            credit.spend(bytes.max(REQUEST_COST_BYTES)).await?;
         }
-        let pass = reader.passes.ahead(&Urgency::new(Priority::Background), bytes, unit_bytes).await;
+        let pass =
+            warming.fetcher.passes().ahead(&Urgency::new(Priority::Background), bytes, unit_bytes).await;
         while let Some(ended) = self.tasks.try_join_next() {
             self.withdrawn.extend(ended.map_err(|_| ReadError::Closed)??);
         }
@@ -239,7 +256,7 @@ impl Warmer {
     }
 }
 
-impl Reader {
+impl Warming {
     /// A power of two that leaves room in memory for several requests at once.
     fn request_bytes(&self) -> u64 {
         1 << (self.cache.fetch_budget() / 16).min(MAX_REQUEST_BYTES).ilog2()
@@ -260,11 +277,13 @@ impl Job {
                     Outcome::Arrived(bytes) => {
                         if !flight.kept().await
                             && !self
-                                .reader
+                                .warming
+                                .fetcher
+                                .lander()
                                 .offer(&flight, bytes, flight.range.clone(), self.purpose.fill())
                                 .await
                         {
-                            return Err(PrefetchError::NotKept(flight.subject.target.object.key.clone()));
+                            return Err(PrefetchError::NotKept(flight.content.object.key.clone()));
                         }
                     }
                     Outcome::Failed(error) => self.fail(&piece.file, error)?,
@@ -300,21 +319,21 @@ impl Job {
         let Some(file) = Arc::into_inner(file).filter(|file| !file.has_failed.load(Relaxed)) else {
             return Ok(());
         };
-        let (reader, subject) = (&self.reader, &file.subject);
+        let (warming, content) = (&self.warming, &file.content);
         let Purpose::Requested { pin, .. } = self.purpose else { return Ok(()) };
-        if subject.is_deferred()
-            && reader.is_due_for_check(subject).await
-            && let Err(error) = reader.check_whole(&reader.large_file(&subject.target, subject.entry)).await
+        if content.is_deferred()
+            && warming.checker.is_due(content).await
+            && let Err(error) = warming.checker.check(&warming.contents.large(content)).await
         {
             return self.fail(&file, error);
         }
-        if let Err(error) = reader.ensure_not_condemned(subject) {
+        if let Err(error) = warming.checker.ensure_not_condemned(content) {
             return self.fail(&file, error);
         }
-        if pin && subject.size() > 0 && !reader.is_pinned(subject.entry).await {
-            let (cache, entry) = (reader.cache.clone(), subject.entry);
+        if pin && content.size() > 0 && !cached::is_pinned(&warming.cache, content.entry).await {
+            let (cache, entry) = (warming.cache.clone(), content.entry);
             if !blocking(move || cache.set_pinned(&entry, true)).await? {
-                return Err(PrefetchError::NotKept(subject.target.object.key.clone()));
+                return Err(PrefetchError::NotKept(content.object.key.clone()));
             }
         }
         self.progress.lock().files_done += 1;

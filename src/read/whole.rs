@@ -9,65 +9,89 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 use tokio::sync::SetOnce;
+use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::fetch::Route;
+use super::content::{Content, Proof, cut};
+use super::contents::{Contents, LargeFile};
+use super::fetch::{Fetcher, Route};
 use super::readahead::MAX_REQUEST_BYTES;
-use super::streams::LargeFile;
-use super::subject::{Proof, Subject, cut};
-use super::{ReadError, Reader, blocking};
-use crate::cache::Cache;
+use super::tasks::{Tasks, blocking};
+use super::{ReadError, cached};
+use crate::cache::{Cache, Item};
 use crate::config::Verify;
 use crate::manifest::FileHasher;
 
-/// On success, the subject to serve the file through.
-type Verdict = SetOnce<Result<Arc<Subject>, ReadError>>;
+/// On success, the content to serve the file through.
+type Verdict = SetOnce<Result<Arc<Content>, ReadError>>;
 
 #[derive(Default)]
 pub struct WholeCheck(Mutex<Option<Arc<Verdict>>>);
 
 impl WholeCheck {
-    pub fn passed(&self) -> Option<Arc<Subject>> {
+    pub fn passed(&self) -> Option<Arc<Content>> {
         self.0.lock().as_ref()?.get()?.clone().ok()
     }
 }
 
-impl Reader {
+pub struct Checker {
+    cache: Arc<Cache>,
+    fetcher: Arc<Fetcher>,
+    tasks: Tasks,
+    verify: Verify,
+    /// Files that failed their check after some of them may have been served.
+    condemned: Mutex<FxHashSet<Item>>,
+}
+
+impl Checker {
+    pub fn new(cache: Arc<Cache>, fetcher: Arc<Fetcher>, tasks: Tasks, verify: Verify) -> Arc<Self> {
+        Arc::new(Self { cache, fetcher, tasks, verify, condemned: Mutex::default() })
+    }
+
     /// Whether all of the file is cached and has been checked, by this mount or an earlier one.
-    pub(super) async fn is_checked(&self, subject: &Subject) -> bool {
-        self.missing(subject.entry.strict(), 0..subject.size()).await.is_empty()
+    async fn is_checked(&self, content: &Content) -> bool {
+        cached::missing(&self.cache, content.entry.strict(), 0..content.size()).await.is_empty()
     }
 
     /// Whether the file is unchecked, and cached but for what is on its way.
-    pub(super) async fn is_due_for_check(&self, subject: &Subject) -> bool {
-        self.is_here_or_coming(subject, 0..subject.size()).await && !self.is_checked(subject).await
+    pub async fn is_due(&self, content: &Content) -> bool {
+        self.fetcher.is_here_or_coming(content, 0..content.size()).await && !self.is_checked(content).await
     }
 
-    pub(super) async fn check_if_whole(self: &Arc<Self>, subject: &Subject) {
+    /// Starts each file's check when the last of its units has arrived.
+    pub async fn check_when_whole(
+        self: Arc<Self>,
+        mut arrivals: UnboundedReceiver<Arc<Content>>,
+        contents: Arc<Contents>,
+    ) {
+        while let Some(content) = arrivals.recv().await {
+            if self.is_whole(&content).await && !self.is_checked(&content).await {
+                self.start_check(&contents.large(&content)).await;
+            }
+        }
+    }
+
+    async fn is_whole(&self, content: &Content) -> bool {
         // This runs for each unit, and a scan of the whole block map each time would be quadratic.
-        let known_gap = subject.known_gap.load(Relaxed);
-        if !self.missing(subject.entry, known_gap..known_gap + 1).await.is_empty() {
-            return;
+        let known_gap = content.known_gap.load(Relaxed);
+        if !cached::missing(&self.cache, content.entry, known_gap..known_gap + 1).await.is_empty() {
+            return false;
         }
-        match self.missing(subject.entry, 0..subject.size()).await.last() {
-            Some(gap) => subject.known_gap.store(gap.end - 1, Relaxed),
-            None if self.is_checked(subject).await => {}
-            None => _ = self.start_check(&self.large_file(&subject.target, subject.entry)).await,
-        }
+        let gaps = cached::missing(&self.cache, content.entry, 0..content.size()).await;
+        gaps.last().inspect(|gap| content.known_gap.store(gap.end - 1, Relaxed)).is_none()
     }
 
-    pub(super) async fn check_whole(
-        self: &Arc<Self>,
-        file: &Arc<LargeFile>,
-    ) -> Result<Arc<Subject>, ReadError> {
+    /// Waits for the file's check, and returns what to serve it through.
+    pub async fn check(self: &Arc<Self>, file: &Arc<LargeFile>) -> Result<Arc<Content>, ReadError> {
         let verdict = self.start_check(file).await;
-        self.closing.run_until_cancelled(verdict.wait()).await.ok_or(ReadError::Closed)?.clone()
+        self.tasks.wait(verdict.wait()).await?.clone()
     }
 
     /// Fails for a file that failed its check.
-    pub(super) fn ensure_not_condemned(&self, subject: &Subject) -> Result<(), ReadError> {
-        if subject.is_deferred() && self.condemned.lock().contains(&subject.entry) {
-            return Err(ReadError::Corrupt { key: subject.target.object.key.clone() });
+    pub fn ensure_not_condemned(&self, content: &Content) -> Result<(), ReadError> {
+        if content.is_deferred() && self.condemned.lock().contains(&content.entry) {
+            return Err(ReadError::Corrupt { key: content.object.key.clone() });
         }
         Ok(())
     }
@@ -77,7 +101,7 @@ impl Reader {
         let still_holds = match last.as_ref().and_then(|verdict| verdict.get()) {
             None | Some(Err(ReadError::Corrupt { .. })) => true,
             // Without chunk hashes, a pass says nothing of blocks that were fetched after it.
-            Some(Ok(subject)) => subject.checks_units() || self.is_checked(subject).await,
+            Some(Ok(content)) => content.checks_units() || self.is_checked(content).await,
             Some(Err(_)) => false,
         };
         let mut current = file.whole_check.0.lock();
@@ -86,23 +110,24 @@ impl Reader {
             return verdict.clone();
         }
         let verdict = current.insert(Arc::default()).clone();
-        let (reader, subject, answer) = (self.clone(), file.subject.clone(), verdict.clone());
-        self.spawn(async move { _ = answer.set(reader.judge(subject).await) });
+        let (checker, content, answer) = (self.clone(), file.content.clone(), verdict.clone());
+        self.tasks.spawn(async move { _ = answer.set(checker.judge(content).await) });
         verdict
     }
 
-    async fn judge(self: &Arc<Self>, subject: Arc<Subject>) -> Result<Arc<Subject>, ReadError> {
+    async fn judge(self: &Arc<Self>, content: Arc<Content>) -> Result<Arc<Content>, ReadError> {
         let may_be_stale = self.cache.shared().is_some()
-            || self.missing(subject.entry, 0..subject.size()).await.first() != Some(&(0..subject.size()));
-        let mut verdict = self.hash_file(&subject, Route::USUAL).await;
+            || cached::missing(&self.cache, content.entry, 0..content.size()).await.first()
+                != Some(&(0..content.size()));
+        let mut verdict = self.hash_file(&content, Route::USUAL).await;
         // Under `auto` it is too late for a second try: readers may have had the wrong bytes.
         if matches!(verdict, Err(ReadError::Corrupt { .. })) && self.verify == Verify::Require && may_be_stale
         {
-            verdict = self.hash_file(&subject, Route::ORIGIN).await;
+            verdict = self.hash_file(&content, Route::ORIGIN).await;
         }
         if let Err(error @ ReadError::Corrupt { .. }) = &verdict {
             tracing::error!("{error}");
-            self.condemned.lock().insert(subject.entry);
+            self.condemned.lock().insert(content.entry);
         }
         verdict
     }
@@ -110,15 +135,15 @@ impl Reader {
     /// Reads the whole file, and then marks or drops the cached copy.
     async fn hash_file(
         self: &Arc<Self>,
-        subject: &Arc<Subject>,
+        content: &Arc<Content>,
         route: Route,
-    ) -> Result<Arc<Subject>, ReadError> {
-        let (entry, size) = (subject.entry, subject.size());
+    ) -> Result<Arc<Content>, ReadError> {
+        let (entry, size) = (content.entry, content.size());
         let is_strict = self.verify == Verify::Require;
         let mut hasher = if is_strict { FileHasher::new(size) } else { FileHasher::whole_only() };
-        let step = MAX_REQUEST_BYTES.max(subject.unit_bytes);
+        let step = MAX_REQUEST_BYTES.max(content.unit_bytes);
         let at_once = (self.cache.fetch_budget() / 4 / step).clamp(1, 16) as usize;
-        let load = |range| async move { self.load(subject, range, route, |_| {}).await };
+        let load = |range| async move { self.fetcher.load(content, range, route, |_| {}).await };
         let mut parts = stream::iter(cut(0..size, step)).map(load).buffered(at_once);
         while let Some(units) = parts.next().await.transpose()? {
             hasher = blocking(move || {
@@ -128,21 +153,27 @@ impl Reader {
             .await?;
         }
         let (digest, chunks) = hasher.finish();
-        let is_right = matches!(subject.proof, Proof::Deferred(expected) if expected == digest.0);
+        let is_right = matches!(content.proof, Proof::Deferred(expected) if expected == digest.0);
 
-        self.flights.settle(subject).await;
-        subject.parked.retain(|_| is_right);
+        self.fetcher.flights().settle(content).await;
+        content.parked.retain(|_| is_right);
         let settle = move |cache: &Cache| {
             if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) }
         };
         self.cache.change(entry, settle).await;
         if !is_right {
-            return Err(subject.mismatch());
+            return Err(content.mismatch());
         }
-        Ok(chunks.map_or(subject.clone(), |chunks| {
+        Ok(chunks.map_or(content.clone(), |chunks| {
             let sha256 = chunks.sha256.into_iter().map(|digest| digest.0).collect();
             let proof = Proof::Chunks { chunk_bytes: chunks.size, sha256 };
-            Arc::new(Subject::new(subject.target.clone(), entry, proof, self.cache.block_size()))
+            Arc::new(Content::new(
+                content.object.clone(),
+                content.node,
+                entry,
+                proof,
+                self.cache.block_size(),
+            ))
         }))
     }
 }

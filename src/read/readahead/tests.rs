@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::read::subject::cut;
+use crate::read::content::cut;
 
 const REQUEST: u64 = 128 << 10;
 const LIMIT: u64 = 256 * MIB;

@@ -1,4 +1,4 @@
-//! One object as the read path sees it: how it is cut into units, and what its bytes are checked against.
+//! One version of a file as the read path sees it: its object, how it is cut into units, and what its bytes are checked against.
 //!
 //! A unit is what is fetched, checked and published as one. It is whole cache blocks and whole chunks.
 
@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use tokio::sync::OnceCell;
 
 use super::parked::Parked;
-use super::{ReadError, Target, figures};
+use super::{ReadError, figures};
 use crate::cache::Item;
+use crate::index::NodeId;
 use crate::manifest::Digest;
+use crate::origin::ObjectRef;
 
 /// A file without chunk hashes up to this size is one unit, so it is checked before any of it is served.
 const WHOLE_UNIT_MAX: u64 = 8 << 20;
@@ -34,8 +36,10 @@ impl Proof {
     }
 }
 
-pub struct Subject {
-    pub target: Target,
+pub struct Content {
+    pub object: ObjectRef,
+    /// The index's id for it, if it has one.
+    pub node: Option<NodeId>,
     /// The cache's entry, checked or not.
     pub entry: Item,
     /// The view of it that units are read from and stored in.
@@ -53,15 +57,27 @@ pub struct Subject {
     pub parked: Parked,
 }
 
-impl Subject {
-    pub fn new(target: Target, entry: Item, proof: Proof, block_bytes: u64) -> Self {
+impl Content {
+    pub fn new(object: ObjectRef, node: Option<NodeId>, entry: Item, proof: Proof, block_bytes: u64) -> Self {
         let block_bytes = if entry.is_small() { entry.size().next_power_of_two() } else { block_bytes };
         let (view, unit_bytes) = match proof {
             Proof::Chunks { chunk_bytes, .. } => (entry.strict(), chunk_bytes.max(block_bytes)),
             Proof::None | Proof::Deferred(_) => (entry, block_bytes),
         };
         let (seen_etag, was_cold, was_refused, known_gap, parked) = Default::default();
-        Self { target, entry, view, proof, unit_bytes, seen_etag, was_cold, was_refused, known_gap, parked }
+        Self {
+            object,
+            node,
+            entry,
+            view,
+            proof,
+            unit_bytes,
+            seen_etag,
+            was_cold,
+            was_refused,
+            known_gap,
+            parked,
+        }
     }
 
     pub fn size(&self) -> u64 {
@@ -74,6 +90,10 @@ impl Subject {
 
     pub fn is_deferred(&self) -> bool {
         matches!(self.proof, Proof::Deferred(_))
+    }
+
+    pub fn may_end_unchecked(&self, read: &Range<u64>) -> bool {
+        self.is_deferred() && read.end == self.size()
     }
 
     /// `range`, widened to whole units.
@@ -97,13 +117,13 @@ impl Subject {
 
     /// Checks a whole file from a pack, also under `verify=off`: no ETag vouches for those bytes.
     pub fn check_packed(&self, file: &[u8]) -> Result<(), ReadError> {
-        if self.target.object.sha256 == Some(Digest::of(file).0) { Ok(()) } else { Err(self.mismatch()) }
+        if self.object.sha256 == Some(Digest::of(file).0) { Ok(()) } else { Err(self.mismatch()) }
     }
 
     /// Counts a failed check.
     pub fn mismatch(&self) -> ReadError {
         figures::HASH_FAILURES.add(1);
-        ReadError::Corrupt { key: self.target.object.key.clone() }
+        ReadError::Corrupt { key: self.object.key.clone() }
     }
 }
 

@@ -1,0 +1,90 @@
+//! Takes units that have arrived to the cache.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::content::{Content, cut};
+use super::flight::{Claim, Flight};
+use super::parked::park;
+use super::pass::{Pass, Passes};
+use super::tasks::Tasks;
+use crate::cache::{Cache, Fill};
+
+pub struct Lander {
+    cache: Arc<Cache>,
+    passes: Arc<Passes>,
+    tasks: Tasks,
+    has_drive: bool,
+    /// The units that have arrived, and wait for the drive.
+    waiting: AtomicU64,
+    /// Hears of each unit of a file that can only be checked whole.
+    unchecked: UnboundedSender<Arc<Content>>,
+}
+
+impl Lander {
+    pub fn new(
+        cache: Arc<Cache>,
+        passes: Arc<Passes>,
+        tasks: Tasks,
+        has_drive: bool,
+        unchecked: UnboundedSender<Arc<Content>>,
+    ) -> Self {
+        Self { cache, passes, tasks, has_drive, waiting: AtomicU64::new(0), unchecked }
+    }
+
+    /// Has a unit offered to the cache, and returns when there is memory for the next. While the drive is behind,
+    /// that is after the offer: the request then takes longer, and the window sees that.
+    pub async fn land(
+        self: &Arc<Self>,
+        mut claim: Claim,
+        bytes: Bytes,
+        (request, fill): (Range<u64>, Fill),
+        pass: &Pass,
+        parks: bool,
+    ) {
+        let own = match pass.is_streamed && claim.flight.range.end != request.end {
+            true if self.waiting.load(Relaxed) >= self.passes.width() => None,
+            true => self.cache.try_reserve(bytes.len() as u64).map(Arc::new),
+            false => Some(pass.permit.clone()),
+        };
+        let (lander, must_wait) = (self.clone(), own.is_none());
+        // Not tied to this task, so that what has arrived is still cached when the mount closes.
+        let offer = tokio::spawn(async move {
+            lander.waiting.fetch_add(1, Relaxed);
+            claim.kept = lander.offer(&claim.flight, bytes.clone(), request, fill).await;
+            lander.waiting.fetch_sub(1, Relaxed);
+            if let Some(permit) = own.filter(|_| parks && !(claim.kept && lander.has_drive)) {
+                park(&lander.tasks, &claim.flight.content, claim.at, bytes, permit);
+            }
+            drop(claim);
+        });
+        if must_wait {
+            _ = offer.await;
+        }
+    }
+
+    /// Offers a unit's bytes to the cache, and returns whether they will stay. They came with all of `request`.
+    pub async fn offer(&self, flight: &Flight, bytes: Bytes, request: Range<u64>, fill: Fill) -> bool {
+        let (content, start) = (&flight.content, flight.range.start);
+        let block_bytes = if content.entry.is_small() { content.size() } else { self.cache.block_size() };
+        let mut kept = true;
+        for block in cut(flight.range.clone(), block_bytes) {
+            let part = bytes.slice((block.start - start) as usize..(block.end - start) as usize);
+            // A slice that stays in RAM would keep the whole unit alive, unseen by the budget.
+            let part = if part.len() < bytes.len() { self.cache.copy(&[part]) } else { part };
+            kept &= self.cache.insert(&content.view, block.start, part, request.clone(), fill).await;
+        }
+        content.was_refused.fetch_or(!kept, Relaxed);
+        if !content.entry.is_small() {
+            self.passes.note_offer(bytes.len() as u64, kept && self.has_drive);
+        }
+        if content.is_deferred() {
+            _ = self.unchecked.send(content.clone());
+        }
+        kept
+    }
+}
