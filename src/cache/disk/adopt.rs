@@ -4,12 +4,13 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
-use std::sync::Arc;
 
 use super::Block;
+use super::dir::{CacheDir, Refusal};
+use super::evictor::Evictor;
 use super::layout::{Header, Unit, allocated};
 use super::map::{self, State};
-use super::volume::{Refusal, Volume};
+use super::object::Objects;
 use crate::cache::buffer::Buffer;
 use crate::cache::checksum::{GRAIN, Sum};
 use crate::cache::policy::Claim;
@@ -36,51 +37,61 @@ fn for_each_piece(
     Ok(true)
 }
 
-impl Volume {
-    pub fn adopt(&self, item: &Item, path: &Path) -> bool {
+/// Makes a file the cache's copy of `item`.
+pub struct Adoption<'a> {
+    pub dir: &'a CacheDir,
+    pub objects: &'a Objects,
+    pub evictor: &'a Evictor,
+    pub item: &'a Item,
+}
+
+impl Adoption<'_> {
+    pub fn take(&self, path: &Path) -> bool {
+        let item = self.item;
         let Ok(file) = File::open(path) else { return false };
         if !file.metadata().is_ok_and(|found| found.len() == item.size) {
             return false;
         }
         let adopt = || {
-            let beside = self.layout.shares_file_system_with(path);
+            let beside = self.dir.layout.shares_file_system_with(path);
             // A file that can't stay whole would only push out everything else.
-            if super::footprint(item.size) > self.space()?.room() + if beside { item.size } else { 0 } {
+            if super::footprint(item.size) > self.dir.space()?.room() + if beside { item.size } else { 0 } {
                 return Ok(false);
             }
-            if beside && let Some(moved) = self.move_in(item, &file, path)? {
+            if beside && let Some(moved) = self.move_in(&file, path)? {
                 return Ok(moved);
             }
             let claim = Claim::Written(item.group);
             let copied = for_each_piece(&file, item, |offset, bytes| {
-                Ok(self.put(&Block::alone(item, offset, bytes), claim, false))
+                let put = || self.objects.put(&Block::alone(item, offset, bytes), false);
+                Ok(self.evictor.with_room(claim, Some(Unit::Object(item.key)), put))
             })?;
             Ok(copied && fs::remove_file(path).is_ok())
         };
-        self.attempt(adopt).unwrap_or(false)
+        self.dir.attempt(adopt).unwrap_or(false)
     }
 
-    /// Takes the data file out of the cache and adopts it again, since sums are salted with the key.
-    pub fn rekey(self: &Arc<Self>, from: &Item, to: &Item) -> io::Result<()> {
-        let Some(file) = self.whole_file(from) else { return Ok(()) };
+    /// Takes the data `file` of another item out of the cache and adopts it again, since sums are salted with the key.
+    pub fn take_over(&self, from: &Item, file: &File) -> io::Result<()> {
         let loose = tempfile::Builder::new()
             .prefix(DRAFT_PREFIX)
-            .tempfile_in(self.layout.objects())?
+            .tempfile_in(self.dir.layout.objects())?
             .into_temp_path();
-        self.ledger.edit(|totals| {
+        self.dir.ledger.edit(|totals| {
             let unit = Unit::Object(from.key);
-            let pinned = self.inspect(unit).is_some_and(|facts| facts.pinned);
-            fs::rename(self.layout.data(from.key), &loose)?;
+            let pinned = self.dir.inspect(unit).is_some_and(|facts| facts.pinned);
+            fs::rename(self.dir.layout.data(from.key), &loose)?;
             totals.resize(allocated(&file.metadata()?), 0, pinned);
-            self.unlink(totals, unit)
+            self.objects.unlink(totals, from.key)
         })?;
-        self.adopt(to, &loose);
+        self.take(&loose);
         Ok(())
     }
 
     /// `None` if the file can't be renamed, as across two bind mounts of one drive.
-    fn move_in(&self, item: &Item, file: &File, path: &Path) -> io::Result<Option<bool>> {
-        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(self.layout.objects())?;
+    fn move_in(&self, file: &File, path: &Path) -> io::Result<Option<bool>> {
+        let item = self.item;
+        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(self.dir.layout.objects())?;
         let (map, verified) = (draft.as_file(), item.proof().is_some());
         let before = map::fingerprint(&file.metadata()?);
         for_each_piece(file, item, |offset, bytes| {
@@ -95,25 +106,25 @@ impl Volume {
         let (unit, mut renamable) = (Unit::Object(item.key), true);
         let bytes = allocated(&file.metadata()?) + allocated(&map.metadata()?);
         let install = || {
-            self.ledger.edit(|totals| {
-                if self.inspect(unit).is_some_and(|old| old.pinned) {
+            self.dir.ledger.edit(|totals| {
+                if self.dir.inspect(unit).is_some_and(|old| old.pinned) {
                     renamable = false;
                     return Ok(());
                 }
-                self.unlink(totals, unit)?;
-                self.admit_resident(totals, bytes)?;
-                fs::hard_link(draft.path(), self.layout.head(unit))?;
+                self.objects.unlink(totals, item.key)?;
+                self.dir.admit_resident(totals, bytes)?;
+                fs::hard_link(draft.path(), self.dir.layout.head(unit))?;
                 totals.resize(0, allocated(&map.metadata()?), false);
-                renamable = fs::rename(path, self.layout.data(item.key)).is_ok();
+                renamable = fs::rename(path, self.dir.layout.data(item.key)).is_ok();
                 if renamable {
                     totals.resize(0, allocated(&file.metadata()?), false);
                 } else {
-                    self.unlink(totals, unit)?;
+                    self.objects.unlink(totals, item.key)?;
                 }
                 Ok::<_, Refusal>(())
             })
         };
-        if !self.with_room(Claim::Written(item.group), None, install) {
+        if !self.evictor.with_room(Claim::Written(item.group), None, install) {
             return Ok(Some(false));
         }
         if !renamable {
@@ -121,7 +132,7 @@ impl Volume {
         }
         figures::WRITTEN_BYTES.add(item.size);
         // The file is ours now. If this fails, it is only left unsealed.
-        self.attempt(|| {
+        self.dir.attempt(|| {
             file.set_permissions(Permissions::from_mode(0o600))?;
             let grains = item.size.div_ceil(GRAIN);
             let state = State {

@@ -11,10 +11,11 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::appends::{Append, Appends};
+use super::dir::{Limits, Space};
 use super::health::{HUNG, Health};
 use super::layout::Layout;
 use super::queue::Queue;
-use super::volume::{Limits, Space, Volume};
+use super::volume::Volume;
 use crate::cache::item::Key;
 use crate::cache::{CacheError, DriveStatus, Group, Item, figures};
 use crate::config::{Amount, Options};
@@ -96,7 +97,7 @@ impl Drive {
         let volume = opened.inspect_err(|error| self.health.failed(error)).ok();
         let claims = self.claims.lock();
         if let Some(volume) = &volume {
-            claims.groups.iter().for_each(|group| volume.marks.mount(*group));
+            claims.groups.iter().for_each(|group| volume.dir.marks.mount(*group));
             claims.holds.values().for_each(|(item, _)| volume.hold(item));
         }
         let _closed_outside_the_lock = std::mem::replace(&mut *self.volume.write(), volume.map(Arc::new));
@@ -113,7 +114,7 @@ impl Drive {
 
     pub fn attach(&self, group: Group) {
         self.claims.lock().groups.insert(group);
-        self.opened().inspect(|volume| volume.marks.mount(group));
+        self.opened().inspect(|volume| volume.dir.marks.mount(group));
     }
 
     pub fn hold(&self, item: &Item) {
@@ -128,7 +129,7 @@ impl Drive {
         *count -= 1;
         if *count == 0 {
             claims.holds.remove(&item.key);
-            self.opened().inspect(|volume| volume.marks.release(item.key));
+            self.opened().inspect(|volume| volume.dir.marks.release(item.key));
         }
     }
 
@@ -175,27 +176,22 @@ impl Drive {
     }
 
     fn upkeep(&self, tick: u64) {
-        let Some(volume) = self.opened().filter(|volume| volume.is_in_place()) else { return self.reopen() };
-        volume.usage.flush(&volume.layout);
-        volume.usage.end_quiet_runs();
-        volume.close_unlinked_files();
-        volume.attempt(|| volume.tidy());
+        let Some(volume) = self.opened().filter(|volume| volume.dir.is_in_place()) else {
+            return self.reopen();
+        };
+        volume.upkeep();
         if tick.is_multiple_of(TICKS_PER_SAVE) {
-            volume.attempt(|| volume.save_ghosts());
+            volume.save();
         }
     }
 
     pub async fn close(&self) {
         let Some(volume) = self.opened() else { return };
-        let save = move || {
-            volume.usage.flush(&volume.layout);
-            volume.attempt(|| volume.save_ghosts());
-        };
-        self.writes.run_last(save).await;
+        self.writes.run_last(move || volume.save()).await;
     }
 
     pub fn status(&self) -> DriveStatus {
-        let space = self.opened().map(|volume| volume.known_space());
+        let space = self.opened().map(|volume| volume.dir.known_space());
         let crowded = space.is_some_and(|space| space.high < space.segment_bytes());
         let Space { used, pinned, limit, .. } = space.unwrap_or_default();
         let (recent, usual) = self.health.latency();

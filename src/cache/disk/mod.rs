@@ -9,6 +9,7 @@
 
 mod adopt;
 mod appends;
+mod dir;
 mod drive;
 mod evictor;
 mod filling;
@@ -117,20 +118,23 @@ impl Disk {
 
     pub fn read(&self, item: &Item, range: Range<u64>) -> Option<Found> {
         let volume = self.home(item)?;
-        let found =
-            if item.is_small() { volume.read_small(item, range) } else { volume.read_large(item, range) };
-        volume.health.read_outcome(found)?
+        let found = if item.is_small() {
+            volume.segments.read(item, range)
+        } else {
+            volume.objects.read(item, range)
+        };
+        volume.dir.health.read_outcome(found)?
     }
 
     /// The parts of `range` that can't be read from disk.
     pub fn gaps(&self, item: &Item, range: Range<u64>) -> Vec<Range<u64>> {
         let known = self.home(item).and_then(|volume| {
             let gaps = if item.is_small() {
-                volume.has_small(item).map(|has| Vec::from_iter((!has).then(|| range.clone())))
+                volume.segments.has(item).map(|has| Vec::from_iter((!has).then(|| range.clone())))
             } else {
-                volume.gaps_of_large(item, range.clone())
+                volume.objects.gaps(item, range.clone())
             };
-            volume.health.read_outcome(gaps)
+            volume.dir.health.read_outcome(gaps)
         });
         known.unwrap_or_else(|| vec![range])
     }
@@ -139,7 +143,7 @@ impl Disk {
         if let Some(volume) = self.home(item)
             && let Some(unit) = volume.unit_of(item)
         {
-            volume.usage.touch(unit);
+            volume.dir.usage.touch(unit);
         }
     }
 
@@ -172,7 +176,7 @@ impl Disk {
         let is_in_doubt = self.drives.len() > 1 && !item.is_small();
         let home = is_in_doubt.then(|| at_once(|| self.home(item))).flatten().flatten();
         let is_home =
-            |drive: &&Arc<Drive>| home.as_ref().is_some_and(|it| Arc::ptr_eq(&it.health, &drive.health));
+            |drive: &&Arc<Drive>| home.as_ref().is_some_and(|it| Arc::ptr_eq(&it.dir.health, &drive.health));
         self.drives.iter().find(is_home).or_else(|| by_preference(&self.drives, item).next())
     }
 
@@ -217,56 +221,54 @@ impl Disk {
 
     pub fn rekey_large(&self, from: &Item, to: &Item) {
         if let Some(volume) = self.home(from) {
-            volume.attempt(|| volume.rekey(from, to));
+            volume.dir.attempt(|| volume.rekey(from, to));
         }
     }
 
     pub fn is_pinned(&self, item: &Item) -> bool {
-        let facts = self.home(item).and_then(|volume| volume.inspect(volume.unit_of(item)?));
+        let facts = self.home(item).and_then(|volume| volume.dir.inspect(volume.unit_of(item)?));
         facts.is_some_and(|facts| facts.pinned)
     }
 
     pub fn mark_verified(&self, item: &Item, range: Range<u64>) {
         let Some(volume) = self.home(item) else { return };
         if !item.is_small() {
-            volume.attempt(|| volume.mark_large(&item.strict(), range));
+            volume.dir.attempt(|| volume.objects.mark(&item.strict(), range));
         } else if range == (0..item.size) {
-            volume.attempt(|| volume.mark_small(&item.strict()));
+            volume.dir.attempt(|| volume.segments.mark(&item.strict()));
         }
     }
 
     pub fn set_pinned(&self, item: &Item, pinned: bool) -> bool {
         let Some(volume) = self.home(item) else { return false };
-        let change =
-            || if item.is_small() { volume.pin_small(item, pinned) } else { volume.pin_large(item, pinned) };
-        volume.attempt(change).unwrap_or(false)
+        volume.dir.attempt(|| volume.pin(item, pinned)).unwrap_or(false)
     }
 
     pub fn remove(&self, item: &Item, even_if_kept: bool) -> u64 {
         let remove = |volume: Arc<Volume>| {
-            volume.attempt(|| match item.is_small() {
-                true => volume.remove_small(item, even_if_kept),
-                false => volume.remove_large(item, even_if_kept),
+            volume.dir.attempt(|| match item.is_small() {
+                true => volume.segments.remove(item, even_if_kept),
+                false => volume.objects.remove(item, even_if_kept),
             })
         };
         self.volumes().filter_map(remove).sum()
     }
 
     pub fn room(&self) -> u64 {
-        self.volumes().map(|volume| volume.known_space().room()).sum()
+        self.volumes().map(|volume| volume.dir.known_space().room()).sum()
     }
 
     pub fn recent_room(&self) -> u64 {
-        self.volumes().map(|volume| volume.last_space().room()).sum()
+        self.volumes().map(|volume| volume.dir.last_space().room()).sum()
     }
 
     pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {
-        self.home(item).is_some_and(|volume| volume.has_space_for(bytes))
+        self.home(item).is_some_and(|volume| volume.dir.has_space_for(bytes))
     }
 
     pub fn give_way(&self, dir: &Path, bytes: u64) -> u64 {
-        let beside = self.volumes().filter(|volume| volume.layout.shares_file_system_with(dir));
-        beside.fold(0, |freed, volume| freed + volume.shrink_by(bytes.saturating_sub(freed)))
+        let beside = self.volumes().filter(|volume| volume.dir.layout.shares_file_system_with(dir));
+        beside.fold(0, |freed, volume| freed + volume.evictor.shrink_by(bytes.saturating_sub(freed)))
     }
 
     pub fn status(&self) -> Vec<DriveStatus> {
@@ -297,7 +299,7 @@ fn home(drives: &[Arc<Drive>], item: &Item) -> Option<Arc<Volume>> {
         return by_preference(drives, item).next()?.volume();
     }
     let volumes: Vec<_> = by_preference(drives, item).filter_map(|drive| drive.volume()).collect();
-    let fits = |volume: &&Arc<Volume>| volume.has_space_for(footprint(item.size));
+    let fits = |volume: &&Arc<Volume>| volume.dir.has_space_for(footprint(item.size));
     let found = volumes.iter().find(|volume| volume.unit_of(item).is_some());
     found.or_else(|| volumes.iter().find(fits)).or(volumes.first()).cloned()
 }

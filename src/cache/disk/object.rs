@@ -15,12 +15,13 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
 
+use super::dir::{CacheDir, Refusal};
 use super::filling::Filling;
+use super::handles::Handles;
 use super::layout::{self, Header, PAGE, Unit, allocated, is_unlinked};
 use super::ledger::{Exclusive, Totals};
 use super::map::{self, BATCH_GRAINS, State};
 use super::marks::Mark;
-use super::volume::{Refusal, Volume};
 use super::waiting::{self, Descriptor};
 use super::{Block, Found};
 use crate::cache::buffer::Buffer;
@@ -73,13 +74,32 @@ enum Reading {
     Damaged,
 }
 
-impl Volume {
+pub struct Objects {
+    dir: Arc<CacheDir>,
+    open: Handles<Key, Object>,
+}
+
+impl Objects {
+    pub fn new(dir: Arc<CacheDir>, most_open: usize) -> Self {
+        Self { dir, open: Handles::new(most_open) }
+    }
+
+    /// Returns the bytes that this frees.
+    pub fn unlink(&self, totals: &mut Totals, key: Key) -> io::Result<u64> {
+        self.dir.unlink(totals, Unit::Object(key)).inspect(|_| self.open.forget(key))
+    }
+
+    pub fn close_unlinked(&self) {
+        self.open.forget_if(Object::is_gone);
+    }
+
     /// The object as last opened, which may have been evicted since; its bytes are still right.
-    fn pooled_object(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
-        self.objects.get_or_open(item.key, || {
+    fn pooled(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
+        self.open.get_or_open(item.key, || {
             let open = |path: std::path::PathBuf| layout::if_present(waiting::open(&path, true));
-            let Some(map) = open(self.layout.head(Unit::Object(item.key)))? else { return Ok(None) };
-            let (Some(header), Some(data)) = (Header::read(&map), open(self.layout.data(item.key))?) else {
+            let Some(map) = open(self.dir.layout.head(Unit::Object(item.key)))? else { return Ok(None) };
+            let (Some(header), Some(data)) = (Header::read(&map), open(self.dir.layout.data(item.key))?)
+            else {
                 return Ok(None);
             };
             let uncut =
@@ -95,11 +115,11 @@ impl Volume {
         })
     }
 
-    pub fn object(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
-        match self.pooled_object(item)? {
+    pub fn get(&self, item: &Item) -> io::Result<Option<Arc<Object>>> {
+        match self.pooled(item)? {
             Some(object) if object.is_gone() => {
-                self.objects.forget(item.key);
-                self.pooled_object(item)
+                self.open.forget(item.key);
+                self.pooled(item)
             }
             current => Ok(current),
         }
@@ -108,7 +128,7 @@ impl Volume {
     pub fn sums(&self, object: &Object, grains: &Range<u64>) -> io::Result<Vec<Sum>> {
         let at = map::sums_range(grains);
         let mut bytes = vec![0; (at.end - at.start) as usize];
-        self.health.read(&object.map, &mut bytes, at.start)?;
+        self.dir.health.read(&object.map, &mut bytes, at.start)?;
         Ok(Sum::decode(&bytes))
     }
 
@@ -121,19 +141,19 @@ impl Volume {
         }
     }
 
-    pub fn read_large(&self, item: &Item, range: Range<u64>) -> io::Result<Option<Found>> {
-        let Some(mut object) = self.pooled_object(item)? else { return Ok(None) };
+    pub fn read(&self, item: &Item, range: Range<u64>) -> io::Result<Option<Found>> {
+        let Some(mut object) = self.pooled(item)? else { return Ok(None) };
         let mut reading = self.read_grains(&object, item, &range)?;
         // A second look settles a sum that was read while being written, and a file that was replaced.
         if matches!(reading, Reading::Damaged) || (matches!(reading, Reading::Absent) && object.is_gone()) {
-            let Some(current) = self.object(item)? else { return Ok(None) };
+            let Some(current) = self.get(item)? else { return Ok(None) };
             reading = self.read_grains(&current, item, &range)?;
             object = current;
         }
         match reading {
             Reading::Sound(found) => {
-                self.usage.touch(Unit::Object(item.key));
-                self.note_borrowed(object.group, item);
+                self.dir.usage.touch(Unit::Object(item.key));
+                self.dir.note_borrowed(object.group, item);
                 Ok(Some(found))
             }
             Reading::Absent => Ok(None),
@@ -150,7 +170,8 @@ impl Volume {
         let span = checksum::span(&grains, item.size);
         let mut buffer = Buffer::aligned((span.end - span.start) as usize);
         // An unreadable sector is damage too: fetching the object again puts it elsewhere.
-        let read = self.health.read_outcome(self.health.read(&object.data, buffer.space(), span.start));
+        let read =
+            self.dir.health.read_outcome(self.dir.health.read(&object.data, buffer.space(), span.start));
         if read.is_none() || !Sum::all_match(&sums, item.key, grains.start, buffer.space()) {
             return Ok(Reading::Damaged);
         }
@@ -158,18 +179,21 @@ impl Volume {
     }
 
     pub fn drop_damaged(&self, object: &Object, item: &Item) -> io::Result<()> {
-        self.ledger.edit(|totals| {
+        self.dir.ledger.edit(|totals| {
             if !object.is_gone() {
                 figures::CORRUPT.add(1);
-                tracing::warn!("{} fails its checksum; dropping it", self.layout.data(item.key).display());
-                self.unlink(totals, Unit::Object(item.key))?;
+                tracing::warn!(
+                    "{} fails its checksum; dropping it",
+                    self.dir.layout.data(item.key).display()
+                );
+                self.unlink(totals, item.key)?;
             }
             Ok(())
         })
     }
 
-    pub fn gaps_of_large(&self, item: &Item, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        let Some(object) = self.object(item)? else { return Ok(vec![range]) };
+    pub fn gaps(&self, item: &Item, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        let Some(object) = self.get(item)? else { return Ok(vec![range]) };
         let visible = Self::visibility(&object, item);
         let mut gaps: Vec<Range<u64>> = Vec::new();
         for batch in map::batches(checksum::grains(&range), BATCH_GRAINS) {
@@ -186,40 +210,40 @@ impl Volume {
         Ok(gaps)
     }
 
-    fn create_object(&self, item: &Item, first_bytes: u64) -> Result<Arc<Object>, Refusal> {
-        self.ledger.edit(|totals| {
-            if let Some(object) = self.object(item)? {
+    fn create(&self, item: &Item, first_bytes: u64) -> Result<Arc<Object>, Refusal> {
+        self.dir.ledger.edit(|totals| {
+            if let Some(object) = self.get(item)? {
                 return Ok(object);
             }
-            self.admit(totals, first_bytes + 4 * PAGE)?;
+            self.dir.admit(totals, first_bytes + 4 * PAGE)?;
             let unit = Unit::Object(item.key);
-            self.unlink(totals, unit)?;
+            self.unlink(totals, item.key)?;
             let create = || {
-                let data = layout::private().create_new(true).open(self.layout.data(item.key))?;
+                let data = layout::private().create_new(true).open(self.dir.layout.data(item.key))?;
                 data.set_len(item.size)?;
-                let map = layout::private().create_new(true).open(self.layout.head(unit))?;
+                let map = layout::private().create_new(true).open(self.dir.layout.head(unit))?;
                 map.set_len(map::file_bytes(item.size))?;
                 State { seal: map::fingerprint(&data.metadata()?), ..State::default() }.write(&map)?;
                 // The header comes last: until it is there, no reader takes the pair for an object.
                 Header { group: item.group, pinned: false, dead_bytes: 0 }.write(&map)?;
                 map.metadata()
             };
-            let map = create().inspect_err(|_| drop(self.unlink(&mut Totals::default(), unit)))?;
+            let map = create().inspect_err(|_| drop(self.unlink(&mut Totals::default(), item.key)))?;
             totals.resize(0, allocated(&map), false);
-            self.object(item)?.ok_or(Refusal::Evicted)
+            self.get(item)?.ok_or(Refusal::Evicted)
         })
     }
 
     /// The block starts a grain, and ends one.
-    pub fn put_large(&self, block: &Block, pinned: bool) -> Result<(), Refusal> {
+    pub fn put(&self, block: &Block, pinned: bool) -> Result<(), Refusal> {
         let Block { item, offset, bytes, .. } = block;
         let range = *offset..offset + bytes.len() as u64;
-        let object = match self.object(item)? {
+        let object = match self.get(item)? {
             Some(object) => object,
-            None => self.create_object(item, bytes.len() as u64)?,
+            None => self.create(item, bytes.len() as u64)?,
         };
         if pinned && !object.is_pinned() {
-            self.pin_large(item, true)?;
+            self.pin(item, true)?;
         }
         let grains = checksum::grains(&range);
         let new: Vec<Sum> = Sum::over(item.key, grains.start, bytes).collect();
@@ -272,10 +296,10 @@ impl Volume {
 
     fn write_data(&self, object: &Object, block: &Block, range: &Range<u64>) -> Result<(), Refusal> {
         if !object.filling.lock().has_room_for(range) {
-            self.ledger.edit(|totals| self.allocate_block(totals, object, range, &block.request))?;
+            self.dir.ledger.edit(|totals| self.allocate_block(totals, object, range, &block.request))?;
         }
         #[cfg(test)]
-        self.health.before_write.get().into_iter().for_each(|hook| hook());
+        self.dir.health.before_write.get().into_iter().for_each(|hook| hook());
         Ok(object.data.write_all_at(block.bytes, block.offset)?)
     }
 
@@ -292,7 +316,7 @@ impl Volume {
         } else if object.filling.lock().has_room_for(block) {
             return Ok(());
         }
-        let admit = |range: &Range<u64>| self.admit(totals, range.end - range.start + 2 * PAGE);
+        let admit = |range: &Range<u64>| self.dir.admit(totals, range.end - range.start + 2 * PAGE);
         let range = admit(request).map(|_| request).or_else(|_| admit(block).map(|_| block))?;
         let before = object.allocated()?;
         let outcome = allocate(&object.data, range.clone())
@@ -309,8 +333,8 @@ impl Volume {
         Ok(())
     }
 
-    pub fn mark_large(&self, strict: &Item, range: Range<u64>) -> io::Result<()> {
-        let (Some(object), Some(proof)) = (self.object(strict)?, strict.proof()) else { return Ok(()) };
+    pub fn mark(&self, strict: &Item, range: Range<u64>) -> io::Result<()> {
+        let (Some(object), Some(proof)) = (self.get(strict)?, strict.proof()) else { return Ok(()) };
         let _lock = object.lock()?;
         let mut state = State::read(&object.map);
         if !state.adopts(proof) {
@@ -328,9 +352,9 @@ impl Volume {
         state.write(&object.map)
     }
 
-    pub fn pin_large(&self, item: &Item, pinned: bool) -> io::Result<bool> {
-        self.ledger.edit(|totals| {
-            let Some(object) = self.object(item)? else { return Ok(false) };
+    pub fn pin(&self, item: &Item, pinned: bool) -> io::Result<bool> {
+        self.dir.ledger.edit(|totals| {
+            let Some(object) = self.get(item)? else { return Ok(false) };
             if object.is_pinned() != pinned {
                 Header { group: object.group, pinned, dead_bytes: 0 }.write(&object.map)?;
                 let bytes = object.allocated()?;
@@ -341,13 +365,13 @@ impl Volume {
         })
     }
 
-    pub fn remove_large(&self, item: &Item, even_if_kept: bool) -> io::Result<u64> {
-        self.ledger.edit(|totals| {
-            let (Some(object), unit) = (self.object(item)?, Unit::Object(item.key)) else { return Ok(0) };
-            if !even_if_kept && (object.is_pinned() || self.marks.is_set(Mark::Held(unit))) {
+    pub fn remove(&self, item: &Item, even_if_kept: bool) -> io::Result<u64> {
+        self.dir.ledger.edit(|totals| {
+            let (Some(object), unit) = (self.get(item)?, Unit::Object(item.key)) else { return Ok(0) };
+            if !even_if_kept && (object.is_pinned() || self.dir.marks.is_set(Mark::Held(unit))) {
                 return Ok(0);
             }
-            self.unlink(totals, unit)?;
+            self.unlink(totals, item.key)?;
             Ok((State::read(&object.map).present_grains * GRAIN).min(item.size))
         })
     }

@@ -11,20 +11,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::Found;
 use super::appends::Append;
+use super::dir::{CacheDir, Refusal};
+use super::handles::Handles;
 use super::layout::{self, Header, PAGE, Unit, allocated, is_unlinked};
 use super::ledger::Totals;
 use super::marks::Mark;
 use super::table::{ALIGN, Bucket, Place, Table};
-use super::volume::{Refusal, Volume};
 use super::waiting::{self, Descriptor};
 use crate::cache::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, SUM_BYTES, Sum};
 use crate::cache::item::Key;
-use crate::cache::policy::Claim;
-use crate::cache::{Item, figures};
+use crate::cache::{Group, Item, figures};
 
 /// The most that small objects are gathered to for one write.
 const RUN_BYTES: u64 = 1 << 20;
@@ -63,8 +65,8 @@ fn identify(mut head: &[u8], item: &Item) -> Option<Key> {
     (head.get_u128_le() == item.key.0 && head.get_u64_le() == item.size).then(|| Key(head.get_u128_le()))
 }
 
-pub struct Segment {
-    pub file: Descriptor,
+struct Segment {
+    file: Descriptor,
     header: Header,
     /// The length last seen.
     bytes: AtomicU64,
@@ -77,9 +79,34 @@ struct Record {
     proof: Key,
 }
 
-impl Volume {
+pub struct Segments {
+    dir: Arc<CacheDir>,
+    tables: Handles<(), Table>,
+    open: Handles<u32, Segment>,
+    /// The segment being filled, by group and by whether it is pinned.
+    appending: Mutex<FxHashMap<(Group, bool), u32>>,
+}
+
+impl Segments {
+    pub fn new(dir: Arc<CacheDir>, most_open: usize) -> Self {
+        Self { dir, tables: Handles::new(1), open: Handles::new(most_open), appending: Mutex::default() }
+    }
+
+    /// Returns the bytes that this frees.
+    pub fn unlink(&self, totals: &mut Totals, id: u32) -> io::Result<u64> {
+        let freed = self.dir.unlink(totals, Unit::Segment(id))?;
+        self.open.forget(id);
+        self.dir.usage.forget_segment(id);
+        Ok(freed)
+    }
+
+    pub fn close_unlinked(&self) {
+        self.tables.forget_if(|table| is_unlinked(&table.file));
+        self.open.forget_if(|segment| is_unlinked(&segment.file));
+    }
+
     fn table(&self) -> io::Result<Option<Arc<Table>>> {
-        self.tables.get_or_open((), || Table::open(&self.layout))
+        self.tables.get_or_open((), || Table::open(&self.dir.layout))
     }
 
     fn current_table(&self) -> io::Result<Option<Arc<Table>>> {
@@ -91,15 +118,15 @@ impl Volume {
 
     fn read_bucket(&self, table: &Table, key: Key) -> io::Result<Bucket> {
         let mut bucket = table.bucket(key);
-        if self.health.read(&table.file, &mut bucket.bytes, bucket.offset)? {
-            self.usage.cold_read(None, table.bytes, || self.layout.file("table"));
+        if self.dir.health.read(&table.file, &mut bucket.bytes, bucket.offset)? {
+            self.dir.usage.cold_read(None, table.bytes, || self.dir.layout.file("table"));
         }
         Ok(bucket)
     }
 
     fn segment(&self, id: u32) -> io::Result<Option<Arc<Segment>>> {
-        self.segments.get_or_open(id, || {
-            let opened = layout::if_present(waiting::open(&self.layout.head(Unit::Segment(id)), true))?;
+        self.open.get_or_open(id, || {
+            let opened = layout::if_present(waiting::open(&self.dir.layout.head(Unit::Segment(id)), true))?;
             let Some((header, file)) = opened.and_then(|file| Header::read(&file).zip(Some(file))) else {
                 return Ok(None);
             };
@@ -116,23 +143,23 @@ impl Volume {
     fn record(&self, item: &Item) -> io::Result<Option<Record>> {
         let Some((segment, place)) = self.locate(self.current_table()?, item.key)? else { return Ok(None) };
         if is_unlinked(&segment.file) {
-            self.segments.forget(place.segment);
+            self.open.forget(place.segment);
             return Ok(None);
         }
         let mut head = [0; SUMS_AT as usize];
-        self.health.read(&segment.file, &mut head, place.offset)?;
+        self.dir.health.read(&segment.file, &mut head, place.offset)?;
         Ok(identify(&head, item).map(|proof| Record { segment, place, proof }))
     }
 
-    pub fn segment_of(&self, item: &Item) -> Option<Unit> {
+    pub fn unit_of(&self, item: &Item) -> Option<Unit> {
         Some(Unit::Segment(self.record(item).ok()??.place.segment))
     }
 
-    pub fn has_small(&self, item: &Item) -> io::Result<bool> {
+    pub fn has(&self, item: &Item) -> io::Result<bool> {
         Ok(self.record(item)?.is_some_and(|record| item.accepts(Some(record.proof))))
     }
 
-    pub fn read_small(&self, item: &Item, range: Range<u64>) -> io::Result<Option<Found>> {
+    pub fn read(&self, item: &Item, range: Range<u64>) -> io::Result<Option<Found>> {
         let Some(table) = self.table()? else { return Ok(None) };
         let found = self.read_through(Some(table.clone()), item, &range)?;
         if found.is_none() && is_unlinked(&table.file) {
@@ -151,8 +178,8 @@ impl Volume {
         let found = self.read_record(&segment, place, item, range)?;
         if found.is_some() {
             let segment_bytes = segment.bytes.load(Relaxed);
-            self.usage.segment_read(place.segment, range.end - range.start, segment_bytes);
-            self.note_borrowed(segment.header.group, item);
+            self.dir.usage.segment_read(place.segment, range.end - range.start, segment_bytes);
+            self.dir.note_borrowed(segment.header.group, item);
         }
         Ok(found)
     }
@@ -169,15 +196,15 @@ impl Volume {
         let head_len = head_bytes(item.size);
         let mut buffer = Buffer::aligned((head_len + span.end - span.start) as usize);
         let cold = if span.start == 0 {
-            self.health.read(&segment.file, buffer.space(), place.offset)?
+            self.dir.health.read(&segment.file, buffer.space(), place.offset)?
         } else {
             let (head, body) = buffer.space().split_at_mut(head_len as usize);
-            self.health.read(&segment.file, head, place.offset)?;
-            self.health.read(&segment.file, body, place.offset + head_len + span.start)?
+            self.dir.health.read(&segment.file, head, place.offset)?;
+            self.dir.health.read(&segment.file, body, place.offset + head_len + span.start)?
         };
         if cold {
-            let path = || self.layout.head(Unit::Segment(place.segment));
-            self.usage.cold_read(Some(place.segment), segment.bytes.load(Relaxed), path);
+            let path = || self.dir.layout.head(Unit::Segment(place.segment));
+            self.dir.usage.cold_read(Some(place.segment), segment.bytes.load(Relaxed), path);
         }
         let (head, body) = buffer.space().split_at(head_len as usize);
         if !identify(head, item).is_some_and(|proof| item.accepts(Some(proof))) {
@@ -196,9 +223,9 @@ impl Volume {
         Ok(Some((buffer, start..start + (range.end - range.start) as usize)))
     }
 
-    pub fn put_small(&self, item: &Item, bytes: &[u8], pinned: bool) -> Result<(), Refusal> {
+    pub fn put(&self, item: &Item, bytes: &[u8], pinned: bool) -> Result<(), Refusal> {
         let record = encode(item, item.proof(), bytes);
-        self.ledger.edit(|totals| match self.record(item)? {
+        self.dir.ledger.edit(|totals| match self.record(item)? {
             Some(old) if old.segment.header.pinned || !pinned => {
                 match self.read_record(&old.segment, old.place, item, &(0..item.size))? {
                     Some(_) => Ok(()),
@@ -213,7 +240,7 @@ impl Volume {
     /// Says of each of those few, and at least one, whether it was stored.
     pub fn put_run(&self, appends: &[Append]) -> Vec<bool> {
         let header = Header { group: appends[0].item.group, pinned: appends[0].pinned, dead_bytes: 0 };
-        let (most_bytes, mut bytes) = (RUN_BYTES.min(self.known_space().segment_bytes() / 4), 0);
+        let (most_bytes, mut bytes) = (RUN_BYTES.min(self.dir.known_space().segment_bytes() / 4), 0);
         let joins = |append: &&Append| {
             bytes += record_bytes(append.item.size);
             bytes <= most_bytes && (append.item.group, append.pinned) == (header.group, header.pinned)
@@ -221,7 +248,7 @@ impl Volume {
         let run = &appends[..appends.iter().take_while(joins).count().max(1)];
         let mut stored = vec![false; run.len()];
         // Whatever is in the way is met again by each object's own write.
-        _ = self.ledger.edit(|totals| self.append_run(totals, header, run, &mut stored));
+        _ = self.dir.ledger.edit(|totals| self.append_run(totals, header, run, &mut stored));
         stored
     }
 
@@ -242,7 +269,7 @@ impl Volume {
         if bytes == 0 {
             return Ok(());
         }
-        let space = self.admit(totals, bytes + 2 * PAGE)?;
+        let space = self.dir.admit(totals, bytes + 2 * PAGE)?;
         let mut records = Buffer::aligned(bytes as usize);
         new.iter().for_each(|(it, _)| encode_into(&mut records, &it.item, it.item.proof(), &it.bytes));
         let mut place = self.write_records(totals, header, space.segment_bytes(), records.as_ref())?;
@@ -288,13 +315,13 @@ impl Volume {
     ) -> io::Result<()> {
         bucket.set(slot, Some(place));
         table.write(bucket)?;
-        self.marks.locate(item.key, Unit::Segment(place.segment));
+        self.dir.marks.locate(item.key, Unit::Segment(place.segment));
         figures::WRITTEN_BYTES.add(item.size);
         Ok(())
     }
 
     fn append(&self, totals: &mut Totals, item: &Item, record: &[u8], pinned: bool) -> Result<(), Refusal> {
-        let space = self.admit(totals, record.len() as u64 + 2 * PAGE)?;
+        let space = self.dir.admit(totals, record.len() as u64 + 2 * PAGE)?;
         let (table, mut bucket, slot) = self.free_slot(totals, item.key)?;
         let header = Header { group: item.group, pinned, dead_bytes: 0 };
         let (place, replaced) =
@@ -309,14 +336,14 @@ impl Volume {
             if let Some(table) = &table {
                 let mut bucket = self.read_bucket(table, key)?;
                 if bucket.slot().is_none() {
-                    bucket.sweep(|id| self.layout.head(Unit::Segment(id)).exists());
+                    bucket.sweep(|id| self.dir.layout.head(Unit::Segment(id)).exists());
                 }
                 if let Some(slot) = bucket.slot() {
                     return Ok((table.clone(), bucket, slot));
                 }
-                self.admit(totals, 2 * table.bytes)?;
+                self.dir.admit(totals, 2 * table.bytes)?;
             }
-            Table::replace(&self.layout, table.as_deref(), totals)?;
+            Table::replace(&self.dir.layout, table.as_deref(), totals)?;
             self.tables.forget(());
         }
     }
@@ -338,14 +365,14 @@ impl Volume {
         }
         let (id, file) = loop {
             let id = fastrand::u32(1..);
-            match layout::private().create_new(true).open(self.layout.head(Unit::Segment(id))) {
+            match layout::private().create_new(true).open(self.dir.layout.head(Unit::Segment(id))) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => break (id, created?),
             }
         };
         header
             .write(&file)
-            .inspect_err(|_| drop(std::fs::remove_file(self.layout.head(Unit::Segment(id)))))?;
+            .inspect_err(|_| drop(std::fs::remove_file(self.dir.layout.head(Unit::Segment(id)))))?;
         totals.resize(0, allocated(&file.metadata()?), header.pinned);
         appending.insert((header.group, header.pinned), id);
         Ok((id, self.segment(id)?.ok_or(io::ErrorKind::NotFound)?))
@@ -358,18 +385,23 @@ impl Volume {
         let Some(mut header) = Header::read(&segment.file) else { return Ok(()) };
         header.dead_bytes += record_bytes(item.size);
         if Header::BYTES + header.dead_bytes >= segment.file.metadata()?.len() {
-            return self.unlink(totals, Unit::Segment(place.segment)).map(drop);
+            return self.unlink(totals, place.segment).map(drop);
         }
         header.write(&segment.file)
     }
 
-    pub fn mark_small(&self, strict: &Item) -> io::Result<()> {
+    pub fn mark(&self, strict: &Item) -> io::Result<()> {
         let (Some(record), Some(proof)) = (self.record(strict)?, strict.proof()) else { return Ok(()) };
         record.segment.file.write_all_at(&proof.0.to_le_bytes(), record.place.offset + PROOF_AT)
     }
 
-    /// Moves the record to a segment of the other kind.
-    pub fn pin_small(&self, item: &Item, pinned: bool) -> io::Result<bool> {
+    /// Moves the record to a segment of the other kind. `with_room` runs that write, evicting if need be.
+    pub fn pin(
+        &self,
+        item: &Item,
+        pinned: bool,
+        with_room: impl FnOnce(&dyn Fn() -> Result<(), Refusal>) -> bool,
+    ) -> io::Result<bool> {
         let Some(old) = self.record(item)? else { return Ok(false) };
         if old.segment.header.pinned == pinned {
             return Ok(true);
@@ -378,19 +410,19 @@ impl Volume {
             return Ok(false);
         };
         let record = encode(item, Some(old.proof), &buffer.space()[at]);
-        let copy = || self.ledger.edit(|totals| self.append(totals, item, record.as_ref(), pinned));
+        let copy = || self.dir.ledger.edit(|totals| self.append(totals, item, record.as_ref(), pinned));
         // Unpinning must work even when pinned data leaves no room for the copy.
-        Ok(self.with_room(Claim::Forced, None, copy) || (!pinned && self.remove_small(item, true)? > 0))
+        Ok(with_room(&copy) || (!pinned && self.remove(item, true)? > 0))
     }
 
-    pub fn remove_small(&self, item: &Item, even_if_kept: bool) -> io::Result<u64> {
-        self.ledger.edit(|totals| {
+    pub fn remove(&self, item: &Item, even_if_kept: bool) -> io::Result<u64> {
+        self.dir.ledger.edit(|totals| {
             let (Some(record), Some(table)) = (self.record(item)?, self.table()?) else { return Ok(0) };
             let held = Mark::Held(Unit::Segment(record.place.segment));
             // Another daemon's mark doesn't say which of the segment's records it is for.
             let kept = record.segment.header.pinned
-                || self.marks.holds(item.key)
-                || self.marks.is_set_by_others(held);
+                || self.dir.marks.holds(item.key)
+                || self.dir.marks.is_set_by_others(held);
             let mut bucket = self.read_bucket(&table, item.key)?;
             let Some(slot) = bucket.slot().filter(|_| even_if_kept || !kept) else { return Ok(0) };
             bucket.set(slot, None);

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::adopt::DRAFT_PREFIX;
-use super::layout::{self, Header, Unit, allocated};
+use super::dir::CacheDir;
+use super::layout::{self, Unit, allocated};
 use super::ledger::Totals;
-use super::volume::Volume;
 use crate::cache::Group;
 use crate::cache::item::Key;
 use crate::cache::policy::Stamp;
@@ -20,12 +20,7 @@ use crate::cache::policy::Stamp;
 const CANDIDATES_MAX: usize = 16 << 10;
 const DRAFT_LIFETIME: Duration = Duration::from_secs(3600);
 
-pub struct Facts {
-    pub group: Group,
-    pub pinned: bool,
-    pub last_use: Stamp,
-    pub bytes: u64,
-}
+type Unlink<'a> = dyn Fn(&mut Totals, Unit) -> io::Result<u64> + 'a;
 
 pub struct Survey {
     /// Unpinned units, coldest first.
@@ -34,13 +29,6 @@ pub struct Survey {
     pub totals: Totals,
     ended: Instant,
     took: Duration,
-}
-
-impl Survey {
-    /// Whether another survey now would keep surveying under one part in `duty` of the time.
-    pub fn is_older_than(&self, duty: u32, at_least: Duration) -> bool {
-        self.ended.elapsed() > (self.took * duty).max(at_least)
-    }
 }
 
 fn bytes_at(path: &Path) -> u64 {
@@ -58,35 +46,24 @@ fn parse(name: &str) -> Option<(Unit, bool)> {
     }
 }
 
-impl Volume {
-    /// `None` for a unit that is missing, or lacks its header or its data.
-    pub fn inspect(&self, unit: Unit) -> Option<Facts> {
-        let head = File::open(self.layout.head(unit)).ok()?;
-        let (header, found) = (Header::read(&head)?, head.metadata().ok()?);
-        let data_bytes = match unit {
-            Unit::Segment(_) => 0,
-            Unit::Object(key) => allocated(&fs::metadata(self.layout.data(key)).ok()?),
-        };
-        let last_use = Stamp::of(found.modified().ok()?);
-        Some(Facts {
-            group: header.group,
-            pinned: header.pinned,
-            last_use,
-            bytes: allocated(&found) + data_bytes,
-        })
+impl Survey {
+    /// Whether another survey now would keep surveying under one part in `duty` of the time.
+    pub fn is_older_than(&self, duty: u32, at_least: Duration) -> bool {
+        self.ended.elapsed() > (self.took * duty).max(at_least)
     }
 
-    pub fn survey(&self) -> io::Result<Survey> {
+    /// `unlink` removes the units that are broken.
+    pub fn take(dir: &CacheDir, unlink: &Unlink) -> io::Result<Self> {
         let began = Instant::now();
-        self.usage.flush(&self.layout);
-        let start = self.ledger.edit(|totals| io::Result::Ok(*totals))?;
+        dir.usage.flush(&dir.layout);
+        let start = dir.ledger.edit(|totals| io::Result::Ok(*totals))?;
         let mut candidates: FxHashMap<Group, BTreeSet<_>> = FxHashMap::default();
         let fixed = ["", "format", "ledger", "table", "ghosts", "segments", "objects"];
         let (mut bytes, mut pinned) =
-            (fixed.iter().map(|name| bytes_at(&self.layout.file(name))).sum::<u64>(), 0);
-        let has_table = self.layout.file("table").exists();
+            (fixed.iter().map(|name| bytes_at(&dir.layout.file(name))).sum::<u64>(), 0);
+        let has_table = dir.layout.file("table").exists();
         let listings =
-            [self.layout.segments(), self.layout.objects()].map(|dir| layout::if_present(fs::read_dir(dir)));
+            [dir.layout.segments(), dir.layout.objects()].map(|path| layout::if_present(fs::read_dir(path)));
         for listing in listings {
             for entry in listing?.into_iter().flatten() {
                 let entry = entry?;
@@ -94,12 +71,12 @@ impl Volume {
                     remove_if_abandoned(&entry);
                     continue;
                 };
-                if !is_head && self.layout.head(unit).exists() {
+                if !is_head && dir.layout.head(unit).exists() {
                     continue;
                 }
                 let reachable = has_table || matches!(unit, Unit::Object(_));
-                let Some(facts) = self.inspect(unit).filter(|_| reachable) else {
-                    self.remove_if_broken(unit)?;
+                let Some(facts) = dir.inspect(unit).filter(|_| reachable) else {
+                    remove_if_broken(dir, unit, unlink)?;
                     continue;
                 };
                 bytes += facts.bytes;
@@ -114,30 +91,27 @@ impl Volume {
                 }
             }
         }
-        let totals = self.ledger.edit(|totals| {
+        let totals = dir.ledger.edit(|totals| {
             // Left by a daemon that died while doubling the table, which is done under this lock.
-            layout::if_present(fs::remove_file(self.layout.file("table.new")))?;
+            layout::if_present(fs::remove_file(dir.layout.file("table.new")))?;
             totals.reconcile(start, bytes, pinned);
             io::Result::Ok(*totals)
         })?;
-        if let Some((coldest, _)) = candidates.values().filter_map(BTreeSet::first).min() {
-            self.policy.lock().ghosts.forget_before(*coldest);
-        }
-        Ok(Survey { candidates, totals, ended: Instant::now(), took: began.elapsed() })
+        Ok(Self { candidates, totals, ended: Instant::now(), took: began.elapsed() })
     }
+}
 
-    /// Looks again under the lock, since a unit that is being created looks broken too.
-    fn remove_if_broken(&self, unit: Unit) -> io::Result<()> {
-        self.ledger.edit(|totals| {
-            let lost = matches!(unit, Unit::Segment(_)) && !self.layout.file("table").exists();
-            // Running out of descriptors says nothing about the unit.
-            layout::if_present(File::open(self.layout.head(unit)))?;
-            if lost || self.inspect(unit).is_none() {
-                self.unlink(totals, unit)?;
-            }
-            Ok(())
-        })
-    }
+/// Looks again under the lock, since a unit that is being created looks broken too.
+fn remove_if_broken(dir: &CacheDir, unit: Unit, unlink: &Unlink) -> io::Result<()> {
+    dir.ledger.edit(|totals| {
+        let lost = matches!(unit, Unit::Segment(_)) && !dir.layout.file("table").exists();
+        // Running out of descriptors says nothing about the unit.
+        layout::if_present(File::open(dir.layout.head(unit)))?;
+        if lost || dir.inspect(unit).is_none() {
+            unlink(totals, unit)?;
+        }
+        Ok(())
+    })
 }
 
 fn remove_if_abandoned(entry: &fs::DirEntry) {
