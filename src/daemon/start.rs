@@ -160,7 +160,7 @@ async fn open(
 ) -> anyhow::Result<Arc<Fs>> {
     let began = Instant::now();
     loop {
-        let error = match Fs::open(&spec.source, &spec.options, cache.clone(), siblings).await {
+        let error = match crate::fs::open(&spec.source, &spec.options, cache.clone(), siblings).await {
             Ok(fs) => return Ok(fs),
             Err(error) => error,
         };

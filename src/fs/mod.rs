@@ -1,54 +1,60 @@
 //! POSIX semantics: names, handles, and this mount's writes laid over the index.
 //!
+//! | Part | Owns |
+//! |---|---|
+//! | [`Freshness`] | How old answers may be; the watched directories |
+//! | [`Namespace`] | The names that this mount has changed |
+//! | [`Incomplete`], [`Edits`], [`Directories`] | Lost nodes' checkpoints; making, removing and renaming; open directories |
+//! | [`Reads`], [`FastPaths`] | The reader; the choice of fast path |
+//! | [`Drafts`], [`Handles`], [`Writes`] | Files being written; open files; calls through their handles |
+//!
+//! Each uses only those above it. [`Fs`] has the calls that take several.
+//!
 //! - A file or directory has heap state (a node) only while it is open or once it has been changed.
 //! - A call awaits before or after its change, never in the middle of it. So it can be abandoned at any await.
 //! - Lock order: a node's turn, the tree, nodes' states, the writer's books. Only the turn is held across an await,
 //!   and several states only under the tree.
 
 mod attr;
-mod close;
-mod commits;
-mod content;
-mod create;
-mod draft;
 mod error;
-mod fast_path;
-mod fsync;
-mod handle;
-mod incomplete;
-mod live;
-mod lookup;
+mod mounted;
+mod namespace;
 mod node;
-mod readdir;
-mod refresh;
-mod remove;
-mod rename;
-mod resting;
+mod open;
 mod start;
-mod times;
-mod tree;
-mod watch;
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use attr::{Attr, AttrChange};
-pub use create::Creator;
 pub use error::{FsError, OpenError, Result};
-pub use handle::{HandleId, Io, OpenMode, Opened};
+pub use namespace::edits::Creator;
+pub use open::{HandleId, Io, OpenMode, Opened};
+pub use start::open;
 
-use crate::config::{Access, Connection, Consistency, FastPath, Location, Options};
+use self::attr::{Space, node_attr};
+use self::mounted::Mounted;
+use self::namespace::edits::{Edits, Made};
+use self::namespace::freshness::Freshness;
+use self::namespace::incomplete::Incomplete;
+use self::namespace::readdir::Directories;
+use self::namespace::tree::Use;
+use self::namespace::{Namespace, times};
+use self::node::Owner;
+use self::open::drafts::Drafts;
+use self::open::fast_path::FastPaths;
+use self::open::handles::Handles;
+use self::open::reads::Reads;
+use self::open::writes::Writes;
+use crate::config::{Access, Connection, Consistency, FastPath, Location};
 use crate::index::{Index, IndexStats, Kind, NodeId, Revision};
-use crate::path::split;
+use crate::path::join;
 use crate::read::{Prefetcher, Reader};
-use crate::write::{Owed, Peers, Then, Unsynced, Writer};
+use crate::write::{Owed, Then, Unsynced};
 
 /// What `fs` asks of the kernel.
 pub trait Kernel: Send + Sync {
@@ -71,28 +77,18 @@ pub trait Backing: Send + Sync {
 }
 
 pub struct Fs {
-    location: Location,
-    options: Options,
+    pub fresh: Arc<Freshness>,
+    pub names: Arc<Namespace>,
+    pub edits: Arc<Edits>,
+    pub dirs: Arc<Directories>,
+    pub reads: Arc<Reads>,
+    pub handles: Arc<Handles>,
+    pub writes: Arc<Writes>,
+    mount: Arc<Mounted>,
     connection: Connection,
-    index: Arc<Index>,
-    reader: Reader,
-    peers: Arc<Peers>,
-    /// Absent on a read-only mount.
-    writer: Option<Arc<Writer>>,
-    /// Whether the index alone answers for every name.
-    is_index_only: bool,
-    tree: Arc<Mutex<tree::Tree>>,
-    handles: Mutex<HashMap<HandleId, Arc<handle::Handle>>>,
-    dir_handles: Mutex<HashMap<HandleId, Arc<readdir::Snapshot>>>,
-    next_handle: AtomicU64,
-    /// The nodes that have a draft.
-    drafts: Mutex<HashMap<NodeId, Arc<node::Node>>>,
-    kernel: OnceLock<Arc<dyn Kernel>>,
-    /// Absent unless names expire with `metadata_ttl` alone.
-    watches: OnceLock<Arc<watch::Watches>>,
-    fast_path: OnceLock<fast_path::Choice>,
-    /// Until then the store is taken to be away, and expired listings are used without waiting.
-    outage_until: Mutex<Option<Instant>>,
+    incomplete: Arc<Incomplete>,
+    drafts: Arc<Drafts>,
+    fast_paths: Arc<FastPaths>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -126,100 +122,185 @@ impl Default for MountStatus {
 }
 
 impl Fs {
+    fn new(mount: Arc<Mounted>, connection: Connection, reader: Reader) -> Self {
+        let fresh = Freshness::new(&mount);
+        let names = Namespace::new(&mount, &fresh);
+        let incomplete = Incomplete::new(&mount, &fresh, &names);
+        let edits = Edits::new(&mount, &fresh, &names, &incomplete);
+        let dirs = Directories::new(&mount, &fresh, &names, &incomplete);
+        let reads = Reads::new(&mount, &names, reader);
+        let fast_paths = FastPaths::new(&mount, &reads);
+        let drafts = Drafts::new(&mount, &names, &incomplete, &reads);
+        let handles = Handles::new(&mount, &fresh, &names, &drafts, &fast_paths);
+        let writes = Writes::new(&mount, &names, &drafts, &handles);
+        Self {
+            fresh,
+            names,
+            edits,
+            dirs,
+            reads,
+            handles,
+            writes,
+            mount,
+            connection,
+            incomplete,
+            drafts,
+            fast_paths,
+        }
+    }
+
     pub fn location(&self) -> &Location {
-        &self.location
+        &self.mount.location
     }
 
     pub fn index(&self) -> &Arc<Index> {
-        &self.index
+        &self.mount.index
     }
 
     pub fn prefetcher(&self) -> &Prefetcher {
-        self.reader.prefetcher()
+        self.reads.reader().prefetcher()
     }
 
     /// How long a call waits for a store that doesn't answer.
     pub fn timeout(&self) -> std::time::Duration {
-        self.options.timeout
+        self.mount.options.timeout
     }
 
     pub fn is_writable(&self) -> bool {
-        self.writer.is_some()
+        self.mount.is_writable()
     }
 
     /// Must precede the first request.
     pub fn attach(&self, kernel: Arc<dyn Kernel>) {
-        let ttl = self.options.metadata_ttl;
-        if self.options.consistency == Consistency::Ttl
-            && !self.has_peers()
-            && ttl >= watch::LEAST_TTL
-            && kernel.can_expire()
-        {
-            let _ = self.watches.set(watch::Watches::new(self.index.clone(), kernel.clone(), ttl));
-        }
-        let _ = self.kernel.set(kernel);
+        self.fresh.attach(&kernel);
+        let _ = self.mount.kernel.set(kernel);
     }
 
     pub fn status(&self) -> MountStatus {
-        let choice = self.fast_path.get().cloned().unwrap_or_else(|| self.choose_fast_path());
+        let choice = self.fast_paths.choice();
         MountStatus {
-            source: self.location.to_string(),
+            source: self.mount.location.to_string(),
             connection: self.connection.clone(),
-            access: self.options.access,
-            consistency: self.options.consistency,
+            access: self.mount.options.access,
+            consistency: self.mount.options.consistency,
             fast_path: choice.path,
             fast_path_reason: choice.reason,
-            index: self.index.stats(),
-            revision: self.index.revision().cloned(),
+            index: self.mount.index.stats(),
+            revision: self.mount.index.revision().cloned(),
             uploads: self.owed(),
         }
     }
 
     pub fn owed(&self) -> Owed {
         Owed {
-            lost_writers: self.peers.lost(),
-            ..self.writer.as_ref().map(|it| it.debts().owed()).unwrap_or_default()
+            lost_writers: self.mount.peers.lost(),
+            ..self.mount.writer.as_ref().map(|it| it.debts().owed()).unwrap_or_default()
         }
     }
 
     /// Returns once all that was closed under `path` is in the store, or an upload has failed.
     pub async fn sync(&self, path: &str) -> Result<(), Unsynced> {
-        let Some(writer) = &self.writer else { return Ok(()) };
-        self.save_times(writer);
-        writer.debts().sync(self.scope(path), Then::ReleaseLease).await
-    }
-
-    /// What a symlink in `path` leads to may be anywhere in the mount.
-    fn scope<'a>(&self, path: &'a str) -> &'a str {
-        let tree = self.tree.lock();
-        let is_link = |path: &str| {
-            let (dir, name) = split(path);
-            let listed = || Some(self.index.try_lookup(self.index.dir_at(dir).ok()?, name, None)??.kind);
-            tree.node_at(path).map(|node| node.kind).or_else(listed) == Some(Kind::Symlink)
-        };
-        let above = path.match_indices('/').map(|(end, _)| &path[..end]);
-        if above.chain([path]).any(is_link) { "" } else { path }
+        let Some(writer) = &self.mount.writer else { return Ok(()) };
+        times::save(&self.names, writer);
+        writer.debts().sync(self.names.scope(path), Then::ReleaseLease).await
     }
 
     pub fn unsynced(&self, path: &str) -> Option<Unsynced> {
-        self.writer.as_ref()?.debts().unsynced(self.scope(path))
+        self.mount.writer.as_ref()?.debts().unsynced(self.names.scope(path))
+    }
+
+    /// Lists all that is known at or below `path` again. For a file, that is its directory.
+    pub async fn refresh(&self, path: &str) -> Result<()> {
+        namespace::refresh::refresh(&self.mount, &self.names, &self.incomplete, path).await
+    }
+
+    pub async fn lookup(&self, parent: NodeId, name: &str) -> Result<Option<Attr>> {
+        self.incomplete.recheck_incomplete(false).await;
+        let mut child = self.names.find(parent, name, self.fresh.horizon()).await?;
+        if child.is_none() && self.fresh.asks_every_time() {
+            let path = join(&self.names.tree.lock().path_of(parent)?, name);
+            self.names.wait_for_peers(&path).await?;
+            child = self.names.find(parent, name, Some(Instant::now())).await?;
+        }
+        child.map(|child| self.names.attr(&child)).transpose()
+    }
+
+    pub async fn create(
+        &self,
+        parent: NodeId,
+        name: &str,
+        by: Creator,
+        mode: OpenMode,
+    ) -> Result<(Attr, Opened)> {
+        self.handles.room_for_a_file().await?;
+        if mode.append {
+            self.names.find(parent, name, self.fresh.horizon().map(|_| Instant::now())).await?;
+        }
+        let file = self.mount.writer()?.create_file()?;
+        match self.edits.make(parent, name, Kind::File, by, None).await? {
+            Made::Present(_) if mode.exclusive => Err(FsError::Exists),
+            // The kernel's idea that there is no such name was out of date.
+            Made::Present(_) => Err(FsError::Stale),
+            Made::New(node) => {
+                // No one else can know the node yet, so there is no need for its turn.
+                self.drafts.install(&node, file, 0, mode.append)?;
+                let opened = self.handles.add_handle(Use::of(&self.names.tree, node.id)?, mode, true, None);
+                self.drafts.end_draft_if_closed(&node);
+                Ok((node_attr(&node)?, opened))
+            }
+        }
+    }
+
+    pub async fn setattr(&self, id: NodeId, change: AttrChange) -> Result<Attr> {
+        self.mount.writer()?;
+        let node = Use::of(&self.names.tree, id)?;
+        let _turn = node.turn.lock().await;
+        if let Some(size) = change.size {
+            self.drafts.truncate(&node, size).await?;
+        }
+        self.names.tree.lock().enlist(&node)?;
+        {
+            let state = &mut *node.state.lock();
+            let Owner { uid, gid, mode } = state.owner;
+            let (uid, gid, mode) =
+                (change.uid.unwrap_or(uid), change.gid.unwrap_or(gid), change.mode.unwrap_or(mode));
+            state.owner = Owner { uid, gid, mode };
+            state.ctime = SystemTime::now();
+            state.atime = change.atime.or(state.atime);
+            state.mtime = change.mtime.unwrap_or(state.mtime);
+            if let (Some(draft), Some(mtime)) = (&state.draft, change.mtime) {
+                draft.file.open_to_read()?.set_modified(mtime)?;
+            }
+        }
+        self.drafts.end_draft_if_closed(&node);
+        node_attr(&node)
+    }
+
+    pub fn forget(&self, id: NodeId) {
+        if self.mount.is_writable() {
+            self.names.tree.lock().forget(id);
+            self.drafts.forget(id);
+        }
+    }
+
+    pub fn space(&self) -> Space {
+        let stats = self.mount.index.stats();
+        let (spooled_bytes, free_bytes) =
+            self.mount.writer.as_ref().map_or((0, 0), |writer| writer.room().fill());
+        Space {
+            used_bytes: stats.bytes.saturating_add(spooled_bytes),
+            free_bytes,
+            files: stats.files + stats.dirs,
+        }
     }
 
     /// For after the unmount. Waits for no upload.
     pub async fn close(&self) -> Result<(), Unsynced> {
-        self.reader.close();
-        self.index.close().await;
-        match &self.writer {
+        self.reads.reader().close();
+        self.mount.index.close().await;
+        match &self.mount.writer {
             Some(writer) => writer.close().await,
             None => Ok(()),
         }
-    }
-
-    fn writer(&self) -> Result<&Arc<Writer>> {
-        self.writer.as_ref().ok_or(FsError::ReadOnly)
-    }
-
-    fn new_handle_id(&self) -> HandleId {
-        HandleId(self.next_handle.fetch_add(1, Relaxed))
     }
 }

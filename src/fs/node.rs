@@ -6,7 +6,7 @@ use std::time::{Instant, SystemTime};
 use parking_lot::Mutex;
 
 use super::Backing;
-use super::handle::HandleId;
+use super::open::HandleId;
 use crate::config::Options;
 use crate::index::{Kind, NodeId};
 use crate::write::{Blob, Cause, Change, Need, Place, Publication, Site, SpoolFile};

@@ -1,13 +1,13 @@
 //! Everything that must hold before a mount is usable.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
+use super::mounted::Mounted;
+use super::namespace::{Namespace, times};
 use super::node::NodeState;
-use super::tree::Tree;
-use super::{Fs, OpenError};
+use super::open::live;
+use super::{Fs, OpenError, Result};
 use crate::cache::Cache;
 use crate::config::{Access, Location, Options, Verify};
 use crate::index::{Index, Kind, NodeId};
@@ -15,143 +15,126 @@ use crate::origin::s3::{S3Sink, Store};
 use crate::origin::{HIDDEN_DIR, Origin, Sink, StoreError};
 use crate::path::split;
 use crate::read::Reader;
-use crate::write::{self, Inherited, Peers, Setting, Siblings};
+use crate::write::{self, Inherited, Peers, Setting, Siblings, Writer};
 
 /// A store that fails for this long at mount time is reported, not waited for.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-impl Fs {
-    /// Connects, starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
-    pub async fn open(
-        location: &Location,
-        options: &Options,
-        cache: Arc<Cache>,
-        siblings: &Arc<Siblings>,
-    ) -> Result<Arc<Self>, OpenError> {
-        let store = Store::connect(&location.bucket, options).await?;
-        let index = Index::open(store.origin(), location, options, cache.shared()).await?;
-        let opened = Self::over(index.clone(), store, location, options, cache, siblings).await;
-        if opened.is_err() {
-            index.close().await;
-        }
-        opened
+/// Connects, starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
+pub async fn open(
+    location: &Location,
+    options: &Options,
+    cache: Arc<Cache>,
+    siblings: &Arc<Siblings>,
+) -> Result<Arc<Fs>, OpenError> {
+    let store = Store::connect(&location.bucket, options).await?;
+    let index = Index::open(store.origin(), location, options, cache.shared()).await?;
+    let opened = over(index.clone(), store, location, options, cache, siblings).await;
+    if opened.is_err() {
+        index.close().await;
     }
+    opened
+}
 
-    async fn over(
-        index: Arc<Index>,
-        store: Store,
-        location: &Location,
-        options: &Options,
-        cache: Arc<Cache>,
-        siblings: &Arc<Siblings>,
-    ) -> Result<Arc<Self>, OpenError> {
-        let is_sealed = index.revision().is_some_and(|revision| revision.complete);
-        let quick = store.impatient(PATIENCE);
-        let sink = S3Sink::new(store.clone(), &location.prefix);
-        match options.access {
-            Access::Rw if is_sealed => return Err(OpenError::Sealed(location.clone())),
-            Access::Rw => match sink.probe(&quick).await {
-                // `close` can't report a refused upload, so the mount must.
-                Err(error @ StoreError::Denied { .. }) => {
-                    return Err(OpenError::Unwritable(location.clone(), error));
-                }
-                probed => drop(probed?),
-            },
-            _ if index.is_empty_prefix() => return Err(OpenError::Empty(location.clone())),
-            _ => {}
-        }
-        if options.verify == Verify::Require && !is_sealed {
-            return Err(OpenError::Unverifiable(location.clone()));
-        }
-        let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
-        let mut hidden = if is_sealed { Vec::new() } else { quick.list_all(&hidden_dir).await? };
-        let (peers, sink) = (Peers::new(store.origin(), location), Arc::new(sink));
-        let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
-        if options.access != Access::Ro {
-            let opened = write::open(Setting {
-                store: store.origin(),
-                connection: store.connection(),
-                sink: sink.clone(),
-                location: location.clone(),
-                options: options.clone(),
-                cache: Some(cache.clone()),
-                peers: peers.clone(),
-                siblings: siblings.clone(),
-            });
-            (writer, inherited, has_changed) =
-                opened.await.map(|(it, left, changed)| (Some(it), left, changed))?;
-        }
-        if has_changed {
-            hidden = quick.list_all(&hidden_dir).await?;
-        }
-        let revoker = (options.access == Access::Rw).then_some(&*sink as &dyn Sink);
-        // The index began before those writers' last steps.
-        if peers.take_stock(&hidden, revoker).await? || has_changed {
-            index.refresh(NodeId::ROOT).await?;
-        }
-        let fs = Arc::new(Self {
+async fn over(
+    index: Arc<Index>,
+    store: Store,
+    location: &Location,
+    options: &Options,
+    cache: Arc<Cache>,
+    siblings: &Arc<Siblings>,
+) -> Result<Arc<Fs>, OpenError> {
+    let is_sealed = index.revision().is_some_and(|revision| revision.complete);
+    let quick = store.impatient(PATIENCE);
+    let sink = S3Sink::new(store.clone(), &location.prefix);
+    match options.access {
+        Access::Rw if is_sealed => return Err(OpenError::Sealed(location.clone())),
+        Access::Rw => match sink.probe(&quick).await {
+            // `close` can't report a refused upload, so the mount must.
+            Err(error @ StoreError::Denied { .. }) => {
+                return Err(OpenError::Unwritable(location.clone(), error));
+            }
+            probed => drop(probed?),
+        },
+        _ if index.is_empty_prefix() => return Err(OpenError::Empty(location.clone())),
+        _ => {}
+    }
+    if options.verify == Verify::Require && !is_sealed {
+        return Err(OpenError::Unverifiable(location.clone()));
+    }
+    let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
+    let mut hidden = if is_sealed { Vec::new() } else { quick.list_all(&hidden_dir).await? };
+    let (peers, sink) = (Peers::new(store.origin(), location), Arc::new(sink));
+    let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
+    if options.access != Access::Ro {
+        let opened = write::open(Setting {
+            store: store.origin(),
+            connection: store.connection(),
+            sink: sink.clone(),
             location: location.clone(),
             options: options.clone(),
-            connection: store.connection(),
-            reader: Reader::new(index.clone(), store.origin(), cache, location, options),
-            is_index_only: writer.is_none() && peers.incomplete_dirs().is_empty(),
-            tree: Arc::new(Mutex::new(Tree::new(index.clone(), &location.prefix, options))),
-            index,
-            peers,
-            writer,
-            handles: Mutex::default(),
-            dir_handles: Mutex::default(),
-            next_handle: 1.into(),
-            drafts: Mutex::default(),
-            kernel: Default::default(),
-            watches: Default::default(),
-            fast_path: Default::default(),
-            outage_until: Mutex::default(),
+            cache: Some(cache.clone()),
+            peers: peers.clone(),
+            siblings: siblings.clone(),
         });
-        fs.load_times(&hidden, &inherited).await;
-        inherited.into_iter().for_each(|change| fs.show(change));
-        fs.hide_incomplete().await?;
-        if let Some(writer) = &fs.writer {
-            writer.start(siblings);
-            writer.spawn(fs.clone().tend_drafts());
-            writer.spawn(fs.clone().keep_up());
-        }
-        Ok(fs)
+        (writer, inherited, has_changed) =
+            opened.await.map(|(it, left, changed)| (Some(it), left, changed))?;
     }
+    if has_changed {
+        hidden = quick.list_all(&hidden_dir).await?;
+    }
+    let revoker = (options.access == Access::Rw).then_some(&*sink as &dyn Sink);
+    // The index began before those writers' last steps.
+    if peers.take_stock(&hidden, revoker).await? || has_changed {
+        index.refresh(NodeId::ROOT).await?;
+    }
+    let reader = Reader::new(index.clone(), store.origin(), cache, location, options);
+    let (location, options) = (location.clone(), options.clone());
+    let mount = Arc::new(Mounted { location, options, index, peers, writer, kernel: OnceLock::new() });
+    let fs = Arc::new(Fs::new(mount.clone(), store.connection(), reader));
+    times::load(&mount, &fs.names, fs.reads.reader(), &hidden, &inherited).await;
+    inherited.into_iter().for_each(|change| show(&fs.names, change));
+    fs.incomplete.hide_incomplete().await?;
+    if let Some(writer) = &mount.writer {
+        writer.start(siblings);
+        writer.spawn(live::tend_drafts(mount.clone(), fs.names.clone(), fs.drafts.clone()));
+        writer.spawn(keep_up(fs.names.clone(), writer.clone()));
+    }
+    Ok(fs)
+}
 
-    async fn keep_up(self: Arc<Self>) {
-        let mut quiet_seconds = u32::MAX;
-        while let Some(writer) = &self.writer {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            self.save_times(writer);
-            quiet_seconds = if self.tree.lock().rest() { 0 } else { quiet_seconds.saturating_add(1) };
-            // A burst of files frees its memory bit by bit, and malloc would keep it.
-            #[cfg(target_env = "gnu")]
-            if (1..5).contains(&quiet_seconds) {
-                // SAFETY: it only returns free pages to the system.
-                unsafe { libc::malloc_trim(0) };
-            }
+async fn keep_up(names: Arc<Namespace>, writer: Arc<Writer>) {
+    let mut quiet_seconds = u32::MAX;
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        times::save(&names, &writer);
+        quiet_seconds = if names.tree.lock().rest() { 0 } else { quiet_seconds.saturating_add(1) };
+        // A burst of files frees its memory bit by bit, and malloc would keep it.
+        #[cfg(target_env = "gnu")]
+        if (1..5).contains(&quiet_seconds) {
+            // SAFETY: it only returns free pages to the system.
+            unsafe { libc::malloc_trim(0) };
         }
     }
+}
 
-    /// Puts a change that an earlier mount still owed into the tree.
-    fn show(&self, Inherited { path, kind, blob, mtime }: Inherited) {
-        if split(&path).0 == HIDDEN_DIR {
-            return;
-        }
-        let tree = &mut *self.tree.lock();
-        let present = tree.node_at(&path).map(|node| node.kind);
-        match blob {
-            // A name that changed its kind has a delete beside its put.
-            None if present.is_some_and(|present| present != kind) => {}
-            None => tree.hide(&path),
-            Some(_) if kind == Kind::Dir => drop(tree.dir_node(&path)),
-            Some(blob) => {
-                let state = NodeState::closed(&path, kind, blob, mtime, tree.default_owner(kind));
-                let node = tree.add(kind, state);
-                tree.dir_node(split(&path).0);
-                tree.place(&path, node);
-            }
+/// Puts a change that an earlier mount still owed into the tree.
+fn show(names: &Namespace, Inherited { path, kind, blob, mtime }: Inherited) {
+    if split(&path).0 == HIDDEN_DIR {
+        return;
+    }
+    let tree = &mut *names.tree.lock();
+    let present = tree.node_at(&path).map(|node| node.kind);
+    match blob {
+        // A name that changed its kind has a delete beside its put.
+        None if present.is_some_and(|present| present != kind) => {}
+        None => tree.hide(&path),
+        Some(_) if kind == Kind::Dir => drop(tree.dir_node(&path)),
+        Some(blob) => {
+            let state = NodeState::closed(&path, kind, blob, mtime, tree.default_owner(kind));
+            let node = tree.add(kind, state);
+            tree.dir_node(split(&path).0);
+            tree.place(&path, node);
         }
     }
 }

@@ -54,7 +54,7 @@ impl Adapter {
     }
 
     fn entry(&self) -> impl FnOnce(ReplyEntry, Attr) + use<> {
-        let lifetime = self.fs.lifetime();
+        let lifetime = self.fs.fresh.lifetime();
         move |reply, attr| reply.entry(&lifetime, &file_attr(&attr), GENERATION)
     }
 
@@ -70,9 +70,10 @@ impl Adapter {
             self,
             request,
             reply,
-            |fs| fs.readdir(id, HandleId(fh.0), offset).await,
+            |fs| fs.dirs.readdir(id, HandleId(fh.0), offset).await,
             move |mut reply, snapshot| {
                 match lister
+                    .dirs
                     .entries(id, &snapshot, offset, |next, name, attr| add(&mut reply, next, name, attr))
                 {
                     Ok(()) => end(reply),
@@ -93,8 +94,8 @@ fn data(reply: ReplyData, bytes: Bytes) {
 
 fn found(fs: &Fs, reply: ReplyEntry, dir: NodeId, name: &str, attr: Option<Attr>) {
     match attr {
-        Some(attr) => reply.entry(&fs.name_lifetime(dir, name, &attr), &file_attr(&attr), GENERATION),
-        None => reply.entry(&fs.absence_lifetime(), &ABSENT, GENERATION),
+        Some(attr) => reply.entry(&fs.fresh.name_lifetime(dir, name, &attr), &file_attr(&attr), GENERATION),
+        None => reply.entry(&fs.fresh.absence_lifetime(), &ABSENT, GENERATION),
     }
 }
 
@@ -131,7 +132,7 @@ impl Filesystem for Adapter {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let parent = NodeId(parent.0);
         if let Some(name) = name.to_str().filter(|it| it.len() <= 255)
-            && let Some(Ok(attr)) = self.fs.try_lookup(parent, name)
+            && let Some(Ok(attr)) = self.fs.names.try_lookup(parent, name)
         {
             figures::REQUESTS.add(1);
             return found(&self.fs, reply, parent, name, attr);
@@ -153,8 +154,8 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         figures::REQUESTS.add(1);
-        match self.fs.getattr(NodeId(ino.0)) {
-            Ok(attr) => reply.attr(&self.fs.attr_lifetime(&attr), &file_attr(&attr)),
+        match self.fs.names.getattr(NodeId(ino.0)) {
+            Ok(attr) => reply.attr(&self.fs.fresh.attr_lifetime(&attr), &file_attr(&attr)),
             Err(error) => reply.error(errno(&error)),
         }
     }
@@ -178,7 +179,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyAttr,
     ) {
-        let (mode, lifetime) = (mode.map(|mode| (mode & 0o7777) as u16), self.fs.lifetime());
+        let (mode, lifetime) = (mode.map(|mode| (mode & 0o7777) as u16), self.fs.fresh.lifetime());
         let change = AttrChange {
             mode,
             uid,
@@ -193,7 +194,7 @@ impl Filesystem for Adapter {
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        call!(self, request, reply, |fs| fs.readlink(NodeId(ino.0)).await, data)
+        call!(self, request, reply, |fs| fs.reads.readlink(NodeId(ino.0)).await, data)
     }
 
     fn mknod(
@@ -211,7 +212,13 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EPERM);
         }
         let (name, by) = (convert::name(name), creator(owner, mode));
-        call!(self, request, reply, |fs| fs.make_empty_file(NodeId(parent.0), &name?, by).await, self.entry())
+        call!(
+            self,
+            request,
+            reply,
+            |fs| fs.edits.make_empty_file(NodeId(parent.0), &name?, by).await,
+            self.entry()
+        )
     }
 
     fn mkdir(
@@ -225,7 +232,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let (name, by) = (convert::name(name), creator(owner, mode));
-        call!(self, request, reply, |fs| fs.mkdir(NodeId(parent.0), &name?, by).await, self.entry())
+        call!(self, request, reply, |fs| fs.edits.mkdir(NodeId(parent.0), &name?, by).await, self.entry())
     }
 
     fn symlink(
@@ -239,17 +246,23 @@ impl Filesystem for Adapter {
     ) {
         let (name, target) = (convert::name(name), Bytes::copy_from_slice(target.as_os_str().as_bytes()));
         let by = creator(owner, 0o777);
-        call!(self, request, reply, |fs| fs.symlink(NodeId(parent.0), &name?, by, target).await, self.entry())
+        call!(
+            self,
+            request,
+            reply,
+            |fs| fs.edits.symlink(NodeId(parent.0), &name?, by, target).await,
+            self.entry()
+        )
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(name);
-        call!(self, request, reply, |fs| fs.remove(NodeId(parent.0), &name?, false).await, done)
+        call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, false).await, done)
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(name);
-        call!(self, request, reply, |fs| fs.remove(NodeId(parent.0), &name?, true).await, done)
+        call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, true).await, done)
     }
 
     fn rename(
@@ -272,14 +285,14 @@ impl Filesystem for Adapter {
             self,
             request,
             reply,
-            |fs| fs.rename((from, &name?), (to, &new_name?), flags.is_empty()).await,
+            |fs| fs.edits.rename((from, &name?), (to, &new_name?), flags.is_empty()).await,
             done
         )
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let mode = open_mode(flags.0);
-        call!(self, request, reply, |fs| fs.open_file(NodeId(ino.0), mode).await, |reply, opened| {
+        call!(self, request, reply, |fs| fs.handles.open_file(NodeId(ino.0), mode).await, |reply, opened| {
             let (fh, flags) = (FileHandle(opened.handle.0), open_flags(&opened));
             let Io::Passthrough(backing) = &opened.io else { return reply.opened(fh, flags) };
             // SAFETY: `backing` keeps the id registered, and `into_raw` keeps the wrapper from closing it.
@@ -302,7 +315,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let (name, by, mode) = (convert::name(name), creator(owner, mode), open_mode(flags));
-        let lifetime = self.fs.lifetime();
+        let lifetime = self.fs.fresh.lifetime();
         call!(self, request, reply, |fs| fs.create(NodeId(parent.0), &name?, by, mode).await, move |reply,
                                                                                                     (
             attr,
@@ -331,11 +344,11 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         let (id, len, mut unanswered) = (NodeId(ino.0), size as usize, Some(reply));
-        self.fs.try_read(id, offset, len, |bytes| {
+        self.fs.reads.try_read(id, offset, len, |bytes| {
             unanswered.take().into_iter().for_each(|reply| reply.data(bytes))
         });
         match unanswered {
-            Some(reply) => call!(self, request, reply, |fs| fs.read(id, offset, len).await, data),
+            Some(reply) => call!(self, request, reply, |fs| fs.reads.read(id, offset, len).await, data),
             None => figures::REQUESTS.add(1),
         }
     }
@@ -354,7 +367,7 @@ impl Filesystem for Adapter {
     ) {
         let (handle, len, by_mapping) =
             (HandleId(fh.0), data.len() as u32, flags.contains(WriteFlags::FUSE_WRITE_CACHE));
-        if self.fs.try_write(handle, offset, data, by_mapping).is_some() {
+        if self.fs.writes.try_write(handle, offset, data, by_mapping).is_some() {
             figures::REQUESTS.add(1);
             return reply.written(len);
         }
@@ -363,7 +376,7 @@ impl Filesystem for Adapter {
             self,
             request,
             reply,
-            |fs| fs.write(handle, offset, data, by_mapping).await,
+            |fs| fs.writes.write(handle, offset, data, by_mapping).await,
             move |reply, ()| reply.written(len)
         )
     }
@@ -378,7 +391,7 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        call!(self, request, reply, |fs| fs.fallocate(HandleId(fh.0), offset, len, mode).await, done)
+        call!(self, request, reply, |fs| fs.writes.fallocate(HandleId(fh.0), offset, len, mode).await, done)
     }
 
     fn flush(&self, request: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -386,7 +399,7 @@ impl Filesystem for Adapter {
             // The kernel then sends no more, which no-open alone doesn't achieve.
             return reply.error(Errno::ENOSYS);
         }
-        call!(self, request, reply, |fs| fs.flush(HandleId(fh.0)).await, done)
+        call!(self, request, reply, |fs| fs.handles.flush(HandleId(fh.0)).await, done)
     }
 
     fn release(
@@ -400,22 +413,22 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let release = async move |fs: Arc<Fs>| {
-            fs.release(HandleId(fh.0)).await;
+            fs.handles.release(HandleId(fh.0)).await;
             Ok(())
         };
         call!(self, request, reply, |fs| release(fs).await, done)
     }
 
     fn fsync(&self, request: &Request, _: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        call!(self, request, reply, |fs| fs.fsync(HandleId(fh.0)).await, done)
+        call!(self, request, reply, |fs| fs.writes.fsync(HandleId(fh.0)).await, done)
     }
 
     fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        call!(self, request, reply, |fs| fs.fsync_dir(NodeId(ino.0)).await, done)
+        call!(self, request, reply, |fs| fs.writes.fsync_dir(NodeId(ino.0)).await, done)
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let (handle, may_keep) = self.fs.opendir();
+        let (handle, may_keep) = self.fs.dirs.opendir();
         let keep = FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE;
         reply.opened(FileHandle(handle.0), if may_keep { keep } else { FopenFlags::empty() });
     }
@@ -437,14 +450,14 @@ impl Filesystem for Adapter {
     ) {
         let fs = self.fs.clone();
         let add = move |reply: &mut ReplyDirectoryPlus, next, name: &str, attr: &Attr| {
-            let lifetime = fs.name_lifetime(NodeId(ino.0), name, attr);
+            let lifetime = fs.fresh.name_lifetime(NodeId(ino.0), name, attr);
             reply.add(INodeNo(attr.id.0), next, name, &lifetime, &file_attr(attr), GENERATION)
         };
         self.list((request, ino, fh, offset), reply, add, ReplyDirectoryPlus::ok);
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.fs.releasedir(HandleId(fh.0));
+        self.fs.dirs.releasedir(HandleId(fh.0));
         reply.ok();
     }
 

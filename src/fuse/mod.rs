@@ -59,7 +59,7 @@ impl Mount {
                 tracing::error!("the FUSE session of {} failed: {error}", fs.location());
             }
             runtime.spawn(async move {
-                fs.release_closed_handles().await;
+                fs.handles.release_closed_handles().await;
                 drop(ending);
             });
         })?;

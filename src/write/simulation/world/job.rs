@@ -15,7 +15,7 @@ use crate::write::simulation::trainer::{Call, MARKER, SHARDS};
 use super::{Event, IDLE_FILE, LONGEST_STALL, POLL, Phase, World};
 
 impl World {
-    /// As `Fs::open`, on each node of the job.
+    /// As `fs::open`, on each node of the job.
     pub(super) fn mount(&mut self) -> Checked<Duration> {
         for &node in &self.job {
             self.nodes[node].read_notes(&self.store, self.now);
@@ -234,7 +234,7 @@ impl World {
         None
     }
 
-    /// As `Fs::claim`. The remains are removed where the real mount would rename them.
+    /// As `Incomplete::claim`. The remains are removed where the real mount would rename them.
     fn take_over(&mut self, node: usize, dir: &str) -> Option<Duration> {
         let (now, state) = (self.now, &mut self.nodes[node]);
         state.core.take_over(dir, now);

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
-use super::Kernel;
+use crate::fs::Kernel;
 use crate::index::{Index, Kind, Listing, NodeId, PAGE_KEYS};
 
 /// How long the kernel keeps a watched name that nothing expires.

@@ -10,11 +10,12 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Fs;
+use super::Namespace;
+use crate::fs::mounted::Mounted;
 use crate::index::Kind;
 use crate::origin::{HIDDEN_DIR, Listed};
 use crate::path::{is_within, rebase};
-use crate::read::Target;
+use crate::read::{Reader, Target};
 use crate::write::{Blob, Cause, Inherited, Place, Publication, Site, Source, Writer, nanos};
 
 const FORMAT: u64 = 1;
@@ -89,65 +90,63 @@ impl Times {
     }
 }
 
-impl Fs {
-    /// Without the object, directories get the times that LIST gives.
-    pub(super) async fn load_times(&self, hidden: &[Listed], inherited: &[Inherited]) {
-        let (path, key) = (file_path(), format!("{}{}", self.location.prefix, file_path()));
-        let owed = inherited.iter().find(|change| change.path == path).and_then(|change| change.blob.clone());
-        let stored =
-            || hidden.iter().find(|listed| listed.key == key).map(|it| Blob::stored(it.object(), None));
-        let Some(blob) = owed.or_else(stored).filter(|blob| blob.len() <= MOST_BYTES) else { return };
-        let mut bytes = vec![0; blob.len() as usize];
-        match blob.source() {
-            Ok(Source::Local(file, _)) => drop(file.read_exact_at(&mut bytes, 0)),
-            Ok(Source::Stored(object, _)) => {
-                bytes = self
-                    .reader
-                    .read(&Target::Object(object), 0, bytes.len())
-                    .await
-                    .unwrap_or_default()
-                    .into();
-            }
-            _ => {}
+/// Without the object, directories get the times that LIST gives.
+pub async fn load(
+    mount: &Mounted,
+    names: &Namespace,
+    reader: &Reader,
+    hidden: &[Listed],
+    inherited: &[Inherited],
+) {
+    let (path, key) = (file_path(), format!("{}{}", mount.location.prefix, file_path()));
+    let owed = inherited.iter().find(|change| change.path == path).and_then(|change| change.blob.clone());
+    let stored = || hidden.iter().find(|listed| listed.key == key).map(|it| Blob::stored(it.object(), None));
+    let Some(blob) = owed.or_else(stored).filter(|blob| blob.len() <= MOST_BYTES) else { return };
+    let mut bytes = vec![0; blob.len() as usize];
+    match blob.source() {
+        Ok(Source::Local(file, _)) => drop(file.read_exact_at(&mut bytes, 0)),
+        Ok(Source::Stored(object, _)) => {
+            bytes = reader.read(&Target::Object(object), 0, bytes.len()).await.unwrap_or_default().into();
         }
-        let times = &mut self.tree.lock().times;
-        match serde_json::from_slice::<Stored>(&bytes) {
-            Ok(Stored { format: FORMAT, dirs }) => {
-                (times.latest, times.dirs) = (dirs.values().copied().max().unwrap_or(0), dirs);
-                times.saved = Some(blob);
-            }
-            Ok(Stored { format, .. }) => {
-                tracing::warn!("{key} has format {format}, which needs a newer warmfs; leaving it untouched");
-                times.is_foreign = true;
-            }
-            Err(error) => tracing::warn!("cannot read {key}, so directories have the store's times: {error}"),
-        }
+        _ => {}
     }
+    let times = &mut names.tree.lock().times;
+    match serde_json::from_slice::<Stored>(&bytes) {
+        Ok(Stored { format: FORMAT, dirs }) => {
+            (times.latest, times.dirs) = (dirs.values().copied().max().unwrap_or(0), dirs);
+            times.saved = Some(blob);
+        }
+        Ok(Stored { format, .. }) => {
+            tracing::warn!("{key} has format {format}, which needs a newer warmfs; leaving it untouched");
+            times.is_foreign = true;
+        }
+        Err(error) => tracing::warn!("cannot read {key}, so directories have the store's times: {error}"),
+    }
+}
 
-    pub(super) fn save_times(&self, writer: &Writer) {
-        let times = &mut self.tree.lock().times;
-        let Some(stored) = times.take_changes() else { return };
-        let write = || -> std::io::Result<_> {
-            writer.admit(1, false)?;
-            let file = writer.create_file()?;
-            file.open_to_write()?.write_all_at(&serde_json::to_vec(&stored)?, 0)?;
-            file.look().map(|(stamp, mtime)| (Blob::spooled(file.clone(), stamp), mtime))
-        };
-        let Ok((blob, mtime)) = write() else { return times.is_dirty = true };
-        let old = times.saved.replace(blob.clone());
-        writer.change(|change| {
-            let (path, replaces) = (&file_path(), old.as_ref());
-            change.put(Publication {
-                path,
-                kind: Kind::File,
-                blob: &blob,
-                mtime,
-                replaces,
-                site: Site::default(),
-                cause: Cause::Snapshot { is_edit: false },
-                place: Place::Now,
-            });
-            old.iter().for_each(|old| change.forget(old));
+pub fn save(names: &Namespace, writer: &Writer) {
+    let times = &mut names.tree.lock().times;
+    let Some(stored) = times.take_changes() else { return };
+    let write = || -> std::io::Result<_> {
+        writer.admit(1, false)?;
+        let file = writer.create_file()?;
+        file.open_to_write()?.write_all_at(&serde_json::to_vec(&stored)?, 0)?;
+        file.look().map(|(stamp, mtime)| (Blob::spooled(file.clone(), stamp), mtime))
+    };
+    let Ok((blob, mtime)) = write() else { return times.is_dirty = true };
+    let old = times.saved.replace(blob.clone());
+    writer.change(|change| {
+        let (path, replaces) = (&file_path(), old.as_ref());
+        change.put(Publication {
+            path,
+            kind: Kind::File,
+            blob: &blob,
+            mtime,
+            replaces,
+            site: Site::default(),
+            cause: Cause::Snapshot { is_edit: false },
+            place: Place::Now,
         });
-    }
+        old.iter().for_each(|old| change.forget(old));
+    });
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use hashbrown::HashTable;
 
-use super::node::{NodeState, Owner};
+use crate::fs::node::{NodeState, Owner};
 use crate::index::{Kind, NodeId};
 use crate::origin::ObjectRef;
 use crate::path::{is_within, join, split};

@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 
 use super::commits::Commits;
 use super::incomplete::Alias;
-use super::node::{Node, NodeState, Owner};
 use super::resting::{Resting, RestingFiles};
 use super::times::Times;
-use super::{FsError, Result};
 use crate::config::Options;
+use crate::fs::node::{Node, NodeState, Owner};
+use crate::fs::{FsError, Result};
 use crate::index::{Entry, Index, Kind, NodeId};
 use crate::path::{is_within, join, split};
 use crate::write::{Blob, Rules, Site};

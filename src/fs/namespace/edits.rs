@@ -1,0 +1,283 @@
+//! Making, removing and renaming files, directories and symlinks.
+
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use bytes::Bytes;
+
+use super::freshness::Freshness;
+use super::incomplete::Incomplete;
+use super::subtree::{Views, keep_dir};
+use super::tree::{Child, Tree};
+use super::{Namespace, View, subtree};
+use crate::config::MAX_KEY_BYTES;
+use crate::fs::attr::{Attr, node_attr};
+use crate::fs::mounted::Mounted;
+use crate::fs::node::{Node, NodeState, Owner};
+use crate::fs::{FsError, Result};
+use crate::index::{Kind, NodeId};
+use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
+use crate::path::{is_within, rebase, split};
+use crate::write::{Blob, Cause, Place, Then, key_of};
+
+const MOST_NAME_BYTES: usize = 255;
+
+/// Who makes something, and with what mode.
+#[derive(Clone, Copy)]
+pub struct Creator {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u16,
+}
+
+pub enum Made {
+    New(Arc<Node>),
+    Present(Child),
+}
+
+pub struct Edits {
+    mount: Arc<Mounted>,
+    fresh: Arc<Freshness>,
+    names: Arc<Namespace>,
+    incomplete: Arc<Incomplete>,
+}
+
+impl Edits {
+    pub fn new(
+        mount: &Arc<Mounted>,
+        fresh: &Arc<Freshness>,
+        names: &Arc<Namespace>,
+        incomplete: &Arc<Incomplete>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            mount: mount.clone(),
+            fresh: fresh.clone(),
+            names: names.clone(),
+            incomplete: incomplete.clone(),
+        })
+    }
+
+    pub async fn make_empty_file(&self, parent: NodeId, name: &str, by: Creator) -> Result<Attr> {
+        self.make_closed(parent, name, Kind::File, by, Bytes::new()).await
+    }
+
+    pub async fn mkdir(&self, parent: NodeId, name: &str, by: Creator) -> Result<Attr> {
+        let attr = self.make_closed(parent, name, Kind::Dir, by, Bytes::new()).await?;
+        if self.mount.has_peers() {
+            let path = self.names.tree.lock().path_of(attr.id)?;
+            self.mount.writer()?.debts().sync(&path, Then::KeepLease).await?;
+        }
+        Ok(attr)
+    }
+
+    pub async fn symlink(&self, parent: NodeId, name: &str, by: Creator, target: Bytes) -> Result<Attr> {
+        let attr =
+            self.make_closed(parent, name, Kind::Symlink, Creator { mode: 0o777, ..by }, target).await?;
+        let path = self.names.tree.lock().path_of(attr.id)?;
+        self.mount.writer()?.announce(&path).await.map_err(FsError::Fleet)?;
+        Ok(attr)
+    }
+
+    async fn make_closed(
+        &self,
+        parent: NodeId,
+        name: &str,
+        kind: Kind,
+        by: Creator,
+        body: Bytes,
+    ) -> Result<Attr> {
+        match self.make(parent, name, kind, by, Some(Blob::inline(body))).await? {
+            Made::New(node) => node_attr(&node),
+            // The name was absent when the kernel looked: ranks are racing to make one directory.
+            Made::Present(child)
+                if self.mount.has_peers() && (kind, child.kind()) == (Kind::Dir, Kind::Dir) =>
+            {
+                self.names.attr(&child)
+            }
+            Made::Present(_) => Err(FsError::Exists),
+        }
+    }
+
+    pub async fn make(
+        &self,
+        parent: NodeId,
+        name: &str,
+        kind: Kind,
+        by: Creator,
+        blob: Option<Arc<Blob>>,
+    ) -> Result<Made> {
+        let writer = self.mount.writer()?;
+        loop {
+            let probe = self.incomplete.probe_to_change(parent, name).await?;
+            let path = probe.path();
+            self.check_name(&path, kind)?;
+            let tree = &mut *self.names.tree.lock();
+            match self.names.resolve(tree, &probe) {
+                None => continue,
+                Some(Some(child)) => return Ok(Made::Present(child)),
+                Some(None) => {}
+            }
+            writer.admit(1, false)?;
+            let within = tree.touch(&probe.dir).state.lock().owner;
+            let now = if kind == Kind::Dir { tree.times.tick(&path) } else { SystemTime::now() };
+            let mut state =
+                NodeState { blob, ..NodeState::new(&path, now, self.owner_for(by, kind, within)) };
+            (state.made_at, state.has_marker) = ((kind == Kind::Dir).then(Instant::now), true);
+            state.site = tree.site(&path, true);
+            writer.change(|change| state.publish(change, kind, Place::Now, Cause::Written));
+            let node = tree.add(kind, state);
+            tree.place(&path, node.clone());
+            writer.check_journal()?;
+            return Ok(Made::New(node));
+        }
+    }
+
+    fn owner_for(&self, by: Creator, kind: Kind, within: Owner) -> Owner {
+        const SET_GID: u16 = libc::S_ISGID as u16;
+        match within.mode & SET_GID {
+            _ if !self.mount.options.allow_other => {
+                Owner { mode: by.mode, ..Owner::by_default(&self.mount.options, kind) }
+            }
+            0 => Owner { uid: by.uid, gid: by.gid, mode: by.mode },
+            _ => Owner {
+                uid: by.uid,
+                gid: within.gid,
+                mode: by.mode | if kind == Kind::Dir { SET_GID } else { 0 },
+            },
+        }
+    }
+
+    /// Refuses now what the store would refuse, or the index hide, later.
+    pub fn check_name(&self, path: &str, kind: Kind) -> Result<()> {
+        let name = split(path).1;
+        if name.len() > MOST_NAME_BYTES
+            || self.mount.location.prefix.len() + key_of(path, kind).len() > MAX_KEY_BYTES
+        {
+            return Err(FsError::NameTooLong);
+        }
+        if name == HIDDEN_DIR || name.ends_with(SYMLINK_SUFFIX) { Err(FsError::Reserved) } else { Ok(()) }
+    }
+
+    pub async fn remove(&self, parent: NodeId, name: &str, is_rmdir: bool) -> Result<()> {
+        let writer = self.mount.writer()?;
+        loop {
+            let probe = self.incomplete.probe_to_change(parent, name).await?;
+            let path = probe.path();
+            let view = if is_rmdir { Some(self.view_to_change(&path).await?) } else { None };
+            // Another node's marker may be counting on this file, and can't tell a cancelled upload from a
+            // finished one.
+            if self.mount.has_peers() && writer.is_overdue(&path) {
+                let _ = writer.debts().sync(&path, Then::KeepLease).await;
+            }
+            let tree = &mut *self.names.tree.lock();
+            let Some(child) = self.names.resolve(tree, &probe) else { continue };
+            let child = child.ok_or(FsError::NotFound)?;
+            self.check_removable(tree, &path, child.kind(), view.as_ref())?;
+            writer.admit(2, true)?;
+            let (site, node) = (tree.site(&path, false), tree.node(&path, child));
+            tree.keep(node.id);
+            tree.times.remove(&path);
+            let dir = tree.touch(&probe.dir);
+            let (dir_state, state) = (&mut *dir.state.lock(), &mut *node.state.lock());
+            writer.change(|change| {
+                if let Some((kind, blob)) = state.orphan(change) {
+                    keep_dir(change, dir_state);
+                    change.delete(&path, kind, &blob, site);
+                    (state.plain_handles == 0).then(|| change.forget(&blob));
+                }
+            });
+            self.names.vacate(tree, &path, node.kind);
+            return Ok(writer.check_journal()?);
+        }
+    }
+
+    /// `view` is given where a directory is expected.
+    pub fn check_removable(
+        &self,
+        tree: &mut Tree,
+        path: &str,
+        kind: Kind,
+        view: Option<&View>,
+    ) -> Result<()> {
+        match (kind, view) {
+            (Kind::Dir, None) => Err(FsError::IsADirectory),
+            (Kind::Dir, Some(view)) => {
+                self.names.reconcile_dir(tree, path, view);
+                Namespace::names(tree, path, view).next().map_or(Ok(()), |_| Err(FsError::NotEmpty))
+            }
+            (_, Some(_)) => Err(FsError::NotADirectory),
+            (_, None) => Ok(()),
+        }
+    }
+
+    /// What is in a directory that is about to be removed or renamed.
+    pub async fn view_to_change(&self, dir: &str) -> Result<View> {
+        if !self.mount.has_peers() {
+            return self.names.view(dir, self.fresh.horizon()).await;
+        }
+        self.mount.peers.wait_for(|owed| is_within(owed, dir)).await?;
+        self.names.view(dir, Some(Instant::now())).await
+    }
+
+    pub async fn rename(&self, from: (NodeId, &str), to: (NodeId, &str), may_replace: bool) -> Result<()> {
+        let writer = self.mount.writer()?;
+        let new_path = loop {
+            let (source, target) = (
+                self.incomplete.probe_to_change(from.0, from.1).await?,
+                self.incomplete.probe_to_change(to.0, to.1).await?,
+            );
+            let (old_path, new_path) = (source.path(), target.path());
+            let Some(child) = self.names.resolve(&mut self.names.tree.lock(), &source) else { continue };
+            let is_dir = child.ok_or(FsError::NotFound)?.kind() == Kind::Dir;
+            let Some(replaced) = self.names.resolve(&mut self.names.tree.lock(), &target) else { continue };
+            let views = if is_dir { self.survey_to_change(&old_path).await? } else { Views::new() };
+            let target_view =
+                if is_dir && replaced.is_some() { Some(self.view_to_change(&new_path).await?) } else { None };
+
+            let tree = &mut *self.names.tree.lock();
+            let (Some(child), Some(replaced)) =
+                (self.names.resolve(tree, &source), self.names.resolve(tree, &target))
+            else {
+                continue;
+            };
+            let Some(subtree) = subtree::collect(tree, &old_path, child.ok_or(FsError::NotFound)?, &views)
+            else {
+                continue;
+            };
+            match &replaced {
+                Some(_) if !may_replace => return Err(FsError::Exists),
+                Some(_) if old_path == new_path => return Ok(()),
+                Some(_) if is_dir && target_view.is_none() => continue,
+                Some(replaced) => {
+                    self.check_removable(tree, &new_path, replaced.kind(), target_view.as_ref())?
+                }
+                None => {}
+            }
+            for (path, child) in &subtree {
+                self.check_name(&rebase(path, &old_path, &new_path), child.kind())?;
+            }
+            if let (Some(watches), Some((_, top))) = (self.fresh.watches(), subtree.first()) {
+                watches.renamed(top.id(), to.0, to.1);
+            }
+            subtree::move_to(&self.mount, &self.names, tree, subtree, &new_path, replaced, true)?;
+            break new_path;
+        };
+        writer.announce(&new_path).await.map_err(FsError::Fleet)
+    }
+
+    async fn survey_to_change(&self, dir: &str) -> Result<Views> {
+        if !self.mount.has_peers() {
+            return subtree::survey(&self.names, dir, self.fresh.horizon()).await;
+        }
+        self.mount.peers.wait_for(|owed| is_within(owed, dir)).await?;
+        if let Some(lost) =
+            self.mount.peers.lost().iter().find(|lost| lost.dirs.iter().any(|it| is_within(it, dir)))
+        {
+            return Err(FsError::Fleet(format!(
+                "cannot rename {dir}: {} stopped while it owed files there",
+                lost.host
+            )));
+        }
+        subtree::survey(&self.names, dir, Some(Instant::now())).await
+    }
+}

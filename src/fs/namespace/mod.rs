@@ -1,0 +1,337 @@
+//! What a name stands for: its slot first, then the index.
+
+mod commits;
+pub mod edits;
+pub mod freshness;
+pub mod incomplete;
+pub mod readdir;
+pub mod refresh;
+mod resting;
+mod subtree;
+pub mod times;
+pub mod tree;
+mod watch;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+
+use self::freshness::{Freshness, PATIENCE};
+use self::tree::{Child, Slot, Tree};
+use super::attr::{Attr, node_attr};
+use super::mounted::Mounted;
+use super::node::Owner;
+use super::{FsError, Result};
+use crate::index::{Entry, Kind, Listing, NodeId};
+use crate::path::{is_within, join, split};
+use crate::write::key_of;
+
+/// What the store has in a directory. No listing means that it is known to have nothing.
+pub type View = Answer<Option<Listing>>;
+
+/// All that the store had to say about one name.
+pub struct Probe<'a> {
+    pub parent: NodeId,
+    pub dir: String,
+    pub name: &'a str,
+    answer: Option<Answer<Option<Entry>>>,
+}
+
+pub struct Answer<T> {
+    pub value: T,
+    /// The value is from a request begun at or after this. Absent if it may be of any age.
+    pub since: Option<Instant>,
+}
+
+impl Probe<'_> {
+    pub fn path(&self) -> String {
+        join(&self.dir, self.name)
+    }
+}
+
+pub fn made_at(tree: &Tree, dir: &str) -> Option<Instant> {
+    tree.node_at(dir)?.state.lock().made_at
+}
+
+pub struct Namespace {
+    mount: Arc<Mounted>,
+    fresh: Arc<Freshness>,
+    /// A change holds this from its last look at a name until it is journalled.
+    pub(super) tree: Arc<Mutex<Tree>>,
+    /// Whether the index alone answers for every name.
+    is_index_only: bool,
+}
+
+impl Namespace {
+    pub fn new(mount: &Arc<Mounted>, fresh: &Arc<Freshness>) -> Arc<Self> {
+        Arc::new(Self {
+            mount: mount.clone(),
+            fresh: fresh.clone(),
+            tree: Arc::new(Mutex::new(Tree::new(
+                mount.index.clone(),
+                &mount.location.prefix,
+                &mount.options,
+            ))),
+            is_index_only: !mount.is_writable() && mount.peers.incomplete_dirs().is_empty(),
+        })
+    }
+
+    /// The answer, if it takes no request and no allocation.
+    pub fn try_lookup(&self, parent: NodeId, name: &str) -> Option<Result<Option<Attr>>> {
+        if !self.is_index_only || self.fresh.asks_every_time() {
+            return None;
+        }
+        let entry = self.mount.index.try_lookup(parent, name, self.fresh.horizon())?;
+        Some(entry.map(|entry| self.attr(&Child::Listed(entry))).transpose())
+    }
+
+    /// Returns once what other nodes have closed at `path` is in the store.
+    pub async fn wait_for_peers(&self, path: &str) -> Result<()> {
+        if self.mount.has_peers() {
+            let siblings = format!("{}/", split(path).0);
+            self.mount.peers.wait_for(|owed| owed == path || owed == siblings).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn find(&self, parent: NodeId, name: &str, since: Option<Instant>) -> Result<Option<Child>> {
+        loop {
+            let probe = self.probe(parent, name, since).await?;
+            if let Some(child) = self.resolve(&mut self.tree.lock(), &probe) {
+                return Ok(child);
+            }
+        }
+    }
+
+    /// Asks the store whatever [`Self::resolve`] will need.
+    pub async fn probe<'a>(
+        &self,
+        parent: NodeId,
+        name: &'a str,
+        since: Option<Instant>,
+    ) -> Result<Probe<'a>> {
+        let (dir, made_at, must_ask) = {
+            let tree = self.tree.lock();
+            let dir = tree.path_of(parent)?;
+            let is_ours = || !self.is_settled(&tree, &join(&dir, name), since);
+            let must_ask = tree.slot(&dir, name).is_none() || !is_ours();
+            (dir.clone(), made_at(&tree, &dir), must_ask)
+        };
+        let answer = match made_at {
+            _ if !must_ask => None,
+            // It was empty when we made it, unless the index has heard otherwise since.
+            Some(made_at) if since.is_none_or(|since| made_at >= since) => {
+                let value = self
+                    .mount
+                    .index
+                    .try_lookup(self.mount.index.dir_at(&dir)?, name, Some(made_at))
+                    .flatten();
+                Some(Answer { value, since: None })
+            }
+            _ => {
+                let listed = self.mount.index.dir_at(&dir)?;
+                let old = || self.mount.index.try_lookup(listed, name, made_at).or(made_at.map(|_| None));
+                Some(
+                    self.fresh
+                        .patiently(self.mount.index.lookup(listed, name, since), since, old, PATIENCE)
+                        .await?,
+                )
+            }
+        };
+        Ok(Probe { parent, dir, name, answer })
+    }
+
+    /// `None` if the tree has changed so that the probe must be repeated.
+    pub fn resolve(&self, tree: &mut Tree, probe: &Probe) -> Option<Option<Child>> {
+        if tree.path_of(probe.parent).ok()? != probe.dir {
+            return None;
+        }
+        let path = probe.path();
+        if let Some(answer) = &probe.answer {
+            self.reconcile(tree, &path, answer.value, answer.since);
+        }
+        match tree.slot(&probe.dir, probe.name) {
+            Some(slot) => Some(slot),
+            None => Some(probe.answer.as_ref()?.value.map(|entry| tree.listed(&path, entry))),
+        }
+    }
+
+    /// Whether an answer from `since` or later has seen all that we did at `path`.
+    pub fn is_settled(&self, tree: &Tree, path: &str, since: Option<Instant>) -> bool {
+        since.is_some_and(|since| {
+            self.mount.writer.as_ref().is_none_or(|writer| writer.was_settled(path, since))
+        }) && !tree.aliases.iter().any(|alias| is_within(path, &alias.real) || is_within(path, &alias.shown))
+    }
+
+    /// Drops the slot at `path` if the store has had our change and now says something else, or if the slot
+    /// only hides what is gone. Returns whether the name's meaning changed.
+    pub fn reconcile(
+        &self,
+        tree: &mut Tree,
+        path: &str,
+        entry: Option<Entry>,
+        since: Option<Instant>,
+    ) -> bool {
+        let (dir, name) = split(path);
+        let Some(slot) = tree.slot(dir, name).filter(|_| since.is_some()) else { return false };
+        let (agrees, is_hiding) = (self.agrees(path, &slot, entry), slot.is_none());
+        let is_dropped = (is_hiding || !agrees) && self.is_settled(tree, path, since);
+        if is_dropped {
+            tree.clear(path);
+        }
+        is_dropped && !agrees
+    }
+
+    fn agrees(&self, path: &str, slot: &Slot, entry: Option<Entry>) -> bool {
+        let (Some(child), Some(entry)) = (slot, entry) else { return slot.is_none() && entry.is_none() };
+        let same_version = || {
+            let ours = match child {
+                Child::Node(node) => node.state.lock().blob.as_ref()?.object()?,
+                Child::Resting(file) => file.object(&self.mount.location.prefix),
+                Child::Listed(_) => return None,
+            };
+            let is_here =
+                ours.key.strip_prefix(&self.mount.location.prefix) == Some(&key_of(path, entry.kind));
+            self.mount
+                .index
+                .object(entry.id)
+                .map(|theirs| is_here && (ours.size, ours.etag) == (theirs.size, theirs.etag))
+        };
+        child.kind() == entry.kind && (entry.kind == Kind::Dir || same_version() == Some(true))
+    }
+
+    /// Fails with `Stale` unless the store still has this version under the node's name.
+    pub async fn revalidate(&self, id: NodeId) -> Result<()> {
+        let Ok(path) = self.tree.lock().path_of(id) else { return Ok(()) };
+        let (dir, name) = split(&path);
+        self.wait_for_peers(&path).await?;
+        let parent = self.tree.lock().dir_id(dir).ok_or(FsError::Stale)?;
+        match self.find(parent, name, Some(Instant::now())).await? {
+            Some(child) if child.id() == id => Ok(()),
+            _ => Err(FsError::Stale),
+        }
+    }
+
+    pub async fn view(&self, dir: &str, since: Option<Instant>) -> Result<View> {
+        let (made_at, is_alias) = {
+            let tree = self.tree.lock();
+            (made_at(&tree, dir), tree.aliases.iter().any(|alias| is_within(dir, &alias.shown)))
+        };
+        if is_alias {
+            return Ok(Answer { value: None, since: None });
+        }
+        let listed = self.mount.index.dir_at(dir)?;
+        if made_at.is_some_and(|made_at| since.is_none_or(|since| made_at >= since)) {
+            return Ok(Answer { value: self.mount.index.try_list(listed, made_at), since: None });
+        }
+        let old = self.mount.index.try_list(listed, made_at).map(Some).or(made_at.map(|_| None));
+        // A long listing takes long on a healthy store too.
+        let patience =
+            PATIENCE + Duration::from_millis(old.iter().flatten().map(Listing::len).sum::<usize>() as u64);
+        let ask = async { self.mount.index.list(listed, since).await.map(Some) };
+        self.fresh.patiently(ask, since, || old, patience).await
+    }
+
+    /// Returns the names whose meaning changed.
+    pub fn reconcile_dir(&self, tree: &mut Tree, dir: &str, view: &View) -> Vec<String> {
+        let mut names: Vec<_> = tree.slots_in(dir).map(|(name, _)| name.to_owned()).collect();
+        names.retain(|name| {
+            let entry = view.value.as_ref().and_then(|listing| listing.find(name));
+            self.reconcile(tree, &join(dir, name), entry, view.since)
+        });
+        names
+    }
+
+    /// The names in `dir` and their kinds.
+    pub fn names<'a>(tree: &'a Tree, dir: &'a str, view: &'a View) -> impl Iterator<Item = (&'a str, Kind)> {
+        let ours = tree.slots_in(dir).filter_map(|(name, slot)| Some((name, slot?.kind())));
+        let listed =
+            view.value.iter().flat_map(entries).filter(move |(name, _)| tree.slot(dir, name).is_none());
+        ours.chain(listed.map(|(name, entry)| (name, entry.kind)))
+    }
+
+    /// Ends a name. One that neither the store nor the index has known leaves no trace.
+    pub fn vacate(&self, tree: &mut Tree, path: &str, kind: Kind) {
+        let (dir, name) = split(path);
+        let since = self.fresh.horizon();
+        let is_unlisted = || {
+            self.mount
+                .index
+                .dir_at(dir)
+                .is_ok_and(|dir| matches!(self.mount.index.try_lookup(dir, name, since), Some(None)))
+        };
+        let is_unowed = || self.is_settled(tree, path, since);
+        let leaves_no_trace = kind != Kind::Dir && is_unowed() && is_unlisted();
+        tree.hide(path);
+        if leaves_no_trace {
+            tree.clear(path);
+        }
+    }
+
+    pub fn getattr(&self, id: NodeId) -> Result<Attr> {
+        self.attr(&self.child(id)?)
+    }
+
+    pub fn child(&self, id: NodeId) -> Result<Child> {
+        match self.is_index_only {
+            true => self.mount.index.entry(id).map(Child::Listed).ok_or(super::FsError::Stale),
+            false => self.tree.lock().get(id),
+        }
+    }
+
+    /// Takes the tree's lock.
+    pub fn attr(&self, child: &Child) -> Result<Attr> {
+        match child {
+            Child::Node(node) => node_attr(node),
+            Child::Resting(file) => {
+                let (owner, mtime) = (file.owner(), file.mtime());
+                let ctime = file.ctime().max(mtime.min(SystemTime::now()));
+                Ok(Attr {
+                    id: file.id(),
+                    kind: Kind::File,
+                    size: file.size(),
+                    atime: mtime,
+                    mtime,
+                    ctime,
+                    owner,
+                    is_linked: true,
+                })
+            }
+            Child::Listed(entry) => Ok(self.listed_attr(entry)),
+        }
+    }
+
+    fn listed_attr(&self, &Entry { id, kind, size, mtime }: &Entry) -> Attr {
+        let recorded = || self.tree.lock().times.of(&self.mount.index.path(id)?);
+        let mtime = (kind == Kind::Dir).then(recorded).flatten().unwrap_or(mtime);
+        let owner = Owner::by_default(&self.mount.options, kind);
+        Attr { id, kind, size, atime: mtime, mtime, ctime: mtime, owner, is_linked: true }
+    }
+
+    /// Makes the kernel look `path` up again, soon.
+    pub fn invalidate(&self, path: &str) {
+        let (dir, name) = split(path);
+        let dir: Option<NodeId> = self.tree.lock().dir_id(dir);
+        if let (Some(kernel), Some(dir)) = (self.mount.kernel.get(), dir) {
+            drop(kernel.invalidate(vec![(dir, name.to_owned())]));
+        }
+    }
+
+    /// What a symlink in `path` leads to may be anywhere in the mount.
+    pub fn scope<'a>(&self, path: &'a str) -> &'a str {
+        let tree = self.tree.lock();
+        let is_link = |path: &str| {
+            let (dir, name) = split(path);
+            let listed =
+                || Some(self.mount.index.try_lookup(self.mount.index.dir_at(dir).ok()?, name, None)??.kind);
+            tree.node_at(path).map(|node| node.kind).or_else(listed) == Some(Kind::Symlink)
+        };
+        let above = path.match_indices('/').map(|(end, _)| &path[..end]);
+        if above.chain([path]).any(is_link) { "" } else { path }
+    }
+}
+
+pub fn entries(listing: &Listing) -> impl Iterator<Item = (&str, crate::index::Entry)> {
+    (0..).map_while(|position| listing.get(position))
+}

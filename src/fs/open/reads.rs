@@ -1,0 +1,120 @@
+//! Reading a file, wherever its bytes are.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::config::Consistency;
+use crate::fs::mounted::Mounted;
+use crate::fs::namespace::Namespace;
+use crate::fs::namespace::tree::Child;
+use crate::fs::{FsError, Result};
+use crate::index::{Kind, NodeId};
+use crate::read::{ReadError, Reader, Target};
+use crate::write::Source;
+
+/// Where a file's bytes are just now.
+pub enum Whereabouts {
+    Inline(Bytes),
+    /// So many bytes from the start of this file.
+    Local(Arc<File>, u64),
+    Stored(Target),
+}
+
+impl From<Source> for Whereabouts {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Inline(bytes) => Self::Inline(bytes),
+            Source::Local(file, len) => Self::Local(file, len),
+            Source::Stored(object, node) => Self::Stored(node.map_or(Target::Object(object), Target::Listed)),
+        }
+    }
+}
+
+pub struct Reads {
+    mount: Arc<Mounted>,
+    names: Arc<Namespace>,
+    reader: Reader,
+}
+
+impl Reads {
+    pub fn new(mount: &Arc<Mounted>, names: &Arc<Namespace>, reader: Reader) -> Arc<Self> {
+        Arc::new(Self { mount: mount.clone(), names: names.clone(), reader })
+    }
+
+    pub fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    fn whereabouts(&self, id: NodeId) -> Result<Whereabouts> {
+        Ok(match self.names.child(id)? {
+            Child::Listed(entry) if entry.kind == Kind::Dir => return Err(FsError::IsADirectory),
+            Child::Listed(_) => Whereabouts::Stored(Target::Listed(id)),
+            Child::Resting(file) => {
+                Whereabouts::Stored(Target::Object(file.object(&self.mount.location.prefix)))
+            }
+            Child::Node(node) => {
+                let state = node.state.lock();
+                match (&state.draft, &state.blob) {
+                    (Some(draft), _) => {
+                        Whereabouts::Local(draft.file.open_to_read()?, draft.file.look()?.0.len)
+                    }
+                    (None, Some(blob)) => blob.source()?.into(),
+                    (None, None) => Whereabouts::Inline(Bytes::new()),
+                }
+            }
+        })
+    }
+
+    /// Passes the bytes to `reply` if they are on this node. Otherwise call [`Self::read`].
+    pub fn try_read(&self, id: NodeId, offset: u64, len: usize, reply: impl FnOnce(&[u8])) -> Option<()> {
+        match self.whereabouts(id).ok()? {
+            Whereabouts::Stored(target) => self.reader.try_read(&target, offset, len, reply),
+            Whereabouts::Local(file, end) => {
+                read_local(&file, end, offset, len).ok().map(|bytes| reply(&bytes))
+            }
+            Whereabouts::Inline(_) => None,
+        }
+    }
+
+    /// Short only at the end of the file.
+    pub async fn read(&self, id: NodeId, offset: u64, len: usize) -> Result<Bytes> {
+        loop {
+            let target = match self.whereabouts(id)? {
+                Whereabouts::Stored(target) => target,
+                Whereabouts::Local(file, end) => return Ok(read_local(&file, end, offset, len)?.into()),
+                Whereabouts::Inline(bytes) => {
+                    let start = bytes.len().min(offset.try_into().unwrap_or(usize::MAX));
+                    return Ok(bytes.slice(start..bytes.len().min(start.saturating_add(len))));
+                }
+            };
+            let result = self.reader.read(&target, offset, len).await;
+            if let Err(ReadError::Replaced { .. }) = result {
+                // Our own rename may have moved the bytes while we were asking for them.
+                if !matches!(self.whereabouts(id)?, Whereabouts::Stored(now) if now == target) {
+                    continue;
+                }
+                let path = self.names.tree.lock().path_of(id);
+                if let (Ok(path), Consistency::Ttl | Consistency::Open) =
+                    (path, self.mount.options.consistency)
+                {
+                    self.names.invalidate(&path);
+                }
+            }
+            return Ok(result?);
+        }
+    }
+
+    pub async fn readlink(&self, id: NodeId) -> Result<Bytes> {
+        self.read(id, 0, libc::PATH_MAX as usize - 1).await
+    }
+}
+
+fn read_local(file: &File, end: u64, offset: u64, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; end.saturating_sub(offset).min(len as u64) as usize];
+    file.read_exact_at(&mut bytes, offset)?;
+    Ok(bytes)
+}
