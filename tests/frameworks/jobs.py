@@ -1,5 +1,6 @@
 """Starts the loops of loops.py as processes, and lets a test step through their saves."""
 
+import faulthandler
 import importlib
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ class Rank:
         """Tells the test that this step is loaded or saved, and waits until it wants the next."""
         self.test.send(step)
         self.test.recv()
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS // 2)
 
 
 def run(loop: str, rank: Rank) -> None:
@@ -63,15 +65,15 @@ def run(loop: str, rank: Rank) -> None:
 class Job:
     """`step` is the step that it started from, and later the last that it saved."""
 
-    def __init__(self, ranks: list[Connection]) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: list[Connection], scratch: Path) -> None:
+        self.ranks, self.scratch = ranks, scratch
         self.step = self.hear()
 
     def hear(self) -> int:
         steps, silent = set(), list(self.ranks)
         while silent:
             ready = wait(silent, PATIENCE_SECONDS)
-            assert ready, "gave up waiting for a rank"
+            assert ready, f"gave up waiting for a rank:\n{self.output()}"
             for rank in [rank for rank in silent if rank in ready]:
                 silent.remove(rank)
                 if isinstance(message := rank.recv(), Exception):
@@ -80,6 +82,9 @@ class Job:
         if len(steps) > 1:
             raise Mixed(f"the ranks are at steps {steps}")
         return steps.pop()
+
+    def output(self) -> str:
+        return "\n".join(path.read_text() for path in sorted(self.scratch.glob("output-*")))
 
     def save_up_to(self, step: int) -> None:
         while self.step < step:
@@ -102,4 +107,4 @@ def start(loop: str, tops: list[Path], keep: int, resume: bool) -> Iterator[Job]
                 process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
-        yield Job(pipes)
+        yield Job(pipes, scratch)
