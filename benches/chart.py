@@ -25,12 +25,13 @@ def seconds_by_row(markdown: str) -> dict[str, dict[str, float]]:
     current: dict[str, float] = {}
     for line in markdown.splitlines():
         cells = [cell.strip() for cell in line.split("|")]
-        if len(cells) < 9 or not re.fullmatch(r"[\d.]+ s", cells[3]):
+        if len(cells) < 9 or not re.fullmatch(r"[\d.]+ s( \(.*\))?", cells[3]):
             continue
         if cells[1]:
             current = rows.setdefault(cells[1].strip("`"), {})
         for name, time in re.findall(r"(\S+) ([\d.]+) s", f"warmfs {cells[3]}, {cells[4]}"):
-            current[name] = float(time)
+            if name != "baseline":
+                current[name] = float(time)
     return rows
 
 

@@ -19,7 +19,7 @@ table() {
 need_toolchain
 if [[ " $* " != *" --list "* && " $* " != *" --help "* ]]; then
     need_servers
-    need_conda peers rclone s5cmd
+    need_conda peers rclone s3fs=s3fs-fuse s5cmd
     rows=$(table --list "$@")
     if grep -qE '^(safetensors|parquet|webdataset) ' <<<"$rows"; then
         need_python

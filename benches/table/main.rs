@@ -39,7 +39,7 @@ struct Args {
     #[arg(long, value_name = "ROUNDS")]
     peer_rounds: Option<u16>,
     /// Columns to leave out; 'peers' is all other mounts
-    #[arg(long, value_delimiter = ',', value_parser = ["peers", "s5cmd", "rclone", "mount-s3", "juicefs"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["peers", "s5cmd", "rclone", "s3fs", "mount-s3", "juicefs"])]
     skip: Vec<String>,
     /// The binary to measure
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_warmfs"), hide_default_value = true)]

@@ -11,6 +11,7 @@ use crate::datasets::Dataset;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Peer {
     Rclone,
+    S3fs,
     Mountpoint,
     Juicefs,
 }
@@ -33,12 +34,13 @@ pub struct PeerMount {
 }
 
 impl Peer {
-    pub const ALL: [Self; 3] = [Self::Rclone, Self::Mountpoint, Self::Juicefs];
+    pub const ALL: [Self; 4] = [Self::Rclone, Self::S3fs, Self::Mountpoint, Self::Juicefs];
 
     /// Its program, and its column.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Rclone => "rclone",
+            Self::S3fs => "s3fs",
             Self::Mountpoint => "mount-s3",
             Self::Juicefs => "juicefs",
         }
@@ -108,6 +110,16 @@ impl Peer {
                 }
                 command.args(["--s3-endpoint", &endpoint, "--cache-dir"]).arg(cache);
                 command.arg(format!(":s3:{bucket}/{prefix}"));
+            }
+            Self::S3fs => {
+                command.args([
+                    "-f",
+                    "-o",
+                    "use_path_request_style,compat_dir,parallel_count=16,multipart_size=16",
+                ]);
+                command.args(["-o", "max_stat_cache_size=1000000,stat_cache_expire=3600000"]);
+                command.args(["-o", &format!("url={endpoint},use_cache={}", cache.display())]);
+                command.arg(format!("{bucket}:/{prefix}"));
             }
             Self::Mountpoint => {
                 command.args(["--foreground", "--force-path-style", "--metadata-ttl=indefinite"]);

@@ -14,7 +14,8 @@ pub const S5CMD: &str = "s5cmd";
 /// Columns of which the fastest counts.
 pub type Columns = &'static [&'static str];
 
-pub const PEERS: Columns = &[Peer::Rclone.name(), Peer::Mountpoint.name(), Peer::Juicefs.name()];
+pub const PEERS: Columns =
+    &[Peer::Rclone.name(), Peer::S3fs.name(), Peer::Mountpoint.name(), Peer::Juicefs.name()];
 
 pub enum Target {
     /// warmfs has at least this multiple of the columns' speed.

@@ -7,7 +7,7 @@ use rig::MIB;
 use super::Group;
 use crate::bench::{Bench, DISTANT, Turn, drop_kernel_caches, timed};
 use crate::datasets::Dataset;
-use crate::peers::Job;
+use crate::peers::{Job, Peer};
 use crate::row::Target::Speed;
 use crate::row::{PEERS, Row};
 
@@ -42,6 +42,8 @@ fn epochs(bench: &Bench) {
                     bench.mount(&machine, dataset.name, &format!("cache_size={cache_mib}M,ram_cache=32M"));
                 bench.record("third-epoch", time_third_epoch(&dataset, mount.path()), &mount);
             }
+            // Its cache has no limit on size.
+            Turn::Peer(Peer::S3fs) => {}
             Turn::Peer(peer) => {
                 let job = Job::ReadThrough(&dataset, cache_mib);
                 peer.prepare(bench, job);

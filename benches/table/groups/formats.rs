@@ -8,7 +8,7 @@ use super::{Group, cold};
 use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, finish, settle};
 use crate::datasets::Dataset;
 use crate::peers::Job;
-use crate::row::Target::{AtMost, Beside, Speed, Time};
+use crate::row::Target::{AtMost, Speed, Time};
 use crate::row::{PEERS, Row, S5CMD, WARMFS};
 
 const PYARROW: &str = "pyarrow's S3 reader";
@@ -19,7 +19,7 @@ pub const SAFETENSORS: Group = Group {
     rows: &[Row::extra(
         "safetensors",
         "1 GiB of `safetensors` by mmap, in name order, cold",
-        &[Speed(2.0, PEERS), Beside(&[COPY_FIRST])],
+        &[Speed(1.0, &[COPY_FIRST]), Speed(2.0, PEERS)],
     )],
     run: safetensors,
 };
@@ -37,7 +37,7 @@ pub const WEBDATASET: Group = Group {
     rows: &[Row::extra(
         "webdataset",
         "16 WebDataset shards of 64 MiB, 8 workers, cold",
-        &[Speed(0.9, &[S5CMD]), Beside(&[COPY_FIRST])],
+        &[Speed(1.0, &[COPY_FIRST]), Speed(0.9, &[S5CMD])],
     )],
     run: webdataset,
 };

@@ -1,5 +1,6 @@
 //! The rows of the table, and the code that measures them.
 
+mod accelerator;
 mod cold;
 mod eviction;
 mod fleet;
@@ -40,6 +41,7 @@ pub const ALL: &[Group] = &[
     formats::SAFETENSORS,
     formats::PARQUET,
     formats::WEBDATASET,
+    accelerator::RETINANET,
     stragglers::HEDGING,
     scale::FILES,
     scale::BYTES,

@@ -25,7 +25,7 @@ pub const CLOSE: Group = Group {
 pub const STALL: Group = Group {
     rows: &[Row::main(
         "write-stall",
-        "A trainer's stall for 8 shards of 256 MiB, store at 100 MB/s",
+        "A trainer's stall for 4 saves of 512 MiB, 1 s apart, store at 100 MB/s",
         &[Time(1.1, &[LOCAL])],
     )],
     run: stall,
@@ -59,10 +59,15 @@ pub const SMALL_UPLOADS: Group = Group {
     run: small_uploads,
 };
 
-/// The seconds to write `count` files of `size` bytes, one after another.
+/// The seconds spent in writing `count` files of `size` bytes. Between two, a second passes, in which uploads run.
 fn time_shards(dir: &Path, count: usize, size: usize) -> f64 {
-    let shards: Vec<_> = (0..count).map(|shard| [(format!("shard-{shard}.bin"), size)]).collect();
-    let (seconds, ()) = timed(|| shards.iter().for_each(|shard| _ = loads::write_files(dir, shard)));
+    let save = |shard| {
+        std::thread::sleep(Duration::from_secs((shard > 0).into()));
+        let start = Instant::now();
+        loads::write_files(dir, &[(format!("shard-{shard}.bin"), size)]);
+        start.elapsed().as_secs_f64()
+    };
+    let (_, seconds) = timed(|| (0..count).map(save).sum());
     let sizes: Vec<_> = loads::sizes_in(dir).into_iter().map(|(_, size)| size).collect();
     assert_eq!(sizes, vec![size; count], "sizes in {}", dir.display());
     seconds
@@ -87,6 +92,7 @@ fn shards_against_local(bench: &Bench, row: &str, link: Link, count: usize, size
         });
         seconds
     });
+    assert!(count == 1 || machine.proxy.bytes_up() > size as u64, "no upload ran between the saves");
 }
 
 fn close(bench: &Bench) {
@@ -111,7 +117,7 @@ fn close(bench: &Bench) {
 
 fn stall(bench: &Bench) {
     let link = Link { total_up: 100_000_000, ..DISTANT };
-    shards_against_local(bench, "write-stall", link, 8, bench.scaled(256 * MIB));
+    shards_against_local(bench, "write-stall", link, 4, bench.scaled(512 * MIB));
 }
 
 fn assert_stored(bench: &Bench, output: &str, dataset: &Dataset) {
