@@ -215,7 +215,7 @@ impl Fs {
     }
 
     pub async fn lookup(&self, parent: NodeId, name: &str) -> Result<Option<Attr>> {
-        self.incomplete.recheck_incomplete(false).await;
+        self.incomplete.recheck(false).await;
         let mut child = self.names.find(parent, name, self.fresh.horizon()).await?;
         if child.is_none() && self.fresh.asks_every_time() {
             let path = join(&self.names.tree.lock().path_of(parent)?, name);

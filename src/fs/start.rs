@@ -94,7 +94,7 @@ async fn over(
     let fs = Arc::new(Fs::new(mount.clone(), store.connection(), reader));
     times::load(&mount, &fs.names, fs.reads.reader(), &hidden, &inherited).await;
     inherited.into_iter().for_each(|change| show(&fs.names, change));
-    fs.incomplete.hide_incomplete().await?;
+    fs.incomplete.hide().await?;
     if let Some(writer) = &mount.writer {
         writer.start(siblings);
         writer.spawn(live::tend_drafts(mount.clone(), fs.names.clone(), fs.drafts.clone()));

@@ -192,6 +192,11 @@ impl Index {
         self.tree.fresh_listing(dir, self.need(since)).ok()?.filter(|listing| self.tree.is_sound(listing))
     }
 
+    /// When the request for the directory's last listing began.
+    pub fn listed_at(&self, dir: NodeId) -> Option<Instant> {
+        Some(self.tree.instant(self.tree.listing(dir).ok()??.1))
+    }
+
     /// A directory that isn't in the store is empty. If the future is dropped, the fetch goes on.
     pub async fn list(&self, dir: NodeId, since: Option<Instant>) -> Result<Listing> {
         let since = self.stamp(since).map(|since| since.min(self.tree.now()));

@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
@@ -123,6 +123,11 @@ impl Tree {
         let (instant, stamp) = self.opened;
         let passed = at.checked_duration_since(instant);
         passed.map_or(Stamp::ANY, |passed| Stamp(stamp.0.saturating_add(passed.as_nanos() as u64)))
+    }
+
+    /// The inverse of [`Self::stamp`].
+    pub fn instant(&self, stamp: Stamp) -> Instant {
+        self.opened.0 + Duration::from_nanos(stamp.0.saturating_sub(self.opened.1.0))
     }
 
     pub fn now(&self) -> Stamp {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rig::{Action, Gate, Kind, Mount, Rig, Signal};
 
-use crate::{numbered, on_list, size};
+use crate::{numbered, on_list, size, wait_for_rest};
 
 const FILES: usize = 200;
 /// Longer than `metadata_ttl`.
@@ -44,6 +44,18 @@ fn an_unchanged_directory_costs_no_lookup_for_each_file_after_it_expired() {
         let spent = requests(&mount) - before;
         assert!(spent < 10, "{spent} requests with {options}");
     }
+}
+
+#[test]
+fn a_watch_lists_nothing_before_it_is_due() {
+    let rig = rig::new!();
+    rig.bucket.put_many(numbered("data/dir/", FILES).into_iter().map(|key| (key, "old")));
+    let mount = rig.mount("data", "consistency=ttl,metadata_ttl=10m,prefetch=off");
+    mount.list("dir");
+    wait_for_rest(&rig);
+    rig.proxy.reset();
+    read_all(&mount);
+    assert_eq!(rig.proxy.count(Kind::List), 0);
 }
 
 #[test]

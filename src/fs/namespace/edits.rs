@@ -148,7 +148,7 @@ impl Edits {
     }
 
     /// Refuses now what the store would refuse, or the index hide, later.
-    pub fn check_name(&self, path: &str, kind: Kind) -> Result<()> {
+    fn check_name(&self, path: &str, kind: Kind) -> Result<()> {
         let name = split(path).1;
         if name.len() > MOST_NAME_BYTES
             || self.mount.location.prefix.len() + key_of(path, kind).len() > MAX_KEY_BYTES
@@ -192,13 +192,7 @@ impl Edits {
     }
 
     /// `view` is given where a directory is expected.
-    pub fn check_removable(
-        &self,
-        tree: &mut Tree,
-        path: &str,
-        kind: Kind,
-        view: Option<&View>,
-    ) -> Result<()> {
+    fn check_removable(&self, tree: &mut Tree, path: &str, kind: Kind, view: Option<&View>) -> Result<()> {
         match (kind, view) {
             (Kind::Dir, None) => Err(FsError::IsADirectory),
             (Kind::Dir, Some(view)) => {
@@ -211,7 +205,7 @@ impl Edits {
     }
 
     /// What is in a directory that is about to be removed or renamed.
-    pub async fn view_to_change(&self, dir: &str) -> Result<View> {
+    async fn view_to_change(&self, dir: &str) -> Result<View> {
         if !self.mount.has_peers() {
             return self.names.view(dir, self.fresh.horizon()).await;
         }

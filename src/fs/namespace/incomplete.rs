@@ -41,7 +41,7 @@ impl Incomplete {
         Arc::new(Self { mount: mount.clone(), fresh: fresh.clone(), names: names.clone() })
     }
 
-    pub async fn hide_incomplete(&self) -> Result<()> {
+    pub async fn hide(&self) -> Result<()> {
         for (real, unless) in self.mount.peers.incomplete_dirs() {
             if let Some(marker) = unless
                 && self.has_marker(&marker).await?
@@ -95,7 +95,7 @@ impl Incomplete {
     }
 
     /// Gives their names back to directories that no lost node's note lists any more.
-    pub async fn recheck_incomplete(&self, now: bool) {
+    pub async fn recheck(&self, now: bool) {
         let since = if now || self.mount.has_peers() { Some(Instant::now()) } else { self.fresh.horizon() };
         {
             let aliases = &mut self.names.tree.lock().aliases;
@@ -194,7 +194,7 @@ impl Incomplete {
     }
 
     /// As [`Namespace::probe`], for a name that is about to be made, removed or renamed.
-    pub async fn probe_to_change<'a>(&self, parent: NodeId, name: &'a str) -> Result<Probe<'a>> {
+    pub(super) async fn probe_to_change<'a>(&self, parent: NodeId, name: &'a str) -> Result<Probe<'a>> {
         let path = join(&self.names.tree.lock().path_of(parent)?, name);
         self.claim(&path).await?;
         self.names.probe(parent, name, self.fresh.horizon()).await

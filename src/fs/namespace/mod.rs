@@ -31,7 +31,7 @@ use crate::write::key_of;
 pub type View = Answer<Option<Listing>>;
 
 /// All that the store had to say about one name.
-pub struct Probe<'a> {
+struct Probe<'a> {
     pub parent: NodeId,
     pub dir: String,
     pub name: &'a str,
@@ -50,7 +50,7 @@ impl Probe<'_> {
     }
 }
 
-pub fn made_at(tree: &Tree, dir: &str) -> Option<Instant> {
+fn made_at(tree: &Tree, dir: &str) -> Option<Instant> {
     tree.node_at(dir)?.state.lock().made_at
 }
 
@@ -105,12 +105,7 @@ impl Namespace {
     }
 
     /// Asks the store whatever [`Self::resolve`] will need.
-    pub async fn probe<'a>(
-        &self,
-        parent: NodeId,
-        name: &'a str,
-        since: Option<Instant>,
-    ) -> Result<Probe<'a>> {
+    async fn probe<'a>(&self, parent: NodeId, name: &'a str, since: Option<Instant>) -> Result<Probe<'a>> {
         let (dir, made_at, must_ask) = {
             let tree = self.tree.lock();
             let dir = tree.path_of(parent)?;
@@ -143,7 +138,7 @@ impl Namespace {
     }
 
     /// `None` if the tree has changed so that the probe must be repeated.
-    pub fn resolve(&self, tree: &mut Tree, probe: &Probe) -> Option<Option<Child>> {
+    fn resolve(&self, tree: &mut Tree, probe: &Probe) -> Option<Option<Child>> {
         if tree.path_of(probe.parent).ok()? != probe.dir {
             return None;
         }
@@ -158,7 +153,7 @@ impl Namespace {
     }
 
     /// Whether an answer from `since` or later has seen all that we did at `path`.
-    pub fn is_settled(&self, tree: &Tree, path: &str, since: Option<Instant>) -> bool {
+    fn is_settled(&self, tree: &Tree, path: &str, since: Option<Instant>) -> bool {
         since.is_some_and(|since| {
             self.mount.writer.as_ref().is_none_or(|writer| writer.was_settled(path, since))
         }) && !tree.aliases.iter().any(|alias| is_within(path, &alias.real) || is_within(path, &alias.shown))
@@ -166,13 +161,7 @@ impl Namespace {
 
     /// Drops the slot at `path` if the store has had our change and now says something else, or if the slot
     /// only hides what is gone. Returns whether the name's meaning changed.
-    pub fn reconcile(
-        &self,
-        tree: &mut Tree,
-        path: &str,
-        entry: Option<Entry>,
-        since: Option<Instant>,
-    ) -> bool {
+    fn reconcile(&self, tree: &mut Tree, path: &str, entry: Option<Entry>, since: Option<Instant>) -> bool {
         let (dir, name) = split(path);
         let Some(slot) = tree.slot(dir, name).filter(|_| since.is_some()) else { return false };
         let (agrees, is_hiding) = (self.agrees(path, &slot, entry), slot.is_none());
@@ -213,7 +202,7 @@ impl Namespace {
         }
     }
 
-    pub async fn view(&self, dir: &str, since: Option<Instant>) -> Result<View> {
+    async fn view(&self, dir: &str, since: Option<Instant>) -> Result<View> {
         let (made_at, is_alias) = {
             let tree = self.tree.lock();
             (made_at(&tree, dir), tree.aliases.iter().any(|alias| is_within(dir, &alias.shown)))
@@ -234,7 +223,7 @@ impl Namespace {
     }
 
     /// Returns the names whose meaning changed.
-    pub fn reconcile_dir(&self, tree: &mut Tree, dir: &str, view: &View) -> Vec<String> {
+    fn reconcile_dir(&self, tree: &mut Tree, dir: &str, view: &View) -> Vec<String> {
         let mut names: Vec<_> = tree.slots_in(dir).map(|(name, _)| name.to_owned()).collect();
         names.retain(|name| {
             let entry = view.value.as_ref().and_then(|listing| listing.find(name));
@@ -244,7 +233,7 @@ impl Namespace {
     }
 
     /// The names in `dir` and their kinds.
-    pub fn names<'a>(tree: &'a Tree, dir: &'a str, view: &'a View) -> impl Iterator<Item = (&'a str, Kind)> {
+    fn names<'a>(tree: &'a Tree, dir: &'a str, view: &'a View) -> impl Iterator<Item = (&'a str, Kind)> {
         let ours = tree.slots_in(dir).filter_map(|(name, slot)| Some((name, slot?.kind())));
         let listed =
             view.value.iter().flat_map(entries).filter(move |(name, _)| tree.slot(dir, name).is_none());
@@ -252,7 +241,7 @@ impl Namespace {
     }
 
     /// Ends a name. One that neither the store nor the index has known leaves no trace.
-    pub fn vacate(&self, tree: &mut Tree, path: &str, kind: Kind) {
+    fn vacate(&self, tree: &mut Tree, path: &str, kind: Kind) {
         let (dir, name) = split(path);
         let since = self.fresh.horizon();
         let is_unlisted = || {
@@ -332,6 +321,6 @@ impl Namespace {
     }
 }
 
-pub fn entries(listing: &Listing) -> impl Iterator<Item = (&str, crate::index::Entry)> {
+fn entries(listing: &Listing) -> impl Iterator<Item = (&str, Entry)> {
     (0..).map_while(|position| listing.get(position))
 }

@@ -71,7 +71,7 @@ impl Directories {
         if let Some(snapshot) = self.open.lock().get(&handle).filter(|_| offset > 0) {
             return Ok(snapshot.clone());
         }
-        self.incomplete.recheck_incomplete(false).await;
+        self.incomplete.recheck(false).await;
         let snapshot = loop {
             let dir = self.names.tree.lock().path_of(id)?;
             let mut since = self.fresh.horizon();

@@ -12,7 +12,7 @@ use crate::path::{join, split};
 /// Lists all that is known at or below `path` again. For a file, that is its directory.
 pub async fn refresh(mount: &Mounted, names: &Namespace, incomplete: &Incomplete, path: &str) -> Result<()> {
     let began = Some(Instant::now());
-    incomplete.recheck_incomplete(true).await;
+    incomplete.recheck(true).await;
     let mut dir = path;
     // A directory that has come or gone is a change in its parent.
     while !dir.is_empty() {

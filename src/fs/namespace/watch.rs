@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
+use tokio::time::{sleep_until, timeout_at};
 
 use crate::fs::Kernel;
 use crate::index::{Index, Kind, Listing, NodeId, PAGE_KEYS};
@@ -90,25 +91,26 @@ impl Watches {
     }
 
     fn begin(self: &Arc<Self>, dir: NodeId, credit: usize) {
-        let (now, half) = (Instant::now(), self.ttl / 2);
-        let listing = now.checked_sub(half).and_then(|since| self.index.try_list(dir, Some(since)));
-        let Some(valid_until) = now.checked_add(self.ttl).map(|_| now + half) else { return };
+        let Some(horizon) = Instant::now().checked_sub(self.ttl / 2) else { return };
+        let listed_at = self.index.listed_at(dir).map_or(horizon, |at| at.max(horizon));
+        let Some(valid_until) = listed_at.checked_add(self.ttl) else { return };
+        let listing = self.index.try_list(dir, Some(horizon));
         self.watched.write().entry(dir).or_insert_with(|| {
-            tokio::spawn(self.clone().watch(dir, valid_until));
+            tokio::spawn(self.clone().watch(dir, listed_at));
             Watch { listing, valid_until, credit: credit.into() }
         });
     }
 
-    async fn watch(self: Arc<Self>, dir: NodeId, mut valid_until: Instant) {
+    async fn watch(self: Arc<Self>, dir: NodeId, mut listed_at: Instant) {
+        sleep_until((listed_at + self.ttl / 2).into()).await;
         loop {
-            let began = Instant::now();
-            let listed = tokio::time::timeout_at(valid_until.into(), self.index.list(dir, Some(began))).await;
+            let deadline = std::mem::replace(&mut listed_at, Instant::now()) + self.ttl;
+            let listed = timeout_at(deadline.into(), self.index.list(dir, Some(listed_at))).await;
             let new = listed.ok().and_then(Result::ok).filter(|listing| self.pay(dir, pages(listing)));
             let old = self.change(dir, |watch| std::mem::replace(&mut watch.listing, new.clone())).flatten();
             self.expire(dir, &old, &new).await;
-            valid_until = began + self.ttl;
-            self.change(dir, |watch| watch.valid_until = valid_until);
-            tokio::time::sleep_until((began + self.ttl / 2).into()).await;
+            self.change(dir, |watch| watch.valid_until = listed_at + self.ttl);
+            sleep_until((listed_at + self.ttl / 2).into()).await;
             // The answer to a lookup that was on its way may have undone the first.
             self.expire(dir, &old, &new).await;
             if new.is_none() {
