@@ -188,7 +188,7 @@ impl Bench {
         (mount, output)
     }
 
-    fn mount_source(
+    pub fn mount_source(
         &self,
         machine: &Rig,
         source: impl IntoIterator<Item: AsRef<OsStr>>,
@@ -211,8 +211,21 @@ impl Bench {
         self.sheet.add_memory(row, mount);
     }
 
-    /// If the row is wanted, has `load` run on the local disk and on the mount in turns, and take the seconds.
+    /// If the row is wanted, has `load` run on each column's directory in turns, and take the seconds.
     /// Warm loads are short, so a round takes several samples, after one that is not counted.
+    pub fn sample(&self, row: &str, columns: &[(&str, &Path)], load: impl Fn(&Path) -> f64) {
+        const SAMPLES: usize = 3;
+        for sample in (0..=SAMPLES).filter(|_| self.wants(&[row])) {
+            for (column, dir) in columns {
+                let seconds = load(dir);
+                if sample > 0 {
+                    self.sheet.add(row, column, seconds);
+                }
+            }
+        }
+    }
+
+    /// Samples the local disk, and `dir` in the mount.
     pub fn against_local(
         &self,
         row: &str,
@@ -221,20 +234,10 @@ impl Bench {
         dir: &str,
         load: impl Fn(&Path) -> f64,
     ) {
-        const SAMPLES: usize = 3;
-        if !self.wants(&[row]) {
-            return;
+        if self.wants(&[row]) {
+            self.sample(row, &[(LOCAL, local), (WARMFS, &mount.join(dir))], load);
+            self.sheet.add_memory(row, mount);
         }
-        let columns = [(LOCAL, local), (WARMFS, &mount.join(dir))];
-        for sample in 0..=SAMPLES {
-            for (column, dir) in columns {
-                let seconds = load(dir);
-                if sample > 0 {
-                    self.sheet.add(row, column, seconds);
-                }
-            }
-        }
-        self.sheet.add_memory(row, mount);
     }
 }
 

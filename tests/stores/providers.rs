@@ -1,9 +1,8 @@
 //! Mocks of what hosted stores are known to do, in front of a real server.
 
 use std::io::Write;
-use std::process::Command;
 
-use rig::{Action, Process, Proxy, Reply};
+use rig::{Action, Proxy, Reply, SecureServer};
 
 use crate::*;
 
@@ -202,38 +201,14 @@ fn r2_gets_equal_parts_from_uploads_appends_and_copies() {
 fn a_private_authority_is_trusted_only_through_ca_bundle() {
     let rig = rig::new!();
     let dir = rig.dir("tls");
-    let openssl = |args: &str| {
-        let mut command = Command::new("openssl");
-        command
-            .current_dir(&dir)
-            .args("req -x509 -noenc -days 2 -newkey rsa:2048".split(' '))
-            .args(args.split(' '));
-        rig::run(command).ok();
-    };
-    openssl("-subj /CN=authority -keyout ca.key -out ca.pem");
-    openssl(
-        "-subj /CN=store -CA ca.pem -CAkey ca.key -keyout private.key -out public.crt \
-         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false",
-    );
-    let address = format!("127.0.0.1:{}", rig::free_port());
-    let mut minio = rig.program("minio");
-    // MinIO takes a directory for a bucket.
-    std::fs::create_dir_all(dir.join("data/secure")).unwrap();
-    minio.args(["server", "--quiet", "--address", &address, "--certs-dir"]).arg(&dir).arg(dir.join("data"));
-    minio.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off"), ("MINIO_CI_CD", "on")]);
-    minio.env("MINIO_ROOT_USER", &rig.bucket.endpoint.access_key);
-    minio.env("MINIO_ROOT_PASSWORD", &rig.bucket.endpoint.secret_key);
-    let _minio = Process::spawn(minio);
-    rig::wait_until("MinIO to listen", || std::net::TcpStream::connect(&address).is_ok());
-
-    let (source, untrusting) = ("s3://secure/out", format!("endpoint=https://{address}"));
-    let trusting = |file| format!("{untrusting},ca_bundle={}", dir.join(file).display());
+    let server = SecureServer::start(&rig.bucket.endpoint, &dir);
+    let (source, untrusting) = (SecureServer::URL, server.endpoint());
     rig.refused_mount(source, &untrusting).fails(1, "ca_bundle");
-    rig.refused_mount(source, &trusting("ca.key")).fails(1, "no PEM certificate");
+    rig.refused_mount(source, &server.trusting("ca.key")).fails(1, "no PEM certificate");
     let bytes = rig::data(1, LARGE);
-    let mount = rig.mount_at(&rig.mount_point(), [source], &format!("rw,{}", trusting("ca.pem")));
+    let mount = rig.mount_at(&rig.mount_point(), [source], &format!("rw,{}", server.trusting("ca.pem")));
     mount.write("file", &bytes);
-    let mount = mount.remount_with(&format!("cache_dir=none,{}", trusting("ca.pem")));
+    let mount = mount.remount_with(&format!("cache_dir=none,{}", server.trusting("ca.pem")));
     rig::assert_same(&mount.read("file"), &bytes);
 
     let of_profile = |file| format!("[default]\nca_bundle = {}\n", dir.join(file).display());

@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use rig::SecureServer;
+
 use super::{Group, cold};
-use crate::bench::{Bench, DISTANT, Turn, drop_kernel_caches, timed};
+use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, timed};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::row::Target::{Beside, Speed, Time};
@@ -32,6 +34,15 @@ pub const READS: Group = Group {
         ),
     ],
     run: reads,
+};
+
+pub const SECURE: Group = Group {
+    rows: &[Row::extra(
+        "tls-cpu",
+        "The daemon's CPU time for a cold GiB over TLS, with no added latency",
+        &[Time(0.6, &[BASELINE])],
+    )],
+    run: secure,
 };
 
 const WARM_ROWS: [&str; 4] = ["large-warm", "large-mmap", "large-random", "large-dropped"];
@@ -80,11 +91,25 @@ fn reads(bench: &Bench) {
             Turn::Peer(peer) if bench.wants(&["large-cold"]) || bench.wants(&WARM_ROWS) => {
                 let (seconds, mount) = cold::peer(bench, &machine, &dataset, peer);
                 bench.sheet.add("large-cold", peer.name(), seconds);
-                for row in WARM_ROWS.into_iter().filter(|row| bench.wants(&[row])) {
-                    bench.sheet.add(row, peer.name(), time_warm_row(bench, row, &dataset, &mount.path));
+                for row in WARM_ROWS {
+                    let load = |dir: &Path| time_warm_row(bench, row, &dataset, dir);
+                    bench.sample(row, &[(peer.name(), &mount.path)], load);
                 }
             }
             _ => {}
         }
     }
+}
+
+fn secure(bench: &Bench) {
+    let (dataset, machine) = (bench.large(), bench.machine(LOOPBACK));
+    let server = SecureServer::start(&machine.bucket.endpoint, &machine.dir("tls"));
+    let options = server.trusting("ca.pem");
+    let writer = bench.mount_source(&machine, [SecureServer::URL], &format!("rw,cache_dir=none,{options}"));
+    loads::write_files(writer.path(), &dataset.files);
+    finish(machine.command(["unmount", &writer.arg("")]));
+
+    let mount = bench.mount_source(&machine, [SecureServer::URL], &options);
+    dataset.time_pass(mount.path());
+    bench.record("tls-cpu", mount.daemon.cpu_seconds(), &mount);
 }

@@ -26,6 +26,7 @@ pub const ALL: &[Group] = &[
     small::FIND,
     small::EPOCHS,
     large::READS,
+    large::SECURE,
     writes::CLOSE,
     index::LISTED,
     writes::STALL,

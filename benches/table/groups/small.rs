@@ -146,12 +146,9 @@ fn peer_epochs(bench: &Bench, dataset: &Dataset, peer: Peer) {
     let machine = bench.machine(DISTANT);
     let (seconds, mount) = cold::peer(bench, &machine, dataset, peer);
     bench.sheet.add_to_each(&["small-cold", "small-packed"], peer.name(), seconds);
-    if bench.wants(&["small-warm"]) {
-        bench.sheet.add("small-warm", peer.name(), dataset.time_pass(&mount.path));
-    }
-    if bench.wants(&["small-dropped"]) {
-        bench.sheet.add("small-dropped", peer.name(), time_dropped_pass(dataset, &mount.path));
-    }
+    let column = [(peer.name(), &*mount.path)];
+    bench.sample("small-warm", &column, |dir| dataset.time_pass(dir));
+    bench.sample("small-dropped", &column, |dir| time_dropped_pass(dataset, dir));
 }
 
 fn prefetch(bench: &Bench, dataset: &Dataset) {

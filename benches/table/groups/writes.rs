@@ -59,7 +59,8 @@ pub const SMALL_UPLOADS: Group = Group {
     run: small_uploads,
 };
 
-/// The seconds spent in writing `count` files of `size` bytes. Between two, a second passes, in which uploads run.
+/// The seconds spent in writing `count` files of `size` bytes, which are then removed. Between two, a second passes,
+/// in which uploads run.
 fn time_shards(dir: &Path, count: usize, size: usize) -> f64 {
     let save = |shard| {
         std::thread::sleep(Duration::from_secs((shard > 0).into()));
@@ -68,8 +69,9 @@ fn time_shards(dir: &Path, count: usize, size: usize) -> f64 {
         start.elapsed().as_secs_f64()
     };
     let (_, seconds) = timed(|| (0..count).map(save).sum());
-    let sizes: Vec<_> = loads::sizes_in(dir).into_iter().map(|(_, size)| size).collect();
+    let (names, sizes): (Vec<_>, Vec<_>) = loads::sizes_in(dir).into_iter().unzip();
     assert_eq!(sizes, vec![size; count], "sizes in {}", dir.display());
+    names.iter().for_each(|name| std::fs::remove_file(dir.join(name)).expect("removing a shard"));
     seconds
 }
 
@@ -82,9 +84,6 @@ fn shards_against_local(bench: &Bench, row: &str, link: Link, count: usize, size
     };
     bench.against_local(row, &machine.dir("local"), &mount, dir, |dir| {
         let seconds = time_shards(dir, count, size);
-        for (name, _) in loads::sizes_in(dir) {
-            std::fs::remove_file(dir.join(name)).expect("removing a shard");
-        }
         // The mount frees its spool in the background, which must not fall into the next sample.
         rig::wait_until("the spool is empty", || {
             let mounts = mount.status()["mounts"].take();
@@ -108,7 +107,7 @@ fn close(bench: &Bench) {
                 let (machine, output) = (bench.machine(DISTANT), bench.new_output());
                 peer.prepare(bench, Job::Write(&output));
                 let mount = peer.mount(bench, &machine, Job::Write(&output));
-                bench.sheet.add("write-close", peer.name(), time_shards(&mount.path, 1, size));
+                bench.sample("write-close", &[(peer.name(), &mount.path)], |dir| time_shards(dir, 1, size));
             }
             _ => {}
         }

@@ -52,7 +52,7 @@ pub use node::{Node, Rig};
 pub use process::{Output, Process, free_port, run};
 pub use proxy::{Action, Exchange, Filter, Gate, Headers, Kind, Link, Proxy, Reply, Request, Rule};
 pub use scratch::{SmallDisk, TempDir, is_mounted};
-pub use server::{Endpoint, Server};
+pub use server::{Endpoint, SecureServer, Server};
 pub use wait::{PATIENCE, wait_for, wait_until};
 
 /// A [`Rig`] around the `warmfs` that Cargo built for this test, on a fresh [`Bucket`] or the given one.

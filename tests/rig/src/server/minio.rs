@@ -1,5 +1,6 @@
 //! MinIO on one drive, with no console and no calls home.
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 use super::{Endpoint, Server, isolated, launch};
@@ -16,14 +17,14 @@ const SETTINGS: [(&str, &str); 5] = [
 ];
 
 pub(super) fn start(dir: &Path) -> Server {
-    launch(|| spawn(dir), "/minio/health/cluster", 200)
+    let endpoint = || Endpoint::on_free_port("us-east-1", "rig-access-key", "rig-dummy-secret");
+    launch(|| spawn(endpoint(), dir, &[]), "/minio/health/cluster", 200)
 }
 
-fn spawn(dir: &Path) -> Server {
-    let endpoint = Endpoint::on_free_port("us-east-1", "rig-access-key", "rig-dummy-secret");
+pub(super) fn spawn(endpoint: Endpoint, dir: &Path, flags: &[&OsStr]) -> Server {
     let mut command = isolated("minio", dir);
-    command.args(["server", "--quiet", "--address", &endpoint.address.to_string()]).arg(dir.join("data"));
-    command.envs(SETTINGS);
+    command.args(["server", "--quiet", "--address", &endpoint.address.to_string()]).args(flags);
+    command.arg(dir.join("data")).envs(SETTINGS);
     command.env("MINIO_ROOT_USER", &endpoint.access_key).env("MINIO_ROOT_PASSWORD", &endpoint.secret_key);
     Server { endpoint, process: Process::spawn(command) }
 }

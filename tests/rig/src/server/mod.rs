@@ -3,6 +3,7 @@
 mod garage;
 mod minio;
 mod seaweedfs;
+mod secure;
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
@@ -11,6 +12,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+pub use self::secure::SecureServer;
 use crate::process::{Process, free_port};
 use crate::scratch::TempDir;
 use crate::wait::wait_until;
