@@ -50,6 +50,11 @@ impl StoreError {
         matches!(self, Self::Refused { code, .. } if code == ARCHIVED)
     }
 
+    /// Whether the store no longer has the upload that was staged.
+    pub fn is_upload_gone(&self) -> bool {
+        matches!(self, Self::Refused { code, .. } if code == "NoSuchUpload")
+    }
+
     pub(super) fn endless_listing(identity: &str, prefix: &str) -> Self {
         Self::BadReply {
             action: format!("LIST {identity}/{prefix}"),

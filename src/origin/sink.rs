@@ -116,6 +116,9 @@ impl Fence {
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// `watch` learns the id of any upload that this opens. Whoever never commits it must abort it.
+    ///
+    /// A write or delete of the key can void it: Garage then forgets it, and on AWS its commit may succeed and
+    /// show nothing.
     async fn stage(&self, key: &str, input: Input, staging: Staging, watch: &dyn Watch) -> Result<Staged>;
 
     /// May be called again after a failure.

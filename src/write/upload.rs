@@ -31,8 +31,8 @@ pub struct Uploader {
     /// For reading.
     store: Arc<dyn Origin>,
     shelf: Option<Shelf>,
-    /// What waits for its commit.
-    staged: Mutex<HashMap<(Key, Seq), Upload>>,
+    /// What waits for its commit. It is given up when this mount changes its key: see [`Sink::stage`].
+    staged: Mutex<HashMap<Key, (Seq, Upload)>>,
     traffic: Arc<Traffic>,
 }
 
@@ -54,6 +54,8 @@ struct Upload {
     tracker: Tracker,
     /// What it is a copy of.
     source: Option<ObjectRef>,
+    /// Another writer has changed its key, perhaps since it was staged.
+    met_conflict: bool,
 }
 
 fn local(key: &str) -> impl Fn(io::Error) -> StoreError {
@@ -91,7 +93,7 @@ impl Uploader {
     pub fn drop_staged(&self, unless_owed_by: Option<&Core>) {
         self.staged
             .lock()
-            .retain(|(key, seq), _| unless_owed_by.is_some_and(|core| core.plan().has(key, *seq)));
+            .retain(|key, (seq, _)| unless_owed_by.is_some_and(|core| core.plan().has(key, *seq)));
     }
 
     pub async fn run(&self, step: &Step) -> Outcome {
@@ -100,7 +102,10 @@ impl Uploader {
             (Task::Fetch(blob), _) => self.fetch(blob).await.map(|()| None),
             (Task::Stage, Some(blob)) => self.stage_ahead(step, &key, blob).await.map(|()| None),
             (Task::Put, Some(blob)) => self.put(step, &key, blob).await.map(Some),
-            _ => self.delete(step, &key).await.map(|()| None),
+            _ => {
+                drop(self.take_staged(step));
+                self.delete(step, &key).await.map(|()| None)
+            }
         };
         self.traffic.retrying.lock().take_if(|(retried, _)| *retried == step.key);
         match outcome {
@@ -144,13 +149,30 @@ impl Uploader {
 
     fn keep(&self, step: &Step, upload: Upload) {
         if upload.staged.is_sent() {
-            self.staged.lock().insert((step.key.clone(), step.seq), upload);
+            self.staged.lock().insert(step.key.clone(), (step.seq, upload));
         }
     }
 
+    /// What was staged for this change. Anything else for its key is given up.
+    fn take_staged(&self, step: &Step) -> Option<Upload> {
+        let (seq, upload) = self.staged.lock().remove(&step.key)?;
+        (seq == step.seq).then_some(upload)
+    }
+
     async fn put(&self, step: &Step, key: &str, blob: &Arc<Blob>) -> Result<ObjectRef> {
-        let is_staged = self.staged.lock().contains_key(&(step.key.clone(), step.seq));
-        if let Some(source) = blob.object().filter(|_| !is_staged && blob.places().inline.is_none()) {
+        if let Some(upload) = self.take_staged(step) {
+            let met_conflict = upload.met_conflict;
+            let is_void = |error: &StoreError| {
+                error.is_upload_gone()
+                    || met_conflict
+                        && matches!(error, StoreError::Refused { .. } | StoreError::Replaced { .. })
+            };
+            match self.commit(step, key, blob, upload).await {
+                Err(error) if is_void(&error) => tracing::info!("sending {key} again: {error}"),
+                outcome => return outcome,
+            }
+        }
+        if let Some(source) = blob.object().filter(|_| blob.places().inline.is_none()) {
             if source.key == key {
                 return Ok(source);
             }
@@ -159,31 +181,39 @@ impl Uploader {
                 Err(error) => self.instead_of_copy(blob, error).await?,
             }
         }
-        let upload = match is_staged {
-            true => self.stage(step, key, blob, Staging::IfLarge).await?,
-            false => self.stage_local(step, key, blob, Staging::IfLarge).await?,
-        };
+        self.commit(step, key, blob, self.stage_local(step, key, blob, Staging::IfLarge).await?).await
+    }
+
+    async fn commit(&self, step: &Step, key: &str, blob: &Arc<Blob>, upload: Upload) -> Result<ObjectRef> {
         if step.cancel.load(SeqCst) {
             return Err(StoreError::Cancelled);
         }
         match self.sink.commit(&upload.staged, &self.fence(step), &upload.tracker).await {
+            Ok(object) if upload.met_conflict && !self.shows(&object).await? => {
+                Err(StoreError::Replaced { key: key.to_owned() })
+            }
             Ok(object) => match upload.source {
                 Some(source) => self.moved(blob, source, object).await,
                 None => Ok(object),
             },
             Err(error) => {
-                if matches!(error, StoreError::Conflict { .. })
+                let is_conflict = matches!(error, StoreError::Conflict { .. });
+                if is_conflict
                     && step.was_tried
                     && let Some(object) = self.own_earlier_try(key, blob).await?
                 {
                     return Ok(object);
                 }
                 if !matches!(error, StoreError::Refused { .. }) {
-                    self.keep(step, upload);
+                    self.keep(step, Upload { met_conflict: upload.met_conflict || is_conflict, ..upload });
                 }
                 Err(error)
             }
         }
+    }
+
+    async fn shows(&self, object: &ObjectRef) -> Result<bool> {
+        Ok(self.store.stat(&object.key).await?.is_some_and(|found| Some(found.etag) == object.etag))
     }
 
     /// The object under `key`, if it is small and has just these bytes.
@@ -203,13 +233,15 @@ impl Uploader {
     }
 
     async fn stage(&self, step: &Step, key: &str, blob: &Arc<Blob>, staging: Staging) -> Result<Upload> {
-        if let Some(upload) = self.staged.lock().remove(&(step.key.clone(), step.seq)) {
+        if let Some(upload) = self.take_staged(step) {
             return Ok(upload);
         }
         if let Some(source) = blob.object().filter(|_| blob.places().inline.is_none()) {
             let tracker = self.tracker(step, None);
             match self.sink.stage(key, Input::Object(source.clone()), staging, &tracker).await {
-                Ok(staged) => return Ok(Upload { staged, tracker, source: Some(source) }),
+                Ok(staged) => {
+                    return Ok(Upload { staged, tracker, source: Some(source), met_conflict: false });
+                }
                 Err(error) => self.instead_of_copy(blob, error).await?,
             }
         }
@@ -253,7 +285,7 @@ impl Uploader {
         if tracker.cancelled() {
             Err(StoreError::Cancelled)
         } else {
-            Ok(Upload { staged, tracker, source: None })
+            Ok(Upload { staged, tracker, source: None, met_conflict: false })
         }
     }
 

@@ -15,6 +15,7 @@ mod posix;
 mod power_loss;
 mod quirks;
 mod replacing;
+mod staging;
 mod stuck;
 mod writers;
 

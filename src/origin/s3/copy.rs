@@ -63,7 +63,7 @@ impl Store {
 
 fn replaced(source: &ObjectRef) -> impl Fn(StoreError) -> StoreError {
     |error| match &error {
-        StoreError::Refused { status: 404 | 412, code, .. } if code != "NoSuchUpload" => {
+        StoreError::Refused { status: 404 | 412, .. } if !error.is_upload_gone() => {
             StoreError::Replaced { key: source.key.clone() }
         }
         _ => error,

@@ -2,6 +2,7 @@
 //!
 //! Such a directory is *swapped*: its new files are staged, and then its markers are withdrawn, the files
 //! committed and the markers put back. Only that last part leaves it without a whole checkpoint.
+//! A marker is staged too, but only to learn that the store takes it: its withdrawal voids that upload.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 

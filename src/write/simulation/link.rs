@@ -95,6 +95,7 @@ impl World {
                 self.promises.before_change(&self.nodes[node], key, present.is_some())?;
                 self.trace(node, format_args!("deletes {key}"));
                 self.store.delete(key);
+                self.void_staged(key);
                 return Ok(Outcome::Done(None));
             }
         };
@@ -127,8 +128,12 @@ impl World {
         }
         self.promises.before_change(&self.nodes[node], key, present.is_some() && !key.ends_with('/'))?;
         self.trace(node, format_args!("puts {key} {} as {:?}", tag.save, step.seq));
-        self.nodes[node].staged.remove(&place);
+        self.void_staged(key);
         Ok(Outcome::Done(Some(self.store.put(key, tag, blob.len()))))
+    }
+
+    fn void_staged(&mut self, changed: &str) {
+        self.nodes.iter_mut().for_each(|node| node.staged.retain(|(key, _), _| &**key != changed));
     }
 
     pub fn send_errand(&mut self, node: usize, errand: Errand) {
