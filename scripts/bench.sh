@@ -19,7 +19,8 @@ table() {
 need_toolchain
 if [[ " $* " != *" --list "* && " $* " != *" --help "* ]]; then
     need_servers
-    need_conda peers rclone s3fs=s3fs-fuse s5cmd
+    # With libfuse 3.18, s3fs never answers a statx that asks for the birth time.
+    need_conda peers rclone s3fs=s3fs-fuse 's3fs=libfuse3<3.18' s5cmd
     rows=$(table --list "$@")
     if grep -qE '^(safetensors|parquet|webdataset) ' <<<"$rows"; then
         need_python
