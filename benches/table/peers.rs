@@ -119,7 +119,8 @@ impl Peer {
                 ]);
                 command.args(["-o", "max_stat_cache_size=1000000,stat_cache_expire=3600000"]);
                 command.args(["-o", &format!("url={endpoint},use_cache={}", cache.display())]);
-                command.arg(format!("{bucket}:/{prefix}"));
+                // It refuses to mount a prefix that holds nothing yet.
+                command.arg(bucket);
             }
             Self::Mountpoint => {
                 command.args(["--foreground", "--force-path-style", "--metadata-ttl=indefinite"]);
@@ -140,7 +141,10 @@ impl Peer {
         let daemon = Process::spawn(command);
         wait_until("a peer to mount", || is_mounted(&*point) || !daemon.is_running());
         assert!(daemon.is_running(), "{}", daemon.wait());
-        let path = if self == Self::Juicefs { point.join(prefix) } else { point.to_path_buf() };
+        let path = match self {
+            Self::S3fs | Self::Juicefs => point.join(prefix),
+            Self::Rclone | Self::Mountpoint => point.to_path_buf(),
+        };
         std::fs::create_dir_all(&path).expect("a directory in the peer's mount");
         PeerMount { path, _daemon: daemon, _point: point }
     }
