@@ -16,11 +16,21 @@ table() {
         --dir "${WARMFS_BENCH_DIR:-$DEV_HOME/bench}" "$@"
 }
 
+# Builds Mountpoint's engine, unless the real program is on PATH.
+need_mountpoint() {
+    export PATH=$PATH:$DEV_HOME/mountpoint/release
+    have mount-s3 && return
+    need_debian cmake pkg-config libclang=libclang-dev libfuse=libfuse3-dev
+    say "Building Mountpoint's engine, which takes about ten minutes on two cores"
+    cargo build --quiet --release --manifest-path benches/mountpoint/Cargo.toml --target-dir "$DEV_HOME/mountpoint"
+}
+
 need_toolchain
 if [[ " $* " != *" --list "* && " $* " != *" --help "* ]]; then
     need_servers
     # With libfuse 3.18, s3fs never answers a statx that asks for the birth time.
     need_conda peers rclone s3fs=s3fs-fuse 's3fs=libfuse3<3.18' s5cmd
+    [[ " $* " =~ --skip[\ =][^\ ]*(peers|mount-s3) ]] || need_mountpoint
     rows=$(table --list "$@")
     if grep -qE '^(safetensors|parquet|webdataset) ' <<<"$rows"; then
         need_python

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rig::{Bucket, Link, Mount, Output, Process, Rig, Server};
 
 use crate::Args;
+use crate::bare::Prototype;
 use crate::peers::Peer;
 use crate::row::{LOCAL, WARMFS};
 use crate::sheet::Sheet;
@@ -49,6 +50,15 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let start = Instant::now();
     let result = work();
     (start.elapsed().as_secs_f64(), result)
+}
+
+/// A virtual machine's host takes back pages that stay free, and their next use then costs several times as much.
+/// That would fall on whichever column follows a pause, so each load that fills gigabytes is preceded by this.
+pub fn touch_free_memory() {
+    const BYTES: usize = 4 << 30;
+    let memory = memmap2::MmapMut::map_anon(BYTES).expect("memory");
+    _ = memory.advise(memmap2::Advice::HugePage);
+    memory.advise(memmap2::Advice::PopulateWrite).expect("touching memory");
 }
 
 /// Runs a command that may take minutes, and must succeed.
@@ -154,6 +164,12 @@ impl Bench {
             columns.extend(self.peers.iter().copied().filter(|_| has_peers).map(Turn::Peer));
         }
         self.in_turn(&columns)
+    }
+
+    /// Those of `all` that are to be measured in this turn, for any of `rows`.
+    pub fn prototypes(&self, rows: &[&str], all: &[Prototype]) -> Vec<Prototype> {
+        let is_due = self.wants(rows) && !self.args.skips("bare") && !self.sheet.is_for_baseline.get();
+        if is_due { self.in_turn(all) } else { Vec::new() }
     }
 
     /// A machine with empty caches, behind `link`.

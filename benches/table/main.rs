@@ -3,6 +3,7 @@
 //! Rows that share their set-up form a group, which `groups/` defines and measures. A group's rows go
 //! to standard output as Markdown when it ends; each sample goes to standard error as it is taken.
 
+mod bare;
 mod bench;
 mod datasets;
 mod groups;
@@ -39,7 +40,7 @@ struct Args {
     #[arg(long, value_name = "ROUNDS")]
     peer_rounds: Option<u16>,
     /// Columns to leave out; 'peers' is all other mounts
-    #[arg(long, value_delimiter = ',', value_parser = ["peers", "s5cmd", "rclone", "s3fs", "mount-s3", "juicefs"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["peers", "bare", "s5cmd", "rclone", "s3fs", "mount-s3", "juicefs"])]
     skip: Vec<String>,
     /// The binary to measure
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_warmfs"), hide_default_value = true)]
@@ -87,6 +88,12 @@ fn measure(bench: &Bench, group: &groups::Group) {
 }
 
 fn main() -> ExitCode {
+    if let [_, command, args @ ..] = &std::env::args().collect::<Vec<_>>()[..]
+        && command == bare::COMMAND
+    {
+        bare::serve(args);
+        return ExitCode::SUCCESS;
+    }
     let args = Args::parse();
     let rows = || groups::ALL.iter().flat_map(|group| group.rows);
     if let Some(unknown) = args.rows.iter().find(|pattern| !rows().any(|row| matches(pattern, row))) {

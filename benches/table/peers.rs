@@ -124,6 +124,8 @@ impl Peer {
             }
             Self::Mountpoint => {
                 command.args(["--foreground", "--force-path-style", "--metadata-ttl=indefinite"]);
+                // Without a throughput it would ask the instance's metadata service.
+                command.args(["--allow-delete", "--maximum-throughput-gbps=10"]);
                 command.args(["--endpoint-url", &endpoint, "--region", &machine.bucket.endpoint.region]);
                 command.arg(format!("--max-cache-size={cache_mib}")).arg("--cache").arg(cache);
                 command.arg(format!("--prefix={prefix}/")).arg(bucket);

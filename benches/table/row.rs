@@ -1,5 +1,6 @@
 //! Rows, their targets, and how they print.
 
+use crate::bare::Prototype;
 use crate::peers::Peer;
 use crate::sheet::Sheet;
 
@@ -64,9 +65,8 @@ impl Row {
         let mut lines = String::new();
         let names_baseline = self.targets.iter().any(|target| matches!(target, Target::Time(_, [BASELINE])));
         let baseline = (!names_baseline).then_some(&Target::Beside(&[BASELINE]));
-        for [own, against, ratio, goal, result] in
-            self.targets.iter().chain(baseline).filter_map(|target| self.cells(target, sheet))
-        {
+        let own = self.targets.iter().chain(baseline).filter_map(|target| self.cells(WARMFS, target, sheet));
+        for [own, against, ratio, goal, result] in own.chain(self.prototypes_cells(sheet)) {
             let result = if failed { "**failed**" } else { &result };
             let middle = format!("{own} | {against} | {ratio} | {goal} | {result}");
             lines += &if lines.is_empty() {
@@ -79,9 +79,24 @@ impl Row {
         lines
     }
 
-    fn cells(&self, target: &Target, sheet: &Sheet) -> Option<[String; 5]> {
+    /// How the prototypes that were measured fare against the first target.
+    fn prototypes_cells(&self, sheet: &Sheet) -> impl Iterator<Item = [String; 5]> {
+        Prototype::FOR_LARGE_FILES.map(Prototype::column).into_iter().filter_map(|column| {
+            sheet.median(self.name, column)?;
+            let [own, against, ratio, goal, result] = self.cells(column, self.targets.first()?, sheet)?;
+            Some([
+                format!("*{column}* {own}"),
+                against,
+                ratio,
+                goal,
+                format!("*{column}: {}*", result.trim_matches('*')),
+            ])
+        })
+    }
+
+    fn cells(&self, subject: &str, target: &Target, sheet: &Sheet) -> Option<[String; 5]> {
         let median = |column: &str| sheet.median(self.name, column);
-        let with_spread = |column, unit: &str| {
+        let with_spread = |column: &str, unit: &str| {
             let (median, (least, most)) = median(column).zip(sheet.spread(self.name, column))?;
             let spread =
                 if least < most { format!(" ({}-{})", figure(least), figure(most)) } else { String::new() };
@@ -103,7 +118,7 @@ impl Row {
         let mut others: Vec<_> =
             columns.iter().filter_map(|column| Some((median(column)?, column))).collect();
         others.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let speed = median(WARMFS).zip(others.first()).map(|(own, (best, _))| best / own);
+        let speed = median(subject).zip(others.first()).map(|(own, (best, _))| best / own);
         let (ratio, goal, result) = match *target {
             Target::Speed(least, _) => {
                 (speed, format!("at least {least}x"), result(speed.map(|x| x >= least)))
@@ -119,7 +134,7 @@ impl Row {
             .map(|(_, column)| format!("{column} {}", with_spread(column, "s").unwrap_or_default()))
             .collect();
         Some([
-            with_spread(WARMFS, "s").unwrap_or_default(),
+            with_spread(subject, "s").unwrap_or_default(),
             others.join(", "),
             ratio.map(|ratio| format!("{}x", figure(ratio))).unwrap_or_default(),
             goal,

@@ -91,19 +91,24 @@ impl Buffer {
         count
     }
 
-    pub fn is_full(&self) -> bool {
-        self.filled == self.len
+    /// For a buffer whose whole [`space`](Self::space) has been written.
+    pub fn freeze_whole(mut self) -> Bytes {
+        self.filled = self.len;
+        self.freeze()
     }
 
     pub fn freeze(mut self) -> Bytes {
         match &mut self.memory {
-            Memory::Heap(bytes) => Bytes::from(std::mem::take(bytes)).slice(..self.filled),
+            Memory::Heap(bytes) => {
+                bytes.truncate(self.filled);
+                std::mem::take(bytes).into()
+            }
             Memory::Pooled(_) | Memory::Mapped(_) => Bytes::from_owner(self),
         }
     }
 
     /// The whole buffer, to read into.
-    pub(super) fn space(&mut self) -> &mut [u8] {
+    pub fn space(&mut self) -> &mut [u8] {
         match &mut self.memory {
             Memory::Pooled(map) | Memory::Mapped(map) => &mut map[..self.len],
             Memory::Heap(bytes) => bytes,

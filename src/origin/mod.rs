@@ -11,6 +11,7 @@ mod object;
 mod policy;
 pub mod s3;
 mod sink;
+mod wire;
 
 use std::collections::HashSet;
 use std::ops::Range;

@@ -68,6 +68,8 @@ pub struct Advice {
     pub request_bytes: u64,
     /// This read ended a stream over most of the file.
     pub read_through: bool,
+    /// All the rest of the file will be wanted too.
+    pub wants_rest: bool,
 }
 
 #[derive(Debug)]
@@ -108,6 +110,7 @@ impl Readahead {
         let at = self.stream_for(&read);
         let stream = &mut self.streams[at];
         let was_through = stream.head == self.size && stream.read_bytes > self.size / 2;
+        let was_short = stream.read_bytes < FEW_TENSORS_BYTES;
         stream.start = stream.start.min(read.start);
         stream.head = stream.head.max(read.end);
         stream.read_bytes = (stream.read_bytes + read.end - read.start).min(stream.head - stream.start);
@@ -118,6 +121,14 @@ impl Readahead {
             self.probes = self.probes.saturating_sub(1);
         }
         let read_through = !was_through && stream.head == self.size && stream.read_bytes > self.size / 2;
+        let is_long = |stream: &Stream| stream.read_bytes >= FEW_TENSORS_BYTES;
+        // One long run may be one tensor. A second one elsewhere is a loader at work.
+        let is_loading_weights = self.format == Format::Weights
+            && was_short
+            && is_long(stream)
+            && self.streams.iter().filter(|stream| is_long(stream)).count() > 1;
+        // The page cache may have hidden parts of a pass, and only a whole file gets passthrough.
+        let wants_rest = read_through || is_loading_weights;
 
         let (wanted, end) = self.window(at);
         let window = wanted.min(limit_bytes / self.streams_reading_ahead(at));
@@ -127,10 +138,10 @@ impl Readahead {
         // A window grows by whole requests, since a short one costs the store nearly as much as a long one.
         let to = if edge == end || window < request_bytes { edge } else { edge - edge % request_bytes };
         if from >= to {
-            return Advice { read_through, ..Advice::default() };
+            return Advice { read_through, wants_rest, ..Advice::default() };
         }
         stream.ahead = to;
-        Advice { ahead: from..to, request_bytes, read_through }
+        Advice { ahead: from..to, request_bytes, read_through, wants_rest }
     }
 
     /// Notes that the latest read at `offset` needed a fetch of its own. Returns whether to fetch all the

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 
@@ -15,15 +15,20 @@ use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
 const SHARED_BLOCKS: usize = 16;
 
 enum Feed {
-    Origin(Box<Body>),
-    Shared(BoxStream<'static, Result<Bytes, StoreError>>),
+    Origin(Body),
+    Shared(Blocks),
+}
+
+struct Blocks {
+    key: String,
+    stream: BoxStream<'static, Result<Bytes, StoreError>>,
+    /// Received and not yet taken.
+    pending: Bytes,
 }
 
 pub struct Source {
     feed: Feed,
-    key: String,
-    /// Received and not yet taken, and the offset of its first byte in the object.
-    pending: Bytes,
+    /// The offset of the next byte in the object.
     position: u64,
 }
 
@@ -38,7 +43,7 @@ pub struct Order {
 impl Source {
     pub async fn origin(order: &Order, range: Range<u64>) -> Result<Self, StoreError> {
         let body = order.origin.read(&order.object, range.clone(), order.urgency.clone()).await?;
-        Ok(Self::new(Feed::Origin(Box::new(body)), order, range.start))
+        Ok(Self { feed: Feed::Origin(body), position: range.start })
     }
 
     /// The tier leases single blocks, so each block that it lacks is a request of its own.
@@ -61,52 +66,51 @@ impl Source {
                 tier.through(&item, block.clone(), origin).await
             }
         });
-        Self::new(Feed::Shared(blocks.buffered(SHARED_BLOCKS).boxed()), order, first.start)
-    }
-
-    fn new(feed: Feed, order: &Order, position: u64) -> Self {
-        Self { feed, key: order.object.key.clone(), pending: Bytes::new(), position }
+        let (key, stream) = (order.object.key.clone(), blocks.buffered(SHARED_BLOCKS).boxed());
+        Self { feed: Feed::Shared(Blocks { key, stream, pending: Bytes::new() }), position: first.start }
     }
 
     /// The bytes of `range`, which starts at or after the end of the range taken before.
     pub async fn take(&mut self, range: Range<u64>, cache: &Cache) -> Result<Bytes, StoreError> {
-        while self.position + self.pending.len() as u64 <= range.start {
-            self.receive().await?;
+        for gap in cut(self.position..range.start, cache.block_size()) {
+            self.feed.next(length(&gap) as usize, cache).await?;
         }
-        self.advance((range.start - self.position) as usize);
-        let wanted = length(&range) as usize;
-        // The origin's pieces are slices of larger network buffers, which the cache must not keep alive.
-        if matches!(self.feed, Feed::Shared(_)) && self.pending.len() == wanted {
-            self.position = range.end;
-            return Ok(std::mem::take(&mut self.pending));
-        }
-        let mut buffer = cache.buffer(wanted);
-        loop {
-            let copied = buffer.fill(&self.pending);
-            self.advance(copied);
-            if buffer.is_full() {
-                return Ok(buffer.freeze());
+        self.position = range.end;
+        self.feed.next(length(&range) as usize, cache).await
+    }
+}
+
+impl Feed {
+    async fn next(&mut self, len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
+        match self {
+            Self::Origin(body) => {
+                let mut buffer = cache.buffer(len);
+                body.fill(buffer.space()).await?;
+                Ok(buffer.freeze_whole())
             }
-            self.receive().await?;
+            Self::Shared(blocks) => blocks.next(len, cache).await,
         }
     }
+}
 
-    fn advance(&mut self, bytes: usize) {
-        self.pending.advance(bytes);
-        self.position += bytes as u64;
-    }
-
-    /// Replaces what is pending with the next piece.
-    async fn receive(&mut self) -> Result<(), StoreError> {
-        self.position += std::mem::take(&mut self.pending).len() as u64;
-        let next = match &mut self.feed {
-            Feed::Origin(body) => body.next().await?,
-            Feed::Shared(blocks) => blocks.next().await.transpose()?,
-        };
-        self.pending = next.ok_or_else(|| StoreError::BadReply {
-            action: format!("GET {}", self.key),
-            problem: "it ended early".into(),
-        })?;
-        Ok(())
+impl Blocks {
+    async fn next(&mut self, mut len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
+        let mut parts = Vec::new();
+        while len > 0 {
+            if self.pending.is_empty() {
+                self.pending = self.stream.next().await.transpose()?.ok_or_else(|| StoreError::BadReply {
+                    action: format!("GET {}", self.key),
+                    problem: "it ended early".into(),
+                })?;
+                if parts.is_empty() && self.pending.len() == len {
+                    return Ok(std::mem::take(&mut self.pending));
+                }
+            }
+            let count = len.min(self.pending.len());
+            parts.push(self.pending.split_to(count));
+            len -= count;
+        }
+        // A slice would keep its whole block alive.
+        Ok(cache.copy(&parts))
     }
 }

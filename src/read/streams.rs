@@ -117,8 +117,7 @@ impl Streams {
             content.parked.retain(|unit| policy.awaits(unit));
             self.windows.lock().set(content.entry, policy.ahead_bytes(), now);
         }
-        if advice.read_through {
-            // The page cache may have hidden parts of the pass, and only a whole file gets passthrough.
+        if advice.wants_rest {
             self.fill_rest(file, content);
         }
         advice.read_through

@@ -4,10 +4,26 @@ use std::path::PathBuf;
 
 use rig::{Mount, Rig};
 
-use crate::bench::{Bench, DISTANT, s5cmd, timed};
+use crate::bare::{BareMount, Prototype};
+use crate::bench::{self, Bench, DISTANT, s5cmd, touch_free_memory};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer, PeerMount};
+
+fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
+    nix::unistd::sync();
+    touch_free_memory();
+    bench::timed(work)
+}
+
+pub fn bare(bench: &Bench, machine: &Rig, dataset: &Dataset, prototype: Prototype) -> (f64, BareMount) {
+    let order = dataset.shuffled(1);
+    timed(|| {
+        let mount = prototype.mount(bench, machine, dataset);
+        dataset.read(mount.path(), &order);
+        mount
+    })
+}
 
 pub fn warmfs(bench: &Bench, machine: &Rig, dataset: &Dataset, options: &str) -> (f64, Mount) {
     let order = dataset.shuffled(1);

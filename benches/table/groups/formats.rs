@@ -5,7 +5,8 @@ use std::ffi::OsStr;
 use rig::{GIB, Rig};
 
 use super::{Group, cold};
-use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, finish, settle};
+use crate::bare::Prototype;
+use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, finish, settle, touch_free_memory};
 use crate::datasets::Dataset;
 use crate::peers::Job;
 use crate::row::Target::{AtMost, Speed, Time};
@@ -67,6 +68,7 @@ impl Format {
     /// Python times itself, to leave its imports out.
     fn time_read(&self, machine: &Rig, place: impl AsRef<OsStr>) -> f64 {
         nix::unistd::sync();
+        touch_free_memory();
         let report = python(machine, &["read".as_ref(), self.dataset.name.as_ref(), place.as_ref()]).json();
         assert_eq!(report["digest"], self.digest, "what was read");
         report["seconds"].as_f64().expect("seconds")
@@ -78,6 +80,14 @@ impl Format {
         let (seconds, copy) = cold::download_to(&machine, &self.dataset);
         bench.sheet.add(self.dataset.name, S5CMD, seconds);
         bench.sheet.add(self.dataset.name, COPY_FIRST, seconds + self.time_read(&machine, copy));
+    }
+
+    fn measure_prototypes(&self, bench: &Bench) {
+        for prototype in bench.prototypes(&[self.dataset.name], &Prototype::FOR_LARGE_FILES) {
+            let machine = bench.machine(DISTANT);
+            let mount = prototype.mount(bench, &machine, &self.dataset);
+            bench.sheet.add(self.dataset.name, prototype.column(), self.time_read(&machine, mount.path()));
+        }
     }
 
     /// Gives the bytes that warmfs fetched.
@@ -104,6 +114,7 @@ fn safetensors(bench: &Bench) {
             Turn::S5cmd => format.measure_s5cmd(bench),
         }
     }
+    format.measure_prototypes(bench);
 }
 
 fn parquet(bench: &Bench) {
@@ -130,4 +141,5 @@ fn webdataset(bench: &Bench) {
             Turn::Peer(_) => {}
         }
     }
+    format.measure_prototypes(bench);
 }

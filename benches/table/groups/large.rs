@@ -5,7 +5,8 @@ use std::path::Path;
 use rig::SecureServer;
 
 use super::{Group, cold};
-use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, timed};
+use crate::bare::Prototype;
+use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, timed, touch_free_memory};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::row::Target::{Beside, Speed, Time};
@@ -99,6 +100,12 @@ fn reads(bench: &Bench) {
             _ => {}
         }
     }
+    for prototype in bench.prototypes(&["large-cold", "large-cpu"], &Prototype::FOR_LARGE_FILES) {
+        let machine = bench.machine(DISTANT);
+        let (seconds, mount) = cold::bare(bench, &machine, &dataset, prototype);
+        bench.sheet.add("large-cpu", prototype.column(), mount.daemon.cpu_seconds());
+        bench.sheet.add("large-cold", prototype.column(), seconds);
+    }
 }
 
 fn secure(bench: &Bench) {
@@ -110,6 +117,7 @@ fn secure(bench: &Bench) {
     finish(machine.command(["unmount", &writer.arg("")]));
 
     let mount = bench.mount_source(&machine, [SecureServer::URL], &options);
+    touch_free_memory();
     dataset.time_pass(mount.path());
     bench.record("tls-cpu", mount.daemon.cpu_seconds(), &mount);
 }

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use memmap2::{Advice, Mmap};
 use rig::{GIB, Link, MIB, Mount, Process, Rig};
 
 use super::Group;
@@ -26,6 +26,7 @@ const SLOWED: Link = Link {
 const RATE: u64 = 156_000_000;
 const BEST_SECONDS: usize = 10;
 const LONGEST: Duration = Duration::from_secs(60);
+const FULL: f64 = 0.95;
 const SHARE: &str = "of the link";
 const SHARDS: usize = 8;
 
@@ -37,7 +38,7 @@ pub const SLOW_MOTION: Group = Group {
     rows: &[
         row("link-read", "Simulated 100 Gb/s: one sequential reader"),
         row("link-shards", "The same: eight readers of a shard each"),
-        row("link-weights", "The same: a `.safetensors` file, tensors in name order"),
+        row("link-weights", "The same: a `.safetensors` file by mmap, tensors in name order"),
         row("link-prefetch", "The same: `prefetch`"),
         row("link-upload", "The same: upload of one file"),
         row("link-save", "The same: upload of eight shards"),
@@ -63,20 +64,25 @@ fn read_through(path: &Path, _: usize) -> std::io::Result<()> {
         .map(drop)
 }
 
-/// Layer 10 comes before layer 2, so the reads jump about the file.
+/// Layer 10 comes before layer 2, so the page faults jump about the file. The kernel is asked to take them, since
+/// a touch of our own would raise SIGBUS when the mount is killed.
 fn read_tensors(path: &Path, size: usize) -> std::io::Result<()> {
     const TENSOR: usize = 16 * MIB;
-    let (file, mut tensor) = (File::open(path)?, vec![0; TENSOR]);
+    // SAFETY: no byte of the mapping is looked at.
+    let map = unsafe { Mmap::map(&File::open(path)?) }?;
     let mut order: Vec<_> = (0..size / TENSOR).collect();
     order.sort_by_key(|number| number.to_string());
-    order.into_iter().try_for_each(|number| file.read_exact_at(&mut tensor, (number * TENSOR) as u64))
+    order.into_iter().try_for_each(|number| map.advise_range(Advice::PopulateRead, number * TENSOR, TENSOR))
 }
 
-/// Records the link's share in its best seconds, until `total` bytes have `moved` or the time is up.
+/// Records the link's share in its best seconds, until `total` bytes have `moved`, the link was full or the time is up.
 fn watch(bench: &Bench, row: &str, mount: &Mount, total: usize, moved: impl Fn() -> u64) {
     let (began, mut recent, mut best) =
         (Instant::now(), VecDeque::from([(Instant::now(), moved())]), 0.0_f64);
-    while began.elapsed() < LONGEST && (moved() < total as u64 || recent.len() < BEST_SECONDS) {
+    while began.elapsed() < LONGEST
+        && best < FULL * RATE as f64
+        && (moved() < total as u64 || recent.len() < BEST_SECONDS)
+    {
         std::thread::sleep(Duration::from_secs(1));
         recent.push_back((Instant::now(), moved()));
         if let Some((since, before)) = (recent.len() > BEST_SECONDS).then(|| recent.pop_front()).flatten() {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::{Group, cold};
+use crate::bare::Prototype;
 use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, settle, timed};
 use crate::datasets::Dataset;
 use crate::loads;
@@ -115,6 +116,14 @@ fn epochs(bench: &Bench) {
             }
         }
     }
+    for prototype in bench.prototypes(&["small-cpu", "small-warm", "small-dropped"], &[Prototype::NoOpen]) {
+        let machine = bench.machine(DISTANT);
+        let (_, mount) = cold::bare(bench, &machine, &dataset, prototype);
+        bench.sheet.add("small-cpu", prototype.column(), mount.daemon.cpu_seconds());
+        let column = [(prototype.column(), mount.path())];
+        bench.sample("small-warm", &column, |dir| dataset.time_pass(dir));
+        bench.sample("small-dropped", &column, |dir| time_dropped_pass(&dataset, dir));
+    }
 }
 
 fn time_dropped_pass(dataset: &Dataset, dir: &Path) -> f64 {
@@ -169,11 +178,17 @@ fn writable(bench: &Bench) {
     {
         let mount = bench.mount(&machine, dataset.name, access);
         dataset.time_pass(mount.path());
-        bench.against_local(row, &dataset.local, &mount, "", |dir| {
-            // Longer than `metadata_ttl`.
-            std::thread::sleep(Duration::from_secs(if dir == dataset.local { 0 } else { 6 }));
+        let bare_machine = bench.machine(DISTANT);
+        let prototypes = bench.prototypes(&[row], &[Prototype::Writable]);
+        let bare = prototypes.first().map(|it| (it.column(), it.mount(bench, &bare_machine, &dataset)));
+        let mut columns = vec![(LOCAL, &*dataset.local), (WARMFS, mount.path())];
+        columns.extend(bare.iter().map(|(column, mount)| (*column, mount.path())));
+        bench.sample(row, &columns, |dir| {
+            // Each column's epoch follows the same pause, and a mount's are further apart than `metadata_ttl`.
+            std::thread::sleep(Duration::from_secs(6) / columns.len() as u32);
             dataset.time_pass(dir)
         });
+        bench.sheet.add_memory(row, &mount);
         mount.unmount();
     }
 }

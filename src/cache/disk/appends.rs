@@ -11,7 +11,9 @@ use crate::cache::Item;
 use crate::cache::policy::Claim;
 
 /// Nobody waits for these writes, so they can wait for company.
-const LINGER: Duration = Duration::from_millis(2);
+const LINGER: Duration = Duration::from_millis(10);
+/// So much is company enough.
+const AMPLE_BYTES: usize = 1 << 20;
 
 pub struct Append {
     pub item: Item,
@@ -48,8 +50,11 @@ impl Appends {
 
     /// Blocking. Returns when none are left.
     pub fn write(&self, volume: impl Fn() -> Option<std::sync::Arc<Volume>>) {
-        std::thread::sleep(LINGER);
         loop {
+            let bytes = self.0.lock().waiting.iter().map(|(append, _)| append.bytes.len()).sum::<usize>();
+            if bytes < AMPLE_BYTES {
+                std::thread::sleep(LINGER);
+            }
             let (appends, answers): (Vec<_>, Vec<_>) = {
                 let state = &mut *self.0.lock();
                 state.has_writer = !state.waiting.is_empty();

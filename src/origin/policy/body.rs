@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use async_trait::async_trait;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use super::call::{Call, Fault, Service};
@@ -14,11 +14,14 @@ use crate::origin::{Result, StoreError, figures};
 
 /// Sizes come from the store or a manifest, so no more than this is allocated on their word.
 const MOST_PREALLOCATED: u64 = 64 << 20;
+const PIECE_BYTES: u64 = 256 << 10;
 
 /// The body of one reply.
 pub trait Chunks: Send + 'static {
-    /// Cancel-safe. An error says why the connection broke.
-    fn next(&mut self) -> impl Future<Output = std::result::Result<Option<Bytes>, String>> + Send;
+    /// Returns 0 at the end. Cancel-safe. An error says why the connection broke.
+    fn read(&mut self, into: &mut [u8]) -> impl Future<Output = std::result::Result<usize, String>> + Send;
+    /// All that was asked for has been read. Returns false if the body is known to go on.
+    fn finish(self) -> bool;
 }
 
 /// A reply that has passed its checks.
@@ -71,7 +74,7 @@ pub struct Body(Box<dyn Flow>);
 
 #[async_trait]
 trait Flow: Send {
-    async fn next(&mut self) -> Result<Option<Bytes>>;
+    async fn fill(&mut self, into: &mut [u8]) -> Result<()>;
     fn left_bytes(&self) -> u64;
 }
 
@@ -90,19 +93,27 @@ impl Body {
         Ok(Self(flow))
     }
 
+    /// Fills `into` with the next bytes of the range.
+    pub async fn fill(&mut self, into: &mut [u8]) -> Result<()> {
+        self.0.fill(into).await
+    }
+
     /// The next bytes; `None` only after the whole range.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        self.0.next().await
+        let mut piece = vec![0; self.0.left_bytes().min(PIECE_BYTES) as usize];
+        self.fill(&mut piece).await?;
+        Ok((!piece.is_empty()).then(|| piece.into()))
     }
 
     /// All that is left, in one buffer.
     pub async fn collect(mut self) -> Result<Bytes> {
-        // Copied even from one chunk, which would keep the connection's whole buffer alive.
-        let mut bytes = BytesMut::with_capacity(self.0.left_bytes().min(MOST_PREALLOCATED) as usize);
-        while let Some(chunk) = self.next().await? {
-            bytes.extend_from_slice(&chunk);
+        let mut bytes = Vec::new();
+        while let step @ 1.. = self.0.left_bytes().min(MOST_PREALLOCATED) as usize {
+            let start = bytes.len();
+            bytes.resize(start + step, 0);
+            self.fill(&mut bytes[start..]).await?;
         }
-        Ok(bytes.freeze())
+        Ok(bytes.into())
     }
 }
 
@@ -117,42 +128,42 @@ struct Resuming<R: Ranges> {
 
 #[async_trait]
 impl<R: Ranges> Flow for Resuming<R> {
-    async fn next(&mut self) -> Result<Option<Bytes>> {
-        while !self.left.is_empty() {
-            self.pay().await;
+    async fn fill(&mut self, mut into: &mut [u8]) -> Result<()> {
+        if into.len() as u64 > self.left_bytes() {
+            return Err(self.bad_reply("it ended early"));
+        }
+        while !into.is_empty() {
+            let most = self.pay().await.min(into.len() as u64) as usize;
             let Some(reply) = &mut self.reply else {
                 Box::pin(self.open()).await?;
                 continue;
             };
             // The time that the caller took isn't the store's.
             self.call.progress.touch();
+            let call = &self.call;
             let outcome = tokio::select! {
                 biased;
-                chunk = reply.chunks.next() => chunk.map_err(Fault::Broken),
-                () = sleep(self.call.stall_limit()) => Err(Fault::Stalled),
-                () = self.call.link().stuck(true) => {
+                count = reply.chunks.read(&mut into[..most]) => count.map_err(Fault::Broken),
+                () = async { sleep(call.stall_limit()).await } => Err(Fault::Stalled),
+                () = call.link().stuck(true) => {
                     figures::HEDGES.add(1);
                     self.reply = None;
                     continue;
                 }
             };
             let fault = match outcome {
-                Ok(Some(chunk)) if chunk.is_empty() => continue,
-                Ok(Some(chunk)) if chunk.len() as u64 <= self.left_bytes() => {
-                    self.advance(chunk.len() as u64);
-                    return Ok(Some(chunk));
+                Ok(0) => Fault::Broken("the body ended early".into()),
+                Ok(count) => {
+                    into = &mut into[count..];
+                    self.advance(count as u64)?;
+                    continue;
                 }
-                Ok(Some(_)) => Fault::Fatal(StoreError::BadReply {
-                    action: self.call.action(),
-                    problem: "the body is longer than its range".into(),
-                }),
-                Ok(None) => Fault::Broken("the body ended early".into()),
                 Err(fault) => fault,
             };
             self.reply = None;
-            self.call.back_off(fault, &()).await?;
+            Box::pin(self.call.back_off(fault, &())).await?;
         }
-        Ok(None)
+        Ok(())
     }
 
     fn left_bytes(&self) -> u64 {
@@ -166,25 +177,30 @@ impl<R: Ranges> Resuming<R> {
         Ok(())
     }
 
-    fn advance(&mut self, bytes: u64) {
+    fn advance(&mut self, bytes: u64) -> Result<()> {
         self.left.start += bytes;
         self.call.advanced();
-        if self.left.is_empty()
-            && let Some(Reply { began, slot, .. }) = self.reply.take()
-        {
-            drop(slot);
-            self.call.link().stragglers.iter().for_each(|stragglers| stragglers.finished(began));
-        }
+        let Some(Reply { chunks, began, slot }) = self.reply.take_if(|_| self.left.is_empty()) else {
+            return Ok(());
+        };
+        drop(slot);
+        self.call.link().stragglers.iter().for_each(|stragglers| stragglers.finished(began));
+        if chunks.finish() { Ok(()) } else { Err(self.bad_reply("the body is longer than its range")) }
+    }
+
+    fn bad_reply(&self, problem: &str) -> StoreError {
+        StoreError::BadReply { action: self.call.action(), problem: problem.into() }
     }
 
     /// Pays ahead of receiving, the first time before the request: what the kernel has buffered has
-    /// crossed the link already.
-    async fn pay(&mut self) {
-        let Some(pacer) = &self.call.link().read_pacer else { return };
+    /// crossed the link already. Returns how much may be received.
+    async fn pay(&mut self) -> u64 {
+        let Some(pacer) = &self.call.link().read_pacer else { return self.left_bytes() };
         if self.paid_until <= self.left.start {
             let until = self.left.start.saturating_add(pacer.quantum()).min(self.left.end);
-            pacer.take(until - self.paid_until, &self.call.urgency, self.call.ticket).await;
+            Box::pin(pacer.take(until - self.paid_until, &self.call.urgency, self.call.ticket)).await;
             self.paid_until = until;
         }
+        self.paid_until - self.left.start
     }
 }

@@ -64,9 +64,10 @@ impl State {
         self.in_flight() - self.running[Lane::Demand as usize]
     }
 
-    fn next_lane(&self) -> Option<Lane> {
+    /// Whose turn it is, were one more waiting in the lane `newcomer`.
+    fn next_lane(&self, newcomer: Option<Lane>) -> Option<Lane> {
         let limit = self.limit.get();
-        let waits = |lane: Lane| !self.waiting[lane as usize].is_empty();
+        let waits = |lane: Lane| newcomer == Some(lane) || !self.waiting[lane as usize].is_empty();
         if self.role == Role::Window {
             let first = [Lane::Demand, Lane::Readahead, Lane::Write, Lane::Background]
                 .into_iter()
@@ -92,13 +93,17 @@ impl State {
         }
     }
 
+    fn start(&mut self, lane: Lane) {
+        self.running[lane as usize] += 1;
+        if self.role == Role::Requests {
+            figures::IN_FLIGHT.add(1);
+        }
+    }
+
     fn admit(&mut self) {
-        while let Some(lane) = self.next_lane() {
+        while let Some(lane) = self.next_lane(None) {
             let Some((_, waiter)) = self.waiting[lane as usize].pop_first() else { return };
-            self.running[lane as usize] += 1;
-            if self.role == Role::Requests {
-                figures::IN_FLIGHT.add(1);
-            }
+            self.start(lane);
             // If the waiter has gone, its slot is being dropped and gives this back.
             let _ = waiter.send(());
         }
@@ -125,14 +130,19 @@ impl Gate {
     }
 
     pub async fn enter(&self, lane: Lane, ticket: Ticket) -> Slot {
-        let (sender, admitted) = oneshot::channel();
         let slot =
             Slot { gate: self.clone(), lane, place: (ticket, Ticket::next()), outcome: Outcome::Unknown };
-        {
+        let admitted = {
             let mut state = self.0.lock();
+            if state.waiting.iter().all(BTreeMap::is_empty) && state.next_lane(Some(lane)).is_some() {
+                state.start(lane);
+                return slot;
+            }
+            let (sender, admitted) = oneshot::channel();
             state.waiting[lane as usize].insert(slot.place, sender);
             state.admit();
-        }
+            admitted
+        };
         let _ = admitted.await;
         slot
     }

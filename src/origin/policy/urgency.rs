@@ -1,6 +1,9 @@
 //! How much a request is wanted, which can change while it queues.
 
-use tokio::sync::watch;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::gate::{Gate, Lane, Slot, Ticket};
 
@@ -24,7 +27,13 @@ impl From<Priority> for Lane {
 
 /// A priority that can be raised later. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Urgency(watch::Sender<Lane>);
+pub struct Urgency(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    lane: Mutex<Lane>,
+    raised: Notify,
+}
 
 impl Urgency {
     pub fn new(priority: Priority) -> Self {
@@ -32,32 +41,39 @@ impl Urgency {
     }
 
     pub(super) fn in_lane(lane: Lane) -> Self {
-        Self(watch::Sender::new(lane))
+        Self(Arc::new(Shared { lane: lane.into(), raised: Notify::new() }))
     }
 
     /// Moves the requests that use this to a more urgent queue. Never lowers; callable from any thread.
     pub fn raise(&self, priority: Priority) {
         let raised = Lane::from(priority);
-        self.0.send_if_modified(|lane| {
-            let rises = raised < *lane;
-            *lane = raised.min(*lane);
-            rises
-        });
+        let mut lane = self.0.lane.lock();
+        if raised < *lane {
+            *lane = raised;
+            drop(lane);
+            self.0.raised.notify_waiters();
+        }
     }
 
     /// Returns once someone is waiting for the request.
     pub async fn demanded(&self) {
-        _ = self.0.subscribe().wait_for(|lane| *lane == Lane::Demand).await;
+        loop {
+            let raised = self.0.raised.notified();
+            if *self.0.lane.lock() == Lane::Demand {
+                return;
+            }
+            raised.await;
+        }
     }
 
     pub(super) async fn enter(&self, gate: &Gate, ticket: Ticket) -> Slot {
-        let mut changes = self.0.subscribe();
         loop {
-            let lane = *changes.borrow_and_update();
+            let raised = self.0.raised.notified();
+            let lane = *self.0.lane.lock();
             tokio::select! {
                 biased;
                 slot = gate.enter(lane, ticket) => return slot,
-                _ = changes.changed() => {}
+                () = raised => {}
             }
         }
     }

@@ -4,7 +4,7 @@ use std::error::Error;
 
 use aws_runtime::retries::classifiers::{THROTTLING_ERRORS, TRANSIENT_ERRORS};
 use aws_sdk_s3::config::http::HttpResponse;
-use aws_sdk_s3::error::{ConnectorError, ErrorMetadata, ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::error::{ErrorMetadata, ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::operation::create_session::CreateSessionError;
 
 use aws_smithy_xml::decode::{Document, try_data};
@@ -13,6 +13,7 @@ use super::region::is_region;
 use crate::origin::StoreError;
 use crate::origin::error::ARCHIVED;
 use crate::origin::policy::{self, Cure};
+use crate::origin::wire::{Failure, Response, printable, root_cause};
 
 pub type Fault = policy::Fault<Answer>;
 
@@ -28,14 +29,18 @@ pub struct Answer {
 }
 
 impl Answer {
-    fn read(response: &HttpResponse, error: &impl ProvideErrorMetadata) -> Self {
-        let header = |name| response.headers().get(name);
-        let body = response.body().bytes().and_then(|body| str::from_utf8(body).ok());
+    fn read<'a>(
+        status: u16,
+        header: impl Fn(&'static str) -> Option<&'a str>,
+        body: &'a [u8],
+        error: &impl ProvideErrorMetadata,
+    ) -> Self {
+        let body = str::from_utf8(body).ok();
         let region = header("x-amz-bucket-region")
             .or_else(|| Some(body?.split_once("<Region>")?.1.split_once("</Region>")?.0))
             .filter(|name| is_region(name));
         Self {
-            status: response.status().as_u16(),
+            status,
             // An answer to HEAD has no body to hold the code.
             code: printable(header("x-minio-error-code").or(error.code()).unwrap_or_default()),
             message: printable(error.message().unwrap_or_default()),
@@ -44,10 +49,10 @@ impl Answer {
         }
     }
 
-    /// For a response that the SDK has not seen. Its body must be in memory.
-    pub fn parse(response: &HttpResponse) -> Self {
+    /// For a response that the SDK has not seen. It must have kept the headers that `read` looks at.
+    pub fn parse(response: &Response, body: &[u8]) -> Self {
         let mut error = ErrorMetadata::builder();
-        if let Ok(mut document) = Document::try_from(response.body().bytes().unwrap_or_default())
+        if let Ok(mut document) = Document::try_from(body)
             && let Ok(mut root) = document.root_element()
         {
             while let Some(mut tag) = root.next_tag() {
@@ -58,7 +63,7 @@ impl Answer {
                 };
             }
         }
-        Self::read(response, &error.build())
+        Self::read(response.status, |name| response.header(name), body, &error.build())
     }
 
     fn is_throttle(&self) -> bool {
@@ -149,9 +154,13 @@ impl<E: ProvideErrorMetadata + Error + 'static> From<SdkError<E, HttpResponse>> 
     }
 }
 
-impl From<ConnectorError> for Fault {
-    fn from(error: ConnectorError) -> Self {
-        SdkError::<ErrorMetadata, HttpResponse>::dispatch_failure(error).into()
+impl From<Failure> for Fault {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Connect(cause) => Self::Connect(cause),
+            Failure::Broken(cause) => Self::Broken(cause),
+            Failure::Untrusted(cause) => Self::untrusted(&cause),
+        }
     }
 }
 
@@ -159,7 +168,9 @@ impl Fault {
     fn of<E: ProvideErrorMetadata + Error + 'static>(error: &SdkError<E, HttpResponse>) -> Self {
         match error {
             SdkError::ServiceError(service) => {
-                let answer = Answer::read(service.raw(), service.err());
+                let (raw, body) = (service.raw(), service.raw().body().bytes().unwrap_or_default());
+                let answer =
+                    Answer::read(raw.status().as_u16(), |name| raw.headers().get(name), body, service.err());
                 if answer.status < 300 && answer.code.is_empty() {
                     return Self::BadReply(format!("it isn't what S3 sends ({})", root_cause(error)));
                 }
@@ -169,7 +180,7 @@ impl Fault {
             SdkError::DispatchFailure(failure) => {
                 let mentions = |text| causes(error).any(|cause| cause.to_string().contains(text));
                 if mentions("invalid peer certificate") {
-                    Self::config("cannot trust the store", error, "; name its authority in ca_bundle")
+                    Self::untrusted(&root_cause(error))
                 } else if mentions("endpoint") && !failure.is_io() && !failure.is_timeout() {
                     Self::config("cannot address the bucket", error, "; check its name, region and endpoint")
                 } else if mentions("(Connect)") {
@@ -182,21 +193,17 @@ impl Fault {
         }
     }
 
-    pub fn config(what: &str, error: &(dyn Error + 'static), advice: &str) -> Self {
+    fn untrusted(cause: &str) -> Self {
+        Self::Fatal(StoreError::Config(format!(
+            "cannot trust the store: {cause}; name its authority in ca_bundle"
+        )))
+    }
+
+    fn config(what: &str, error: &(dyn Error + 'static), advice: &str) -> Self {
         Self::Fatal(StoreError::Config(format!("{what}: {}{advice}", root_cause(error))))
     }
 }
 
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
-}
-
-/// The innermost error says what happened; the SDK's wrappers around it say only where.
-pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    printable(&causes(error).last().unwrap_or(error).to_string())
-}
-
-/// The store's own words go into logs and onto terminals.
-fn printable(text: &str) -> String {
-    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -3,26 +3,22 @@
 //! All bytes of a [`Body`] come from one version: each request names it, and each reply must confirm it.
 
 use std::ops::Range;
-
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use aws_sdk_s3::Client;
-use aws_sdk_s3::primitives::{ByteStream, SdkBody};
-use aws_smithy_runtime_api::client::http::HttpConnector;
-use bytes::{Bytes, BytesMut};
+use aws_sdk_s3::primitives::ByteStream;
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::Store;
 use super::call::{Call, Kind};
-use super::fault::{Answer, Fault, root_cause};
-use super::lean::{Get, Signer};
+use super::fault::Fault;
+use super::lean::Get;
 use super::session::Session;
 use crate::origin::object::{bare_etag, quoted_etag};
 use crate::origin::policy::{Chunks, Ranges, Reply, hedged};
+use crate::origin::wire::{Incoming, root_cause};
 use crate::origin::{Body, Listed, ObjectRef, StoreError, Urgency, figures};
 
-/// No more of an error's text is read.
-const MOST_ERROR_BYTES: usize = 64 << 10;
 /// Sizes come from the store or a manifest, so no more than this is allocated on their word.
 const MOST_PREALLOCATED: u64 = 64 << 20;
 
@@ -60,7 +56,7 @@ impl Store {
                 return Err(too_large(stated));
             }
             let mut bytes = BytesMut::with_capacity(stated.min(MOST_PREALLOCATED) as usize);
-            while let Some(chunk) = Chunks::next(&mut reply.body).await.map_err(Fault::Broken)? {
+            while let Some(chunk) = next_piece(&mut reply.body).await.map_err(Fault::Broken)? {
                 progress.touch();
                 bytes.extend_from_slice(&chunk);
                 if bytes.len() as u64 > max_bytes {
@@ -110,9 +106,9 @@ struct Version {
 
 impl Ranges for Version {
     type Service = Store;
-    type Chunks = ByteStream;
+    type Chunks = Arriving;
 
-    async fn open(&mut self, call: &mut Call, range: Range<u64>) -> Result<Reply<ByteStream>, StoreError> {
+    async fn open(&mut self, call: &mut Call, range: Range<u64>) -> Result<Reply<Arriving>, StoreError> {
         let (store, urgency, ticket, range) =
             (&call.service.clone(), &call.urgency.clone(), call.ticket, &range);
         loop {
@@ -124,17 +120,14 @@ impl Ranges for Version {
                 if_match: object.etag.as_deref().map(quoted_etag),
                 version_id,
             };
-            let send = |session: Arc<Session>| async move {
+            let attempt = |session: Arc<Session>| async move {
                 let checked = || async {
-                    let (head, body) = match &session.signer {
-                        Some(signer) => send_lean(store, signer, get).await?,
-                        None => Box::pin(send_by_sdk(store, &session.client, get)).await?,
-                    };
+                    let (head, body) = send(store, &session, get).await?;
                     check(object, range, &head).map(|()| (head.etag, body))
                 };
                 hedged(store.link(), (urgency, ticket), checked).await
             };
-            let error = match call.hold(&(), send).await {
+            let error = match call.hold(&(), attempt).await {
                 Ok((((etag, chunks), began), slot)) => {
                     if self.object.etag.is_none() {
                         self.object.etag = etag.map(|etag| bare_etag(&etag).to_owned());
@@ -169,28 +162,17 @@ struct Head {
     length: Option<u64>,
 }
 
-async fn send_lean(store: &Store, signer: &Signer, get: &Get<'_>) -> Result<(Head, ByteStream), Fault> {
-    let request = signer.request(get, SystemTime::now());
-    let request = request.map_err(|error| Fault::config("cannot build a request", &*error, ""))?;
-    let mut response = store.shared.sessions.transport.call(request).await?;
-    let mut body = ByteStream::new(response.take_body());
-    if response.status().is_success() {
-        let header = |name| response.headers().get(name);
-        let [etag, range] = ["etag", "content-range"].map(|name| header(name).map(str::to_owned));
-        let length = header("content-length").and_then(|length| length.parse().ok());
-        return Ok((Head { etag, range, length }, body));
-    }
-    let mut text = Vec::new();
-    while text.len() < MOST_ERROR_BYTES
-        && let Some(chunk) = body.try_next().await.map_err(|error| Fault::Broken(root_cause(&error)))?
+async fn send(store: &Store, session: &Session, get: &Get<'_>) -> Result<(Head, Arriving), Fault> {
+    if let Some(lean) = &session.lean
+        && let Some(mut response) = lean.send(get).await?
     {
-        text.extend_from_slice(&chunk);
+        let [etag, range] = ["etag", "content-range"].map(|name| response.take_header(name));
+        return Ok((Head { etag, range, length: response.length }, Arriving::Lean(response.body)));
     }
-    *response.body_mut() = SdkBody::from(text);
-    Err(Fault::Answer(Answer::parse(&response)))
+    Box::pin(send_by_sdk(store, &session.client, get)).await
 }
 
-async fn send_by_sdk(store: &Store, client: &Client, get: &Get<'_>) -> Result<(Head, ByteStream), Fault> {
+async fn send_by_sdk(store: &Store, client: &Client, get: &Get<'_>) -> Result<(Head, Arriving), Fault> {
     let reply = client
         .get_object()
         .bucket(store.bucket())
@@ -201,7 +183,10 @@ async fn send_by_sdk(store: &Store, client: &Client, get: &Get<'_>) -> Result<(H
         .send()
         .await?;
     let length = reply.content_length.and_then(|length| u64::try_from(length).ok());
-    Ok((Head { etag: reply.e_tag, range: reply.content_range, length }, reply.body))
+    Ok((
+        Head { etag: reply.e_tag, range: reply.content_range, length },
+        Arriving::Sdk(Box::new((reply.body, Bytes::new()))),
+    ))
 }
 
 /// Whether the reply holds exactly `range` of `object`.
@@ -244,12 +229,43 @@ fn parse_content_range(header: &str) -> Option<(Range<u64>, Option<u64>)> {
     Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, total))
 }
 
-impl Chunks for ByteStream {
-    async fn next(&mut self) -> Result<Option<Bytes>, String> {
-        let chunk = self.try_next().await.map_err(|error| root_cause(&error))?;
-        figures::READ_BYTES.add(chunk.as_ref().map_or(0, Bytes::len) as u64);
-        Ok(chunk)
+enum Arriving {
+    Lean(Incoming),
+    /// With what is left of the last piece.
+    Sdk(Box<(ByteStream, Bytes)>),
+}
+
+impl Chunks for Arriving {
+    async fn read(&mut self, into: &mut [u8]) -> Result<usize, String> {
+        let (stream, piece) = match self {
+            Self::Lean(body) => {
+                let count = body.read(into).await.map_err(|error| root_cause(&error))?;
+                figures::READ_BYTES.add(count as u64);
+                return Ok(count);
+            }
+            Self::Sdk(body) => &mut **body,
+        };
+        while piece.is_empty() {
+            let Some(next) = next_piece(stream).await? else { return Ok(0) };
+            *piece = next;
+        }
+        let count = piece.len().min(into.len());
+        piece.copy_to_slice(&mut into[..count]);
+        Ok(count)
     }
+
+    fn finish(self) -> bool {
+        match self {
+            Self::Lean(body) => (!body.has_more(), body.discard()).0,
+            Self::Sdk(body) => body.1.is_empty(),
+        }
+    }
+}
+
+async fn next_piece(stream: &mut ByteStream) -> Result<Option<Bytes>, String> {
+    let piece = stream.try_next().await.map_err(|error| root_cause(&error))?;
+    figures::READ_BYTES.add(piece.as_ref().map_or(0, Bytes::len) as u64);
+    Ok(piece)
 }
 
 #[cfg(test)]

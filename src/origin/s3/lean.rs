@@ -1,21 +1,26 @@
 //! A signed GET of a range, without the SDK's request pipeline, which costs more CPU than all else that a small
-//! file takes. It uses the SDK's endpoint rules, its connections and its signature primitives.
+//! file takes. It uses the SDK's endpoint rules and its signature primitives.
 
-use std::fmt::Write;
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use aws_credential_types::Credentials;
 use aws_sdk_s3::config::endpoint::{DefaultResolver, Params, ResolveEndpoint};
-use aws_sdk_s3::primitives::SdkBody;
 use aws_sigv4::sign::v4::{calculate_signature, generate_signing_key};
-use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
 use futures_util::FutureExt;
 use parking_lot::RwLock;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
+use super::fault::{Answer, Fault};
 use super::target::Target;
+use crate::origin::StoreError;
+use crate::origin::wire::{self, Host, MOST_REDIRECTS, Request, Response, Wire, root_cause};
 
+const WANTED_HEADERS: [&str; 5] =
+    ["etag", "content-range", "location", "x-amz-bucket-region", "x-minio-error-code"];
+/// No more of an error's text is read.
+const MOST_ERROR_BYTES: usize = 64 << 10;
 const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 pub const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 /// The SHA-256 of no bytes.
@@ -31,26 +36,36 @@ pub struct Get<'a> {
 }
 
 /// Makes the GETs of one session.
-pub struct Signer {
-    /// The scheme and the host.
-    origin: String,
-    host: String,
+pub struct Lean {
+    wire: Arc<Wire>,
+    host: Arc<Host>,
+    /// AWS redirects only to another region, which needs a new signature; the retry loop sees to that.
+    follows_redirects: bool,
     /// What comes before a key, with its `/`.
     path: String,
     region: String,
     credentials: Option<Credentials>,
     requester_pays: bool,
-    /// The signing key, and the day that it is for.
-    key: RwLock<(String, Vec<u8>)>,
+    latest: RwLock<Arc<Second>>,
 }
 
-impl Signer {
-    /// `None` for a bucket that takes more than a plain signature, such as a directory bucket.
+/// What all signatures of one second share.
+#[derive(Default)]
+struct Second {
+    number: u64,
+    time: String,
+    scope: String,
+    key: Vec<u8>,
+}
+
+impl Lean {
+    /// `None` for a bucket that takes more than a plain signature, such as a directory bucket, or lies beyond a proxy.
     pub fn new(
         target: &Target,
         bucket: &str,
         region: &str,
         credentials: Option<Credentials>,
+        wire: &Arc<Wire>,
     ) -> Option<Self> {
         let connection = &target.connection;
         let is_aws_own = connection.endpoint.is_none();
@@ -71,78 +86,120 @@ impl Signer {
             && says("signingName") == Some("s3")
             && endpoint.headers().next().is_none();
         let url: http::Uri = endpoint.url().parse().ok().filter(|_| is_plain)?;
-        let (protocol, authority) = (url.scheme_str()?, url.authority()?);
-        let usual_port = if protocol == "https" { 443 } else { 80 };
         Some(Self {
-            origin: format!("{protocol}://{authority}"),
-            // The HTTP client leaves the usual port out of the header.
-            host: if authority.port_u16() == Some(usual_port) {
-                authority.host()
-            } else {
-                authority.as_str()
-            }
-            .into(),
+            wire: wire.clone(),
+            host: wire.host(&url)?,
+            follows_redirects: !target.is_aws(),
             path: format!("{}/", url.path().trim_end_matches('/')),
             region: says("signingRegion")?.to_owned(),
             credentials,
             requester_pays: connection.requester_pays,
-            key: RwLock::default(),
+            latest: RwLock::default(),
         })
     }
 
-    pub fn request(&self, get: &Get, now: SystemTime) -> Result<HttpRequest, Box<dyn std::error::Error>> {
-        let path = format!("{}{}", self.path, utf8_percent_encode(get.key, IN_PATH));
+    /// A successful response. `None` if the store has sent us on to a host beyond a proxy.
+    pub async fn send(&self, get: &Get<'_>) -> Result<Option<Response>, Fault> {
+        let unusable = |cause| Fault::Fatal(StoreError::Config(format!("cannot build a request: {cause}")));
+        let mut request = self.request(get, SystemTime::now()).map_err(unusable)?;
+        let (mut host, mut redirects) = (self.host.clone(), 0);
+        loop {
+            let response = host.get(&request, &WANTED_HEADERS).await?;
+            if (200..300).contains(&response.status) {
+                return Ok(Some(response));
+            }
+            let may_follow = self.follows_redirects
+                && redirects < MOST_REDIRECTS
+                && response.header("x-amz-bucket-region").is_none();
+            let location = response.header("location").filter(|_| may_follow);
+            let Some(url) = wire::redirect(response.status, location, host.is_secure()) else {
+                return Err(Box::pin(refusal(response)).await);
+            };
+            response.body.discard();
+            let Some(next) = self.wire.host(&url) else { return Ok(None) };
+            request.target =
+                url.query().into_iter().fold(url.path().into(), |path, query| path + "?" + query);
+            (host, redirects) = (next, redirects + 1);
+        }
+    }
+
+    fn request(&self, get: &Get, now: SystemTime) -> Result<Request, String> {
+        let mut target = String::with_capacity(self.path.len() + get.key.len());
+        target.extend([self.path.as_str()].into_iter().chain(utf8_percent_encode(get.key, IN_PATH)));
         let query = get.version_id.map(|id| format!("versionId={}", utf8_percent_encode(id, IN_QUERY)));
-        let time = humantime::format_rfc3339_seconds(now).to_string().replace(['-', ':'], "");
-        let if_signed = |value| self.credentials.as_ref().and(value);
+        let signer =
+            self.credentials.as_ref().map(|credentials| (credentials, self.second(credentials, now)));
         // In the order of their names, as the signature wants them.
         let headers = [
             ("if-match", get.if_match.as_deref()),
             ("range", Some(get.range.as_str())),
-            ("x-amz-content-sha256", if_signed(Some(NO_BODY))),
-            ("x-amz-date", if_signed(Some(time.as_str()))),
+            ("x-amz-content-sha256", signer.as_ref().map(|_| NO_BODY)),
+            ("x-amz-date", signer.as_ref().map(|(_, second)| second.time.as_str())),
             ("x-amz-request-payer", self.requester_pays.then_some("requester")),
             ("x-amz-security-token", self.credentials.as_ref().and_then(Credentials::session_token)),
         ];
         let headers = || headers.iter().filter_map(|&(name, value)| Some((name, value?)));
-        let mut url = [self.origin.as_str(), &path].concat();
-        query.iter().for_each(|query| url.extend(["?", query]));
-        let mut request =
-            http::Request::get(url).header("user-agent", concat!("warmfs/", env!("CARGO_PKG_VERSION")));
-        request = headers().fold(request, |request, (name, value)| request.header(name, value));
-        if let Some(credentials) = &self.credentials {
-            let (mut canonical, mut names) = (String::with_capacity(512), String::from("host"));
-            writeln!(canonical, "GET\n{path}\n{}\nhost:{}", query.unwrap_or_default(), self.host)?;
+        let mut request = Request::new(target);
+        request.header("user-agent", &[concat!("warmfs/", env!("CARGO_PKG_VERSION"))])?;
+        headers().try_for_each(|(name, value)| request.header(name, &[value]))?;
+        if let Some((credentials, second)) = &signer {
+            let (mut text, mut names) = (String::with_capacity(512), String::with_capacity(128));
+            let query = query.as_deref().unwrap_or_default();
+            text.extend(["GET\n", &request.target, "\n", query, "\nhost:", self.host.name(), "\n"]);
+            names.push_str("host");
             for (name, value) in headers() {
-                canonical.extend([name, ":", value.trim(), "\n"]);
+                text.extend([name, ":", value.trim(), "\n"]);
                 names.extend([";", name]);
             }
-            write!(canonical, "\n{names}\n{NO_BODY}")?;
-            let day = time.get(..8).unwrap_or_default();
-            let scope = format!("{day}/{}/s3/aws4_request", self.region);
-            let text =
-                format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{}", hex::encode(Sha256::digest(canonical)));
-            let (id, signature) = (credentials.access_key_id(), self.sign(credentials, day, now, &text));
-            request = request.header(
+            text.extend(["\n", &names, "\n", NO_BODY]);
+            let (digest, scope) = (hex::encode(Sha256::digest(&text)), second.scope.as_str());
+            text.clear();
+            text.extend(["AWS4-HMAC-SHA256\n", &second.time, "\n", scope, "\n", &digest]);
+            let (id, signature) =
+                (credentials.access_key_id(), calculate_signature(&second.key, text.as_bytes()));
+            request.header(
                 "authorization",
-                format!(
-                    "AWS4-HMAC-SHA256 Credential={id}/{scope}, SignedHeaders={names}, Signature={signature}"
-                ),
-            );
+                &[
+                    "AWS4-HMAC-SHA256 Credential=",
+                    id,
+                    "/",
+                    scope,
+                    ", SignedHeaders=",
+                    &names,
+                    ", Signature=",
+                    &signature,
+                ],
+            )?;
         }
-        Ok(request.body(SdkBody::empty())?.try_into()?)
+        query.iter().for_each(|query| request.target.extend(["?", query]));
+        Ok(request)
     }
 
-    fn sign(&self, credentials: &Credentials, day: &str, now: SystemTime, text: &str) -> String {
-        let known = self.key.read();
-        if known.0 == day {
-            return calculate_signature(&known.1, text.as_bytes());
+    fn second(&self, credentials: &Credentials, now: SystemTime) -> Arc<Second> {
+        let (number, latest) =
+            (now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(), self.latest.read().clone());
+        if latest.number == number {
+            return latest;
         }
-        drop(known);
+        let time = humantime::format_rfc3339_seconds(now).to_string().replace(['-', ':'], "");
+        let scope = format!("{}/{}/s3/aws4_request", time.get(..8).unwrap_or_default(), self.region);
         let key = generate_signing_key(credentials.secret_access_key(), now, &self.region, "s3");
-        *self.key.write() = (day.to_owned(), key.as_ref().to_vec());
-        calculate_signature(key, text.as_bytes())
+        let second = Arc::new(Second { number, time, scope, key: key.as_ref().to_vec() });
+        *self.latest.write() = second.clone();
+        second
     }
+}
+
+async fn refusal(mut response: Response) -> Fault {
+    let (mut text, mut piece) = (Vec::new(), [0; 1024]);
+    while text.len() < MOST_ERROR_BYTES {
+        match response.body.read(&mut piece).await {
+            Ok(0) => break,
+            Ok(count) => text.extend_from_slice(&piece[..count]),
+            Err(error) => return Fault::Broken(root_cause(&error)),
+        }
+    }
+    Fault::Answer(Answer::parse(&response, &text))
 }
 
 #[cfg(test)]
@@ -161,24 +218,24 @@ mod tests {
         Credentials::new("id", "secret", Some("to/ken+".into()), None, "test")
     }
 
-    fn signer(endpoint: Option<&str>, bucket: &str) -> Option<Signer> {
+    fn signer(endpoint: Option<&str>, bucket: &str) -> Option<Lean> {
         let connection = Connection {
             endpoint: endpoint.map(str::to_owned),
             requester_pays: true,
             ..Connection::default()
         };
-        Signer::new(&Target::unresolved(connection), bucket, "eu-west-1", Some(credentials()))
+        let wire = Arc::new(Wire::new(wire::Authorities::of(None).unwrap(), false, 1));
+        Lean::new(&Target::unresolved(connection), bucket, "eu-west-1", Some(credentials()), &wire)
     }
 
     /// What the SDK's own signer makes of the same request.
-    fn expected(request: &HttpRequest, now: SystemTime) -> String {
+    fn expected(url: &str, request: &Request, now: SystemTime) -> String {
         let mut settings = SigningSettings::default();
         settings.percent_encoding_mode = PercentEncodingMode::Single;
         settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         let identity = credentials().into();
         let params = SigningParams::builder().identity(&identity).region("eu-west-1").name("s3").time(now);
-        let signable =
-            SignableRequest::new("GET", request.uri(), request.headers().iter(), SignableBody::empty());
+        let signable = SignableRequest::new("GET", url, request.headers(), SignableBody::empty());
         sign(signable.unwrap(), &params.settings(settings).build().unwrap().into())
             .unwrap()
             .signature()
@@ -190,7 +247,7 @@ mod tests {
         for (endpoint, bucket, start) in [
             (None, "data", "https://data.s3.eu-west-1.amazonaws.com/"),
             (None, "with.dots", "https://s3.eu-west-1.amazonaws.com/with.dots/"),
-            (Some("https://store.example:443"), "data", "https://store.example:443/data/"),
+            (Some("https://store.example:443"), "data", "https://store.example/data/"),
             (Some("http://[::1]:8080/s3"), "data", "http://[::1]:8080/s3/data/"),
         ] {
             let signer = signer(endpoint, bucket).unwrap();
@@ -200,9 +257,11 @@ mod tests {
                 let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000 + day * 86_400);
                 let get = Get { key, range: "bytes=0-9".into(), if_match: Some("\"v1\"".into()), version_id };
                 let request = signer.request(&get, now).unwrap();
-                assert!(request.uri().starts_with(start), "{}", request.uri());
-                let sent = request.headers().get("authorization").unwrap();
-                assert!(sent.ends_with(&expected(&request, now)), "{endpoint:?} {key}");
+                let scheme = if signer.host.is_secure() { "https" } else { "http" };
+                let url = format!("{scheme}://{}{}", signer.host.name(), request.target);
+                assert!(url.starts_with(start), "{url}");
+                let (_, sent) = request.headers().find(|(name, _)| *name == "authorization").unwrap();
+                assert!(sent.ends_with(&expected(&url, &request, now)), "{endpoint:?} {key}");
             }
         }
     }

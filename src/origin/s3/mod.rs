@@ -54,12 +54,11 @@ impl Store {
     pub async fn connect(bucket: &str, options: &Options) -> Result<Self> {
         let target = target::Target::resolve(&options.connection).await?;
         let link = Link::to(target.endpoint(), options);
-        let transport = transport::for_store(&target, link.most_requests)?;
         let shared = Shared {
             identity: format!("{}/{bucket}", target.endpoint()),
             checksums: checksum::Choice::new(options.upload_checksum, target.is_aws()),
             storage: put::Storage::new(options),
-            sessions: session::Sessions::open(target, bucket, transport).await?,
+            sessions: session::Sessions::open(target, bucket, link.most_requests).await?,
         };
         Ok(Self { shared: Arc::new(shared), contact: Contact::new(link, options.timeout) })
     }

@@ -21,11 +21,12 @@ use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use super::arrival::Arrivals;
-use super::lean::Signer;
+use super::lean::Lean;
 use super::target::{FIRST_REGION, Target, behavior};
 use super::{credentials, transport};
 use crate::config::Connection;
 use crate::origin::StoreError;
+use crate::origin::wire::{Authorities, Wire};
 
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
 const RENEW_INTERVAL: Duration = Duration::from_secs(5);
@@ -33,26 +34,31 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Session {
     pub client: Client,
     pub region: String,
-    /// Absent where only the SDK can sign.
-    pub signer: Option<Signer>,
+    /// Absent where only the SDK can sign, or reach the store.
+    pub lean: Option<Lean>,
     credentials: Option<Credentials>,
+}
+
+/// The two ways to the store.
+struct Transport {
+    general: SharedHttpConnector,
+    wire: Arc<Wire>,
 }
 
 pub struct Sessions {
     target: Target,
     bucket: String,
-    pub transport: SharedHttpConnector,
+    transport: Transport,
     current: RwLock<Arc<Session>>,
     /// When the last load of credentials began. Held while loading, so that one load serves all.
     loaded: tokio::sync::Mutex<Instant>,
 }
 
 impl Sessions {
-    pub async fn open(
-        target: Target,
-        bucket: &str,
-        transport: SharedHttpConnector,
-    ) -> Result<Self, StoreError> {
+    pub async fn open(target: Target, bucket: &str, connections: usize) -> Result<Self, StoreError> {
+        let authorities = Authorities::of(target.connection.ca_bundle.as_deref())?;
+        let wire = Arc::new(Wire::new(authorities, !target.is_loopback(), connections));
+        let transport = Transport { general: transport::for_store(&target, connections)?, wire };
         let loaded = Instant::now().into();
         let credentials = credentials::load(&target).await?;
         let region = target.connection.region.as_deref().unwrap_or(FIRST_REGION);
@@ -133,7 +139,7 @@ impl Session {
     fn new(
         target: &Target,
         bucket: &str,
-        transport: &SharedHttpConnector,
+        transport: &Transport,
         region: &str,
         credentials: Option<Credentials>,
     ) -> Arc<Self> {
@@ -141,7 +147,7 @@ impl Session {
         // Retries, timeouts, checksums and the keeping of credentials are all ours.
         let mut config = aws_sdk_s3::Config::builder()
             .behavior_version(behavior())
-            .http_client(transport::client(transport.clone()))
+            .http_client(transport::client(transport.general.clone()))
             .region(Region::new(region.to_owned()))
             .force_path_style(target.is_path_style())
             .retry_config(RetryConfig::disabled())
@@ -162,11 +168,11 @@ impl Session {
         if connection.requester_pays {
             config = config.interceptor(RequesterPays);
         }
-        let signer = Signer::new(target, bucket, region, credentials.clone());
+        let lean = Lean::new(target, bucket, region, credentials.clone(), &transport.wire);
         Arc::new(Self {
             client: Client::from_conf(config.build()),
             region: region.to_owned(),
-            signer,
+            lean,
             credentials,
         })
     }

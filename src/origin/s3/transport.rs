@@ -1,8 +1,6 @@
 //! HTTP beneath the SDK: connection pools, TLS, proxies and redirects.
 
 use std::net::IpAddr;
-use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,17 +14,12 @@ use aws_smithy_runtime_api::client::http::{
     http_client_fn,
 };
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 use super::target::{Target, is_loopback};
 use crate::config::Connection;
 use crate::origin::StoreError;
+use crate::origin::wire::{self, Authorities, CONNECT_TIMEOUT, IDLE_TIMEOUT, InTurn, MOST_REDIRECTS};
 
-const MOST_REDIRECTS: usize = 3;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// Shorter than the 20 s after which S3 closes an idle connection, so that a request doesn't race that.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Uploads come in bursts that nobody waits for, and each of their many connections holds about 40 KiB.
 const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -94,7 +87,7 @@ impl Pools {
         connections: usize,
         follows_redirects: bool,
     ) -> Result<SharedHttpConnector, StoreError> {
-        let tls = connection.ca_bundle.as_deref().map(trusting).transpose()?.unwrap_or_default();
+        let tls = trusting(Authorities::of(connection.ca_bundle.as_deref())?)?;
         let pools = Self {
             tls,
             proxy,
@@ -134,22 +127,9 @@ impl Pools {
     }
 }
 
-/// Gives each new connection another of a name's addresses to try first. One server can't fill a fast link.
-#[derive(Clone, Debug, Default)]
-struct InTurn(Arc<AtomicUsize>);
-
 impl ResolveDns for InTurn {
     fn resolve_dns<'a>(&'a self, name: &'a str) -> DnsFuture<'a> {
-        DnsFuture::new(async move {
-            let found = tokio::net::lookup_host((name, 0)).await.map_err(ResolveDnsError::new)?;
-            let mut addresses: Vec<_> = found.map(|address| address.ip()).collect();
-            // The system has put the family that works best first.
-            let is_ipv4 = addresses.first().map(IpAddr::is_ipv4);
-            let preferred = addresses.iter().take_while(|address| Some(address.is_ipv4()) == is_ipv4).count();
-            addresses[..preferred].sort();
-            addresses[..preferred].rotate_left(self.0.fetch_add(1, Relaxed) % preferred.max(1));
-            Ok(addresses)
-        })
+        DnsFuture::new(async move { self.addresses(name).await.map_err(ResolveDnsError::new) })
     }
 }
 
@@ -176,44 +156,23 @@ impl HttpConnector for Transport {
     }
 }
 
-/// The request to send next, where a gateway such as AIStore's names the node that holds the object.
+/// The request to send next. An answer that names a region needs a new signature, which the retry loop sees to.
 fn redirected(mut request: HttpRequest, response: &HttpResponse) -> Option<HttpRequest> {
     let headers = response.headers();
-    if !matches!(response.status().as_u16(), 301 | 302 | 307 | 308)
-        || headers.contains_key("x-amz-bucket-region")
-    {
-        return None;
-    }
-    let location: http::Uri = headers.get("location")?.parse().ok()?;
-    // The request carries a session token, which must not leave TLS.
-    let allowed = match location.scheme_str()? {
-        "https" => true,
-        "http" => !is_secure(request.uri()),
-        _ => false,
-    };
-    (allowed && request.set_uri(location).is_ok()).then_some(request)
+    let location = headers.get("location").filter(|_| !headers.contains_key("x-amz-bucket-region"));
+    request.set_uri(wire::redirect(response.status().as_u16(), location, is_secure(request.uri()))?).ok()?;
+    Some(request)
 }
 
 fn is_secure(uri: &str) -> bool {
     uri.starts_with("https:")
 }
 
-/// The system's authorities and those in `bundle`.
-fn trusting(bundle: &Path) -> Result<TlsContext, StoreError> {
-    let unusable = |cause: &dyn std::fmt::Display| {
-        StoreError::Config(format!("cannot use ca_bundle {}: {cause}", bundle.display()))
-    };
-    let pem = std::fs::read(bundle).map_err(|error| unusable(&error))?;
-    // The HTTP client panics on a certificate that it can't parse, so each is tried here first.
-    let mut roots = rustls::RootCertStore::empty();
-    for certificate in CertificateDer::pem_slice_iter(&pem) {
-        roots.add(certificate.map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))?;
-    }
-    if roots.is_empty() {
-        return Err(unusable(&"it holds no PEM certificate"));
-    }
-    let trust = TrustStore::default().with_pem_certificate(pem);
-    TlsContext::builder().with_trust_store(trust).build().map_err(|error| unusable(&error))
+/// The HTTP client panics on a certificate that it can't parse, but these have been tried.
+fn trusting(authorities: Authorities) -> Result<TlsContext, StoreError> {
+    let trust = authorities.pem.into_iter().fold(TrustStore::default(), TrustStore::with_pem_certificate);
+    let context = TlsContext::builder().with_trust_store(trust).build();
+    context.map_err(|error| StoreError::Config(format!("cannot use ca_bundle: {error}")))
 }
 
 #[cfg(test)]

@@ -40,6 +40,7 @@ impl Simulation {
         self.requests += cut(advice.ahead.clone(), advice.request_bytes).count();
         self.widest = self.widest.max(advice.ahead.end.saturating_sub(read.end));
         self.blocks.extend(advice.ahead.start / MIB..advice.ahead.end.div_ceil(MIB));
+        self.fetched_rest |= advice.wants_rest && !advice.read_through;
         self.read_through += u32::from(advice.read_through);
     }
 
@@ -153,6 +154,19 @@ fn a_few_tensors_fetch_the_rest_of_a_file_of_weights_but_a_look_at_it_does_not()
     assert!(!file.fetched_rest);
     (1..=2).for_each(|tensor| file.read(tensor * 400 * MIB..(tensor * 400 + 10) * MIB));
     assert!(file.fetched_rest);
+}
+
+#[test]
+fn a_second_large_tensor_fetches_the_rest_even_if_it_was_read_ahead_and_one_alone_does_not() {
+    let mut file = Simulation::of(Format::Weights, 6000 * MIB);
+    file.read(0..4096);
+    file.read(3000 * MIB..3500 * MIB);
+    assert!(!file.fetched_rest);
+
+    let mut file = Simulation::of(Format::Weights, 6000 * MIB);
+    file.read(0..32 * MIB);
+    file.read(160 * MIB..176 * MIB);
+    assert_eq!((file.misses, file.fetched_rest), (1, true));
 }
 
 #[test]
