@@ -10,10 +10,11 @@
 //!
 //! Each uses only those above it. [`Fs`] has the calls that take several.
 //!
-//! - A file or directory has heap state (a node) only while it is open or once it has been changed.
+//! - A file or directory has heap state (a node) only once it has been changed, or while it is open; small
+//!   files that are only read are just counted.
 //! - A call awaits before or after its change, never in the middle of it. So it can be abandoned at any await.
 //! - Lock order: a node's turn, the tree, nodes' states, the writer's books. Only the turn is held across an await,
-//!   and several states only under the tree.
+//!   or a write to the spool's drive, and several states only under the tree.
 
 mod attr;
 mod error;
@@ -33,6 +34,7 @@ use serde::{Deserialize, Serialize};
 pub use attr::{Attr, AttrChange};
 pub use error::{FsError, OpenError, Result};
 pub use namespace::edits::Creator;
+pub use open::reads::Unread;
 pub use open::{HandleId, Io, OpenMode, Opened};
 pub use start::open;
 
@@ -259,7 +261,7 @@ impl Fs {
             self.drafts.truncate(&node, size).await?;
         }
         self.names.tree.lock().enlist(&node)?;
-        {
+        let draft = {
             let state = &mut *node.state.lock();
             let Owner { uid, gid, mode } = state.owner;
             let (uid, gid, mode) =
@@ -268,12 +270,18 @@ impl Fs {
             state.ctime = SystemTime::now();
             state.atime = change.atime.or(state.atime);
             state.mtime = change.mtime.unwrap_or(state.mtime);
-            if let (Some(draft), Some(mtime)) = (&state.draft, change.mtime) {
-                draft.file.open_to_read()?.set_modified(mtime)?;
-            }
+            state.draft.as_ref().map(|draft| draft.file.clone())
+        };
+        if let (Some(file), Some(mtime)) = (draft, change.mtime) {
+            file.open_to_read()?.set_modified(mtime)?;
         }
         self.drafts.end_draft_if_closed(&node);
         node_attr(&node)
+    }
+
+    /// Blocking. To follow each call that may have changed something, before it is answered.
+    pub fn flush_journal(&self) {
+        self.mount.writer.iter().for_each(|writer| writer.flush());
     }
 
     pub fn forget(&self, id: NodeId) {

@@ -20,9 +20,9 @@ use fuser::{
 };
 
 use super::convert::{self, ABSENT, errno, file_attr, file_type, open_flags, open_mode};
-use super::dispatch::{Dispatcher, Reply};
+use super::dispatch::{Dispatcher, Needs, Reply};
 use super::figures;
-use crate::fs::{Attr, AttrChange, Creator, Fs, FsError, HandleId, Io};
+use crate::fs::{Attr, AttrChange, Creator, Fs, FsError, HandleId, Io, Unread};
 use crate::index::NodeId;
 
 /// Ids are never reused.
@@ -39,7 +39,20 @@ pub struct Adapter {
 macro_rules! call {
     ($self:ident, $request:ident, $reply:ident, |$fs:ident| $call:expr, $answer:expr) => {{
         let $fs = $self.fs.clone();
-        $self.calls.run($request, $reply, async move { $call }, $answer)
+        $self.calls.run(($request, Needs::NoDrive), $reply, async move { $call }, $answer)
+    }};
+}
+
+/// The same for a call that uses the spool, if `$needs` says so. It is answered once its changes are in the journal.
+macro_rules! spool_call {
+    ($self:ident, $request:ident, $reply:ident, $(if $needs:expr,)? |$fs:ident| $call:expr, $answer:expr) => {{
+        let ($fs, needs_spool) = ($self.fs.clone(), $self.fs.is_writable() $(&& $needs)?);
+        let call = async move {
+            let outcome = async { $call }.await;
+            needs_spool.then(|| $fs.flush_journal());
+            outcome
+        };
+        $self.calls.run(($request, if needs_spool { Needs::Spool } else { Needs::NoDrive }), $reply, call, $answer)
     }};
 }
 
@@ -47,10 +60,11 @@ impl Adapter {
     pub fn new(
         fs: Arc<Fs>,
         runtime: tokio::runtime::Handle,
+        threads: usize,
         stack_depth: u32,
         has_passthrough: Arc<AtomicBool>,
     ) -> Self {
-        Self { calls: Dispatcher::new(runtime, fs.timeout()), fs, stack_depth, has_passthrough }
+        Self { calls: Dispatcher::new(runtime, fs.timeout(), threads), fs, stack_depth, has_passthrough }
     }
 
     fn entry(&self) -> impl FnOnce(ReplyEntry, Attr) + use<> {
@@ -188,7 +202,7 @@ impl Filesystem for Adapter {
             atime: atime.map(convert::time),
             mtime: mtime.map(convert::time),
         };
-        call!(self, request, reply, |fs| fs.setattr(NodeId(ino.0), change).await, move |reply, attr| {
+        spool_call!(self, request, reply, |fs| fs.setattr(NodeId(ino.0), change).await, move |reply, attr| {
             reply.attr(&lifetime, &file_attr(&attr));
         })
     }
@@ -212,7 +226,7 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EPERM);
         }
         let (name, by) = (convert::name(name), creator(owner, mode));
-        call!(
+        spool_call!(
             self,
             request,
             reply,
@@ -232,7 +246,13 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let (name, by) = (convert::name(name), creator(owner, mode));
-        call!(self, request, reply, |fs| fs.edits.mkdir(NodeId(parent.0), &name?, by).await, self.entry())
+        spool_call!(
+            self,
+            request,
+            reply,
+            |fs| fs.edits.mkdir(NodeId(parent.0), &name?, by).await,
+            self.entry()
+        )
     }
 
     fn symlink(
@@ -246,7 +266,7 @@ impl Filesystem for Adapter {
     ) {
         let (name, target) = (convert::name(name), Bytes::copy_from_slice(target.as_os_str().as_bytes()));
         let by = creator(owner, 0o777);
-        call!(
+        spool_call!(
             self,
             request,
             reply,
@@ -257,12 +277,12 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(name);
-        call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, false).await, done)
+        spool_call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, false).await, done)
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(name);
-        call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, true).await, done)
+        spool_call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, true).await, done)
     }
 
     fn rename(
@@ -281,7 +301,7 @@ impl Filesystem for Adapter {
         }
         let (from, to) = (NodeId(parent.0), NodeId(new_parent.0));
         let (name, new_name) = (convert::name(name), convert::name(new_name));
-        call!(
+        spool_call!(
             self,
             request,
             reply,
@@ -292,7 +312,7 @@ impl Filesystem for Adapter {
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let mode = open_mode(flags.0);
-        call!(self, request, reply, |fs| fs.handles.open_file(NodeId(ino.0), mode).await, |reply, opened| {
+        spool_call!(self, request, reply, if mode.write || mode.truncate, |fs| fs.handles.open_file(NodeId(ino.0), mode).await, |reply, opened| {
             let (fh, flags) = (FileHandle(opened.handle.0), open_flags(&opened));
             let Io::Passthrough(backing) = &opened.io else { return reply.opened(fh, flags) };
             // SAFETY: `backing` keeps the id registered, and `into_raw` keeps the wrapper from closing it.
@@ -316,20 +336,22 @@ impl Filesystem for Adapter {
     ) {
         let (name, by, mode) = (convert::name(name), creator(owner, mode), open_mode(flags));
         let lifetime = self.fs.fresh.lifetime();
-        call!(self, request, reply, |fs| fs.create(NodeId(parent.0), &name?, by, mode).await, move |reply,
-                                                                                                    (
-            attr,
-            opened,
-        )| {
-            let (attr, fh, flags) = (file_attr(&attr), FileHandle(opened.handle.0), open_flags(&opened));
-            let Io::Passthrough(backing) = &opened.io else {
-                return reply.created(&lifetime, &attr, GENERATION, fh, flags);
-            };
-            // SAFETY: as in `open`.
-            let id = unsafe { reply.wrap_backing(backing.id()) };
-            reply.created_passthrough(&lifetime, &attr, GENERATION, fh, flags, &id);
-            id.into_raw();
-        })
+        spool_call!(
+            self,
+            request,
+            reply,
+            |fs| fs.create(NodeId(parent.0), &name?, by, mode).await,
+            move |reply, (attr, opened)| {
+                let (attr, fh, flags) = (file_attr(&attr), FileHandle(opened.handle.0), open_flags(&opened));
+                let Io::Passthrough(backing) = &opened.io else {
+                    return reply.created(&lifetime, &attr, GENERATION, fh, flags);
+                };
+                // SAFETY: as in `open`.
+                let id = unsafe { reply.wrap_backing(backing.id()) };
+                reply.created_passthrough(&lifetime, &attr, GENERATION, fh, flags, &id);
+                id.into_raw();
+            }
+        )
     }
 
     fn read(
@@ -344,11 +366,13 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         let (id, len, mut unanswered) = (NodeId(ino.0), size as usize, Some(reply));
-        self.fs.reads.try_read(id, offset, len, |bytes| {
+        let tried = self.fs.reads.try_read(id, offset, len, |bytes| {
             unanswered.take().into_iter().for_each(|reply| reply.data(bytes))
         });
         match unanswered {
-            Some(reply) => call!(self, request, reply, |fs| fs.reads.read(id, offset, len).await, data),
+            Some(reply) => {
+                spool_call!(self, request, reply, if tried == Err(Unread::InSpool), |fs| fs.reads.read(id, offset, len).await, data)
+            }
             None => figures::REQUESTS.add(1),
         }
     }
@@ -367,12 +391,13 @@ impl Filesystem for Adapter {
     ) {
         let (handle, len, by_mapping) =
             (HandleId(fh.0), data.len() as u32, flags.contains(WriteFlags::FUSE_WRITE_CACHE));
-        if self.fs.writes.try_write(handle, offset, data, by_mapping).is_some() {
+        if self.calls.lend(|| self.fs.writes.try_write(handle, offset, data, by_mapping)).flatten().is_some()
+        {
             figures::REQUESTS.add(1);
             return reply.written(len);
         }
         let data = data.to_vec();
-        call!(
+        spool_call!(
             self,
             request,
             reply,
@@ -391,7 +416,13 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        call!(self, request, reply, |fs| fs.writes.fallocate(HandleId(fh.0), offset, len, mode).await, done)
+        spool_call!(
+            self,
+            request,
+            reply,
+            |fs| fs.writes.fallocate(HandleId(fh.0), offset, len, mode).await,
+            done
+        )
     }
 
     fn flush(&self, request: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -399,13 +430,13 @@ impl Filesystem for Adapter {
             // The kernel then sends no more, which no-open alone doesn't achieve.
             return reply.error(Errno::ENOSYS);
         }
-        call!(self, request, reply, |fs| fs.handles.flush(HandleId(fh.0)).await, done)
+        spool_call!(self, request, reply, |fs| fs.handles.flush(HandleId(fh.0)).await, done)
     }
 
     fn release(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         fh: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
@@ -413,18 +444,18 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let release = async move |fs: Arc<Fs>| {
-            fs.handles.release(HandleId(fh.0)).await;
+            fs.handles.release(NodeId(ino.0), HandleId(fh.0)).await;
             Ok(())
         };
         call!(self, request, reply, |fs| release(fs).await, done)
     }
 
-    fn fsync(&self, request: &Request, _: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        call!(self, request, reply, |fs| fs.writes.fsync(HandleId(fh.0)).await, done)
+    fn fsync(&self, request: &Request, ino: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
+        spool_call!(self, request, reply, |fs| fs.writes.fsync(NodeId(ino.0), HandleId(fh.0)).await, done)
     }
 
     fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        call!(self, request, reply, |fs| fs.writes.fsync_dir(NodeId(ino.0)).await, done)
+        spool_call!(self, request, reply, |fs| fs.writes.fsync_dir(NodeId(ino.0)).await, done)
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {

@@ -1,4 +1,8 @@
-//! Running calls so that FUSE threads never wait: what is ready is answered inline, the rest from a task.
+//! Running calls so that the mount always has a thread to answer with: what is ready is answered inline, the rest
+//! from a task.
+//!
+//! A call that changes something waits for the spool's drive. Handing it to another thread would cost more than most
+//! such calls do, so up to half of the FUSE threads are lent to them. The others go through the spool's queue.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,12 +10,23 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, Request, RequestId};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::block_in_place;
 
 use super::{convert, figures};
 use crate::fs::FsError;
+
+/// The calls in the spool's queue that may be waiting for its drive at once.
+const SPOOL_THREADS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    NoDrive,
+    Spool,
+}
 
 pub trait Reply: Send + 'static {
     fn fail(self, errno: Errno);
@@ -31,18 +46,27 @@ replies!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus Reply
 pub struct Dispatcher {
     runtime: Handle,
     timeout: Duration,
+    threads_to_lend: Semaphore,
+    spool_turns: Arc<Semaphore>,
     /// The requests that tasks are working on.
     waiting: Arc<Mutex<HashMap<RequestId, Arc<Notify>>>>,
 }
 
 impl Dispatcher {
-    pub fn new(runtime: Handle, timeout: Duration) -> Self {
-        Self { runtime, timeout, waiting: Arc::default() }
+    pub fn new(runtime: Handle, timeout: Duration, threads: usize) -> Self {
+        let (threads_to_lend, spool_turns) =
+            (Semaphore::new(threads / 2), Semaphore::new(SPOOL_THREADS).into());
+        Self { runtime, timeout, threads_to_lend, spool_turns, waiting: Arc::default() }
+    }
+
+    /// Runs `work`, which waits for the spool's drive, on this FUSE thread if it can be spared.
+    pub fn lend<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        self.threads_to_lend.try_acquire().ok().map(|_lent| work())
     }
 
     pub fn run<R: Reply, T>(
         &self,
-        request: &Request,
+        (request, needs): (&Request, Needs),
         reply: R,
         call: impl Future<Output = Result<T, FsError>> + Send + 'static,
         answer: impl FnOnce(R, T) + Send + 'static,
@@ -54,11 +78,20 @@ impl Dispatcher {
         };
         let mut call = Box::pin(call);
         let _context = self.runtime.enter();
-        if let Poll::Ready(result) = call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        let mut poll = || call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        let polled = if needs == Needs::Spool { self.lend(poll) } else { Some(poll()) };
+        if let Some(Poll::Ready(result)) = polled {
             return finish(reply, result);
         }
         let (id, caller, interrupt) = (request.request_id(), request.pid(), Arc::new(Notify::new()));
         let (waiting, timeout) = (self.waiting.clone(), self.timeout);
+        let turns = (needs == Needs::Spool).then(|| self.spool_turns.clone());
+        let call = async move {
+            match turns {
+                Some(turns) => in_queue(&turns, call).await,
+                None => call.await,
+            }
+        };
         waiting.lock().insert(id, interrupt.clone());
         self.runtime.spawn(async move {
             tokio::select! {
@@ -72,6 +105,19 @@ impl Dispatcher {
 
     pub fn interrupt(&self, id: RequestId) -> Result<(), Errno> {
         self.waiting.lock().get(&id).map(|interrupt| interrupt.notify_one()).ok_or(Errno::EAGAIN)
+    }
+}
+
+/// Runs each step of `call` in its turn, on a thread that the runtime does without meanwhile.
+async fn in_queue<T>(turns: &Semaphore, mut call: impl Future<Output = T> + Unpin) -> T {
+    loop {
+        let turn = turns.acquire().await;
+        let step = |context: &mut Context| Poll::Ready(block_in_place(|| call.poll_unpin(context)));
+        if let Poll::Ready(outcome) = std::future::poll_fn(step).await {
+            return outcome;
+        }
+        drop(turn);
+        futures_util::pending!();
     }
 }
 

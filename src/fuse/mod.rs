@@ -39,9 +39,10 @@ impl Mount {
     pub fn start(fs: Arc<Fs>, target: Target, options: &Options) -> io::Result<Self> {
         let runtime = tokio::runtime::Handle::current();
         let has_passthrough = Arc::new(AtomicBool::new(false));
-        let adapter =
-            Adapter::new(fs.clone(), runtime.clone(), stack_depth(options), has_passthrough.clone());
         let mut config = config(&fs, options);
+        let threads = config.n_threads.unwrap_or(1);
+        let adapter =
+            Adapter::new(fs.clone(), runtime.clone(), threads, stack_depth(options), has_passthrough.clone());
         let (session, path) = match target {
             Target::Path(path) => (Session::new(adapter, &path, &config)?, Some(path)),
             Target::Fd(fd) => {

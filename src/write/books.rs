@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::futures::Notified;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::task::TaskTracker;
 
 use super::blob::Blob;
@@ -20,6 +21,8 @@ use crate::origin::StoreError;
 const BYTES_A_CHANGE: u64 = 1024;
 /// Kept free in the journal besides, for closes and the lease.
 const SPARE_BYTES: u64 = 128 << 10;
+/// A drive that hangs takes no more threads than this for syncs and copies.
+const MOST_JOBS: usize = 64;
 /// The two clocks differ by more than this only if the machine was suspended, or its time was set.
 const CLOCK_JUMP: Duration = Duration::from_secs(1);
 
@@ -56,6 +59,7 @@ pub struct Books {
     /// Wakes everyone who waits for uploads, the lease or room.
     progress: Notify,
     tasks: TaskTracker,
+    jobs: Arc<Semaphore>,
 }
 
 fn room_for(core: &Core) -> u64 {
@@ -76,6 +80,7 @@ impl Books {
             work: Notify::new(),
             progress: Notify::new(),
             tasks: TaskTracker::new(),
+            jobs: Arc::new(Semaphore::new(MOST_JOBS)),
         };
         let mut news = Vec::new();
         books.core.lock().take_records(|records| news = records);
@@ -91,6 +96,7 @@ impl Books {
                 );
                 books.journal.resume(earlier.len)?;
                 books.journal.append(&news);
+                books.journal.flush();
             }
             rewritten => rewritten?,
         }
@@ -121,7 +127,8 @@ impl Books {
         look(&self.core.lock())
     }
 
-    /// After a crash, all that `change` did has happened or none of it.
+    /// After a crash, all that `change` did has happened or none of it. Returns once it and all earlier changes are
+    /// in the journal, so the caller holds no lock.
     pub fn edit<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
         let changed = self.edit_quietly(change);
         self.wake();
@@ -130,6 +137,19 @@ impl Books {
 
     /// For a change that gives no step a reason to start.
     pub fn edit_quietly<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let changed = self.edit_in_memory(change);
+        self.flush();
+        changed
+    }
+
+    pub fn flush(&self) {
+        if !self.journal.is_flushed() {
+            on_drive(|| self.journal.flush());
+        }
+    }
+
+    /// Waits for no drive. No step acts on the change before a flush has journalled it.
+    pub fn edit_in_memory<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
         let core = &mut *self.core.lock();
         let (steady, wall) = (Instant::now(), SystemTime::now());
         if self.validity.lock().has_slept() {
@@ -155,7 +175,7 @@ impl Books {
         validity.until > Some(Instant::now()) && !validity.has_slept()
     }
 
-    /// Fails unless the journal has room for so many more changes, and then for delivering all that is owed.
+    /// Blocking. Fails unless the journal has room for so many more changes, and then for delivering all that is owed.
     /// A delete may use most of the spare room, since it is how the drive is freed.
     pub fn reserve(&self, changes: usize, is_delete: bool) -> io::Result<()> {
         let spare = if is_delete { SPARE_BYTES / 4 } else { SPARE_BYTES };
@@ -164,9 +184,10 @@ impl Books {
 
     /// Blocking.
     pub fn rewrite_journal(&self) -> io::Result<()> {
-        self.journal.rewrite(|write| {
+        self.journal.rewrite(|taken| {
             let core = &mut *self.core.lock();
-            write(core.snapshot(self.spool.next_file_id()), room_for(core) + SPARE_BYTES)
+            taken();
+            (core.snapshot(self.spool.next_file_id()), room_for(core) + SPARE_BYTES)
         })
     }
 
@@ -229,8 +250,16 @@ impl Books {
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let books = self.clone();
-        self.tasks.spawn_blocking(move || vital(|| work(&books))).await?
+        let (books, turn) = (self.clone(), self.jobs.clone().acquire_owned().await);
+        self.tasks.spawn_blocking(move || (vital(|| work(&books)), drop(turn)).0).await?
+    }
+}
+
+/// Runs brief work on the spool's drive. If this is one of the runtime's threads, another takes its place meanwhile.
+pub fn on_drive<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
     }
 }
 

@@ -118,7 +118,7 @@ impl Janitor {
         let _tidying = self.tidying.lock();
         let (journal, spool) = (self.books.journal(), self.books.spool());
         let rewritten = if journal.wants_rewrite() { self.books.rewrite_journal() } else { Ok(()) };
-        if rewritten.as_ref().is_err_and(is_full) && journal.file().is_err() {
+        if rewritten.as_ref().is_err_and(is_full) && journal.check().is_err() {
             // The garbage may be all that stands in the way; the store or the open files have replaced it,
             // so only a crash in this moment could miss it.
             spool.collect_garbage(|| Ok(()))?;

@@ -4,7 +4,7 @@
 //! - All decisions are made by `core`, `plan` and `lease`, which do no I/O. The other parts carry them out.
 //! - A spool file is deleted or moved only after the journal that no longer needs it is on disk.
 //! - Lock order: the caller's tree and nodes, the books, a blob, the journal. None is held across a request
-//!   to the store.
+//!   to the store or a write to the spool's drive.
 
 mod aside;
 mod blob;
@@ -42,6 +42,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 pub use self::blob::{Blob, Need, Source};
+pub use self::books::on_drive;
 use self::books::{Books, vital_task};
 use self::change::REWRITE_PAUSE;
 pub use self::change::{Cause, Change, Place, Publication, Site};
@@ -165,6 +166,7 @@ impl Writer {
         &self.debts.room
     }
 
+    /// Blocking.
     pub fn create_file(&self) -> io::Result<Arc<SpoolFile>> {
         SpoolFile::create(self.books.spool())
     }
@@ -174,7 +176,7 @@ impl Writer {
         self.shows_mappings
     }
 
-    /// To be asked before a call changes anything. Fails unless the journal can take so many changes.
+    /// Blocking. To be asked before a call takes its locks. Fails unless the journal can take so many changes.
     pub fn admit(&self, changes: usize, is_delete: bool) -> io::Result<()> {
         self.check_standing()?;
         self.books.reserve(changes, is_delete)
@@ -191,14 +193,22 @@ impl Writer {
         Ok(())
     }
 
-    /// After a crash, all that `make` did has happened or none of it.
+    /// After a crash, all that `make` did has happened or none of it. This waits for no drive: see [`Self::flush`].
     pub fn change<T>(&self, make: impl FnOnce(&mut Change) -> T) -> T {
-        self.books.edit(|core| core.change(Instant::now(), make))
+        let made = self.books.edit_in_memory(|core| core.change(Instant::now(), make));
+        self.books.wake();
+        made
     }
 
-    /// Fails if a crash now would lose changes.
-    pub fn check_journal(&self) -> io::Result<()> {
-        self.books.journal().file().map(drop)
+    /// Blocking. Puts the changes so far in the journal. The caller has let go of the tree and the nodes' states.
+    pub fn flush(&self) {
+        self.books.flush();
+    }
+
+    /// The same, but fails if a crash now would lose changes.
+    pub fn journalled(&self) -> io::Result<()> {
+        self.flush();
+        self.books.journal().check()
     }
 
     /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.

@@ -321,7 +321,7 @@ impl Uploader {
     async fn fetch(&self, blob: &Arc<Blob>) -> Result<()> {
         let Some(object) = blob.object() else { return Ok(()) };
         let local = local(&object.key);
-        let file = SpoolFile::create(self.books.spool()).map_err(&local)?;
+        let file = self.books.blocking(|books| SpoolFile::create(books.spool())).await.map_err(&local)?;
         let download = async {
             let mut out = file.open_to_write().map_err(&local)?;
             let mut body = self.store.read(&object, 0..object.size, Priority::Readahead.into()).await?;

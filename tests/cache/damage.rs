@@ -171,32 +171,6 @@ fn reads_go_on_while_writes_to_the_drive_hang() {
     assert_eq!([before, during, after].map(|files| files.fetched(&rig, &mount)), [0; 3]);
 }
 
-/// An ext4 image that can be frozen, so that every write to it hangs.
-struct Freezer(PathBuf);
-
-impl Freezer {
-    fn run(program: &str, flag: &str, paths: &[&Path]) {
-        let mut command = std::process::Command::new(program);
-        command.arg(flag).args(paths);
-        rig::run(command).ok();
-    }
-
-    fn new(rig: &Rig) -> Self {
-        let (image, dir) = (rig.path("image"), rig.dir("drive"));
-        File::create(&image).unwrap().set_len(1 << 30).unwrap();
-        Self::run("mkfs.ext4", "-q", &[&image]);
-        Self::run("mount", "-oloop,noinit_itable", &[&image, &dir]);
-        Self(dir)
-    }
-}
-
-impl Drop for Freezer {
-    fn drop(&mut self) {
-        _ = std::process::Command::new("fsfreeze").arg("-u").arg(&self.0).output();
-        _ = nix::mount::umount2(&self.0, nix::mount::MntFlags::MNT_DETACH);
-    }
-}
-
 #[test]
 fn a_frozen_drive_stops_no_call_that_can_do_without_it() {
     for access in ["ro", "rw"] {
@@ -206,11 +180,11 @@ fn a_frozen_drive_stops_no_call_that_can_do_without_it() {
         let before = Files::put(&rig, "data", "before", (1, 2 * MIB));
         let during =
             [(readers, 2 * MIB), (readers, KIB)].map(|it| Files::put(&rig, "data", &it.1.to_string(), it).0);
-        let drive = Freezer::new(&rig);
+        let drive = rig::Freezer::new();
         let mount =
-            rig.mount("data", &format!("{access},prefetch=off,cache_dir={}/cache", drive.0.display()));
+            rig.mount("data", &format!("{access},prefetch=off,cache_dir={}/cache", drive.path().display()));
         before.warm(&mount);
-        Freezer::run("fsfreeze", "-f", &[&drive.0]);
+        drive.freeze();
         let read = |(name, bytes): (String, Vec<u8>)| {
             let path = mount.join(name);
             std::thread::spawn(move || fs::read(path).is_ok_and(|found| found == bytes))

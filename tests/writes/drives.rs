@@ -123,3 +123,58 @@ fn unmount_does_not_wait_for_the_checksum_of_a_removed_file() {
     mount.unmount();
     assert_eq!(rig.bucket.files("out").len(), 0);
 }
+
+#[test]
+fn a_frozen_spool_stops_only_the_calls_that_change_something() {
+    for options in super::PATHS {
+        // More of each kind of change than the daemon has threads of either kind.
+        let count = 2 + std::thread::available_parallelism().map_or(32, usize::from).min(32);
+        let (rig, cold) = (rig::new!(), rig::data(1, 3 * rig::MIB));
+        rig.bucket.put("out/stored/cold", &cold);
+        let drive = rig::Freezer::new();
+        let mount = rig.mount("out", &format!("{options},spool_dir={}/spool", drive.path().display()));
+        // Each has a directory of its own, which the kernel locks for it.
+        let changes: [fn(&std::path::Path) -> std::io::Result<()>; 5] = [
+            |dir| fs::write(dir.join("new"), "new"),
+            |dir| fs::create_dir(dir.join("made")),
+            |dir| fs::rename(dir.join("old"), dir.join("renamed")),
+            |dir| fs::remove_file(dir.join("old")),
+            |dir| fs::File::options().append(true).open(dir.join("old"))?.write_all(b"er"),
+        ];
+        let dirs =
+            || (0..count).flat_map(|at| (0..changes.len()).map(move |kind| (kind, format!("{kind}-{at}"))));
+        dirs().for_each(|(_, dir)| mount.write(&format!("{dir}/old"), b"old"));
+        mount.sync().ok();
+
+        let (drive, requests) =
+            (drive, || mount.status()["figures"]["fuse_requests_total"].as_u64().unwrap());
+        drive.freeze();
+        let before = requests();
+        let change = |(kind, dir): (usize, String)| {
+            let dir = mount.join(dir);
+            std::thread::spawn(move || changes[kind](&dir))
+        };
+        let writers: Vec<_> = dirs().map(change).collect();
+        rig::wait_until("the changes have reached the daemon", || {
+            requests() >= before + writers.len() as u64
+        });
+        let stored = mount.join("stored");
+        let reader = std::thread::spawn(move || {
+            nix::sys::statvfs::statvfs(&stored).unwrap();
+            (fs::read_dir(&stored).unwrap().count(), fs::read(stored.join("cold")).unwrap())
+        });
+        rig::wait_until("the reader ends", || reader.is_finished());
+        assert!(reader.join().unwrap() == (1, cold));
+        assert!(
+            !writers.iter().any(|writer| writer.is_finished()),
+            "a change returned before it was journalled"
+        );
+
+        drive.thaw();
+        writers.into_iter().for_each(|writer| writer.join().unwrap().unwrap());
+        mount.sync().ok();
+        assert_eq!(rig.bucket.get("out/0-0/new"), b"new");
+        assert_eq!(rig.bucket.get("out/2-0/renamed"), b"old");
+        assert_eq!(rig.bucket.get("out/4-0/old"), b"older");
+    }
+}

@@ -383,3 +383,24 @@ fn refresh_updates_a_writable_snapshot() {
     rig.warmfs(["refresh", &mount.arg("")]).ok();
     assert_eq!(rig::files_under(mount.path()), files([("dir/file", "theirs"), ("dir/new", "new")]));
 }
+
+#[test]
+fn small_files_that_are_only_being_read_survive_what_happens_to_their_names() {
+    let (rig, names) = (rig::new!(), ["removed", "replaced", "synced", "closed"]);
+    names.iter().for_each(|name| rig.bucket.put(&format!("out/{name}"), name.as_bytes()));
+    let mount = rig.mount("out", "rw,prefetch=off");
+    let open = || names.map(|name| File::open(mount.join(name)).unwrap());
+    let (first, [removed, replaced, synced, closed]) = (open(), open());
+    drop(closed);
+    synced.sync_all().unwrap();
+    mount.write("new", "new");
+    fs::rename(mount.join("new"), mount.join("replaced")).unwrap();
+    ["removed", "synced"].iter().for_each(|name| fs::remove_file(mount.join(name)).unwrap());
+    drop(first);
+    mount.sync().ok();
+    assert_eq!(rig.bucket.files("out"), files([("closed", "closed"), ("replaced", "new")]));
+    for (file, name) in [removed, replaced, synced].into_iter().zip(names) {
+        assert_eq!(std::io::read_to_string(file).unwrap(), name);
+    }
+    rig::wait_until("the spool lets go of their bytes", || crate::uploads(&mount)["spool_bytes"] == 0);
+}

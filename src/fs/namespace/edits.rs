@@ -87,7 +87,10 @@ impl Edits {
         body: Bytes,
     ) -> Result<Attr> {
         match self.make(parent, name, kind, by, Some(Blob::inline(body))).await? {
-            Made::New(node) => node_attr(&node),
+            Made::New(node) => {
+                self.mount.writer()?.journalled()?;
+                node_attr(&node)
+            }
             // The name was absent when the kernel looked: ranks are racing to make one directory.
             Made::Present(child)
                 if self.mount.has_peers() && (kind, child.kind()) == (Kind::Dir, Kind::Dir) =>
@@ -111,13 +114,14 @@ impl Edits {
             let probe = self.incomplete.probe_to_change(parent, name).await?;
             let path = probe.path();
             self.check_name(&path, kind)?;
+            let admitted = writer.admit(1, false);
             let tree = &mut *self.names.tree.lock();
             match self.names.resolve(tree, &probe) {
                 None => continue,
                 Some(Some(child)) => return Ok(Made::Present(child)),
                 Some(None) => {}
             }
-            writer.admit(1, false)?;
+            admitted?;
             let within = tree.touch(&probe.dir).state.lock().owner;
             let now = if kind == Kind::Dir { tree.times.tick(&path) } else { SystemTime::now() };
             let mut state =
@@ -127,7 +131,6 @@ impl Edits {
             writer.change(|change| state.publish(change, kind, Place::Now, Cause::Written));
             let node = tree.add(kind, state);
             tree.place(&path, node.clone());
-            writer.check_journal()?;
             return Ok(Made::New(node));
         }
     }
@@ -169,11 +172,12 @@ impl Edits {
             if self.mount.has_peers() && writer.is_overdue(&path) {
                 let _ = writer.debts().sync(&path, Then::KeepLease).await;
             }
+            let admitted = writer.admit(2, true);
             let tree = &mut *self.names.tree.lock();
             let Some(child) = self.names.resolve(tree, &probe) else { continue };
             let child = child.ok_or(FsError::NotFound)?;
             self.check_removable(tree, &path, child.kind(), view.as_ref())?;
-            writer.admit(2, true)?;
+            admitted?;
             let (site, node) = (tree.site(&path, false), tree.node(&path, child));
             tree.keep(node.id);
             tree.times.remove(&path);
@@ -187,8 +191,9 @@ impl Edits {
                 }
             });
             self.names.vacate(tree, &path, node.kind);
-            return Ok(writer.check_journal()?);
+            break;
         }
+        Ok(writer.journalled()?)
     }
 
     /// `view` is given where a directory is expected.
@@ -227,6 +232,7 @@ impl Edits {
             let views = if is_dir { self.survey_to_change(&old_path).await? } else { Views::new() };
             let target_view =
                 if is_dir && replaced.is_some() { Some(self.view_to_change(&new_path).await?) } else { None };
+            let admitted = subtree::admit(writer, &self.names, &views);
 
             let tree = &mut *self.names.tree.lock();
             let (Some(child), Some(replaced)) =
@@ -250,12 +256,14 @@ impl Edits {
             for (path, child) in &subtree {
                 self.check_name(&rebase(path, &old_path, &new_path), child.kind())?;
             }
+            admitted?;
             if let (Some(watches), Some((_, top))) = (self.fresh.watches(), subtree.first()) {
                 watches.renamed(top.id(), to.0, to.1);
             }
             subtree::move_to(&self.mount, &self.names, tree, subtree, &new_path, replaced, true)?;
             break new_path;
         };
+        writer.journalled()?;
         writer.announce(&new_path).await.map_err(FsError::Fleet)
     }
 

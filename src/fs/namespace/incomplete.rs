@@ -179,6 +179,7 @@ impl Incomplete {
             self.names.probe(parent, name, now).await?,
             subtree::survey(&self.names, &alias.real, now).await?,
         );
+        subtree::admit(self.mount.writer()?, &self.names, &views)?;
         let tree = &mut *self.names.tree.lock();
         let subtree = match self.names.resolve(tree, &probe) {
             Some(Some(top)) if tree.node_at(&alias.shown).is_none() => {

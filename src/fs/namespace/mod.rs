@@ -57,8 +57,10 @@ fn made_at(tree: &Tree, dir: &str) -> Option<Instant> {
 pub struct Namespace {
     mount: Arc<Mounted>,
     fresh: Arc<Freshness>,
-    /// A change holds this from its last look at a name until it is journalled.
+    /// A change holds this from its last look at a name until it is booked.
     pub(super) tree: Arc<Mutex<Tree>>,
+    /// Held while the directories' times are written out, so that versions are booked in order.
+    saving_times: Mutex<()>,
     /// Whether the index alone answers for every name.
     is_index_only: bool,
 }
@@ -73,6 +75,7 @@ impl Namespace {
                 &mount.location.prefix,
                 &mount.options,
             ))),
+            saving_times: Mutex::default(),
             is_index_only: !mount.is_writable() && mount.peers.incomplete_dirs().is_empty(),
         })
     }

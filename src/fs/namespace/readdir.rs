@@ -50,7 +50,7 @@ impl Directories {
             names: names.clone(),
             incomplete: incomplete.clone(),
             open: Mutex::default(),
-            next_handle: 1.into(),
+            next_handle: HandleId::first().into(),
         })
     }
 

@@ -11,7 +11,7 @@ use crate::fs::mounted::Mounted;
 use crate::fs::node::{Node, NodeState};
 use crate::index::Kind;
 use crate::path::{join, rebase, split};
-use crate::write::{Cause, Change, Place};
+use crate::write::{Cause, Change, Place, Writer};
 
 /// What the store has in each directory of a subtree.
 pub type Views = HashMap<String, View>;
@@ -57,7 +57,13 @@ pub fn collect(tree: &mut Tree, path: &str, top: Child, views: &Views) -> Option
     Some(subtree)
 }
 
-/// `commits`: a program did this, so a directory counts as renamed into place.
+/// Blocking. Fails unless the journal can take the move of a name with all that `views` has below it.
+pub fn admit(writer: &Writer, names: &Namespace, views: &Views) -> std::io::Result<()> {
+    let count = |(dir, view): (&String, _)| Namespace::names(&names.tree.lock(), dir, view).count();
+    writer.admit(2 * (1 + views.iter().map(count).sum::<usize>()) + 1, false)
+}
+
+/// The move has been [admitted](admit). `commits`: a program did this, so a directory counts as renamed into place.
 pub fn move_to(
     mount: &Mounted,
     names: &Namespace,
@@ -71,7 +77,6 @@ pub fn move_to(
         return Ok(());
     };
     let writer = mount.writer()?;
-    writer.admit(2 * subtree.len() + 1, false)?;
     let old_sites: Vec<_> = subtree.iter().map(|(path, _)| tree.site(path, false)).collect();
     let replaced = replaced.map(|child| tree.node(to, child));
     replaced.iter().for_each(|node| tree.keep(node.id));
@@ -127,7 +132,7 @@ pub fn move_to(
         deletes.iter().for_each(|(path, (kind, blob), site)| change.delete(path, *kind, blob, *site));
     });
     names.vacate(tree, &from, kind);
-    Ok(writer.check_journal()?)
+    Ok(())
 }
 
 /// Moves the slots, and returns each node with its new path. The nodes' own paths are the caller's to set.

@@ -16,7 +16,7 @@ use crate::index::Kind;
 use crate::origin::{HIDDEN_DIR, Listed};
 use crate::path::{is_within, rebase};
 use crate::read::{Reader, Target};
-use crate::write::{Blob, Cause, Inherited, Place, Publication, Site, Source, Writer, nanos};
+use crate::write::{Blob, Cause, Inherited, Place, Publication, Site, Source, Writer, nanos, on_drive};
 
 const FORMAT: u64 = 1;
 const MOST_DIRS: usize = 1000;
@@ -125,15 +125,23 @@ pub async fn load(
 }
 
 pub fn save(names: &Namespace, writer: &Writer) {
-    let times = &mut names.tree.lock().times;
-    let Some(stored) = times.take_changes() else { return };
+    let has_work = names.tree.lock().times.is_dirty || names.saving_times.is_locked();
+    if has_work {
+        on_drive(|| save_now(names, writer));
+    }
+}
+
+fn save_now(names: &Namespace, writer: &Writer) {
+    let _saving = names.saving_times.lock();
+    let Some(stored) = names.tree.lock().times.take_changes() else { return };
     let write = || -> std::io::Result<_> {
         writer.admit(1, false)?;
         let file = writer.create_file()?;
         file.open_to_write()?.write_all_at(&serde_json::to_vec(&stored)?, 0)?;
         file.look().map(|(stamp, mtime)| (Blob::spooled(file.clone(), stamp), mtime))
     };
-    let Ok((blob, mtime)) = write() else { return times.is_dirty = true };
+    let (written, times) = (write(), &mut names.tree.lock().times);
+    let Ok((blob, mtime)) = written else { return times.is_dirty = true };
     let old = times.saved.replace(blob.clone());
     writer.change(|change| {
         let (path, replaces) = (&file_path(), old.as_ref());

@@ -3,13 +3,14 @@
 //! A slot overrides the index for one name: with a node, or with nothing where the name was removed.
 //! Every directory above a slot that has a node has a slot too.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::commits::Commits;
 use super::incomplete::Alias;
@@ -38,7 +39,9 @@ struct Held {
 pub struct Tree {
     index: Arc<Index>,
     options: Options,
-    nodes: HashMap<NodeId, Held>,
+    nodes: FxHashMap<NodeId, Held>,
+    /// How often each listed file is open for reading. A node that is made for it takes these over.
+    readers: FxHashMap<NodeId, u32>,
     /// By the directory's path.
     slots: BTreeMap<String, BTreeMap<String, Option<Arc<Node>>>>,
     /// Each of these counts as a slot.
@@ -93,6 +96,16 @@ impl Use {
         locked.nodes.entry(id).and_modify(|held| held.users += 1);
         Ok(Self { tree: tree.clone(), node })
     }
+
+    /// Ends what [`Tree::add_reader`] began. Returns the node that has taken the reader over, if one has.
+    pub fn of_reader(tree: &Arc<Mutex<Tree>>, id: NodeId) -> Option<Self> {
+        let locked = &mut *tree.lock();
+        let Some(count) = locked.readers.remove(&id) else {
+            return Some(Self { tree: tree.clone(), node: locked.nodes.get(&id)?.node.clone() });
+        };
+        locked.readers.extend((count > 1).then_some((id, count - 1)));
+        None
+    }
 }
 
 impl Deref for Use {
@@ -114,7 +127,8 @@ impl Tree {
         Self {
             index,
             options: options.clone(),
-            nodes: HashMap::new(),
+            nodes: FxHashMap::default(),
+            readers: FxHashMap::default(),
             slots: BTreeMap::new(),
             resting: RestingFiles::default(),
             commits: Commits::new(Rules::new(prefix, options)),
@@ -141,6 +155,15 @@ impl Tree {
             None if id.0 >= FIRST_OWN_ID => Err(FsError::Stale),
             None => self.index.entry(id).map(Child::Listed).ok_or(FsError::Stale),
         }
+    }
+
+    /// Counts an open for reading, if the file has no node and no more than `most_bytes`. It then needs none.
+    pub fn add_reader(&mut self, id: NodeId, most_bytes: u64) -> Result<bool> {
+        let needs_no_node = matches!(self.get(id)?, Child::Listed(entry) if entry.size <= most_bytes);
+        if needs_no_node {
+            *self.readers.entry(id).or_default() += 1;
+        }
+        Ok(needs_no_node)
     }
 
     pub fn path_of(&self, id: NodeId) -> Result<String> {
@@ -277,10 +300,11 @@ impl Tree {
         NodeId(self.next_id)
     }
 
-    fn insert(&mut self, id: NodeId, kind: Kind, state: NodeState) -> Arc<Node> {
-        let (turn, draft_ended) = Default::default();
+    fn insert(&mut self, id: NodeId, kind: Kind, mut state: NodeState) -> Arc<Node> {
+        let ((turn, draft_ended), users) = (Default::default(), self.readers.remove(&id).unwrap_or(0));
+        state.plain_handles = users;
         let node = Arc::new(Node { id, kind, turn, state: Mutex::new(state), draft_ended });
-        self.nodes.insert(id, Held { node: node.clone(), users: 0, is_kept: false });
+        self.nodes.insert(id, Held { node: node.clone(), users, is_kept: false });
         node
     }
 

@@ -87,6 +87,8 @@ impl Drafts {
             }
             match step {
                 Step::Done => {
+                    // Recovery must know of the draft before its file changes.
+                    writer.flush();
                     return node.state.lock().draft.as_ref().map(|it| it.file.clone()).ok_or(FsError::Stale);
                 }
                 Step::Supersede => return Err(self.supersede(node)),

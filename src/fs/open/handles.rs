@@ -53,7 +53,7 @@ impl Handles {
             drafts: drafts.clone(),
             fast_paths: fast_paths.clone(),
             open: Mutex::default(),
-            next: 1.into(),
+            next: HandleId::first().into(),
         })
     }
 
@@ -65,7 +65,7 @@ impl Handles {
         let may_edit = mode.write && self.fresh.horizon().is_some();
         let is_overdue = self.fresh.watches().is_some_and(|watches| watches.opened(id));
         if (self.fresh.asks_every_time() || may_edit || is_overdue) && !mode.truncate {
-            self.names.revalidate(id).await?;
+            Box::pin(self.names.revalidate(id)).await?;
         }
         if !self.mount.is_writable() {
             let can_pass = |child| !matches!(child, Child::Listed(entry) if entry.size <= SMALL_MAX);
@@ -77,6 +77,21 @@ impl Handles {
                 });
             }
         }
+        if !mode.write
+            && !mode.truncate
+            && self.mount.is_writable()
+            && self.names.tree.lock().add_reader(id, SMALL_MAX)?
+        {
+            return Ok(Opened {
+                handle: HandleId::COUNTED,
+                io: Io::Cached { keep_pages: true },
+                wants_flush: false,
+            });
+        }
+        Box::pin(self.open_node(id, mode)).await
+    }
+
+    async fn open_node(&self, id: NodeId, mode: OpenMode) -> Result<Opened> {
         let node = Use::of(&self.names.tree, id)?;
         let shared = Arc::clone(&node);
         if mode.write || mode.truncate {
@@ -167,10 +182,9 @@ impl Handles {
     }
 
     pub async fn flush(&self, id: HandleId) -> Result<()> {
-        let (handle, writer) = (self.handle(id)?, self.mount.writer()?);
-        if !handle.mode.write {
-            return Ok(());
-        }
+        let handle = (id != HandleId::COUNTED).then(|| self.handle(id)).transpose()?;
+        let Some(handle) = handle.filter(|handle| handle.mode.write) else { return Ok(()) };
+        let writer = self.mount.writer()?;
         let path = {
             let state = &mut *handle.node.state.lock();
             state.draft.iter().for_each(|draft| writer.change(|change| change.flush(draft.file.id)));
@@ -180,12 +194,23 @@ impl Handles {
             state.path.clone().filter(|_| state.draft.is_some())
         };
         let Some(path) = path else { return Ok(()) };
-        writer.check_journal()?;
+        writer.journalled()?;
         writer.announce(&path).await.map_err(FsError::Fleet)
     }
 
-    pub async fn release(&self, id: HandleId) {
-        let Some(handle) = self.open.lock().remove(&id) else { return };
+    pub async fn release(&self, file: NodeId, id: HandleId) {
+        let reader = |node| Arc::new(Handle { node, mode: OpenMode::default(), is_backed: false });
+        let handle = match id {
+            HandleId::NONE => None,
+            HandleId::COUNTED => Use::of_reader(&self.names.tree, file).map(reader),
+            _ => self.open.lock().remove(&id),
+        };
+        if let Some(handle) = handle {
+            Box::pin(self.close(id, handle)).await;
+        }
+    }
+
+    async fn close(&self, id: HandleId, handle: Arc<Handle>) {
         let node = &handle.node;
         let turn = node.turn.lock().await;
         {
@@ -216,7 +241,7 @@ impl Handles {
         for (id, handle) in handles {
             let is_flushed = handle.node.state.lock().flushed.contains(&id);
             if is_flushed || !handle.mode.write {
-                self.release(id).await;
+                self.release(handle.node.id, id).await;
             }
         }
         for node in self.drafts.nodes() {

@@ -10,7 +10,7 @@ use crate::fs::mounted::Mounted;
 use crate::fs::namespace::Namespace;
 use crate::fs::node::Node;
 use crate::index::Kind;
-use crate::write::{Blob, Cause, Place};
+use crate::write::{Blob, Cause, Place, on_drive};
 
 const TICK: Duration = Duration::from_millis(100);
 /// A large live file is uploaded less often, so that its uploads average no more than this.
@@ -60,7 +60,7 @@ pub async fn snapshot(mount: &Mounted, drafts: &Drafts, node: &Node, as_closed: 
     let (stamp, mtime) = own.look()?;
     let blob = if is_direct {
         // We can't keep the kernel from changing those bytes.
-        let copy = writer.create_file()?;
+        let copy = on_drive(|| writer.create_file())?;
         drafts.copy(own.open_to_read()?, &copy, stamp.len).await?;
         Blob::spooled(copy.clone(), copy.look()?.0)
     } else {

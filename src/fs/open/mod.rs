@@ -21,9 +21,16 @@ pub struct HandleId(pub u64);
 impl HandleId {
     /// For an open that leaves nothing to remember.
     pub const NONE: Self = Self(0);
+    /// For a reader that the tree only counts, by its inode.
+    pub const COUNTED: Self = Self(1);
+
+    /// Where a table of handles begins to count. Random, so that no handle of an earlier process is given out again.
+    pub fn first() -> u64 {
+        fastrand::u64(2..1 << 62)
+    }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct OpenMode {
     pub read: bool,
     pub write: bool,

@@ -34,6 +34,14 @@ impl From<Source> for Whereabouts {
     }
 }
 
+/// Where the bytes are that could not be read at once.
+#[derive(PartialEq)]
+pub enum Unread {
+    /// Reading them waits for its drive.
+    InSpool,
+    Elsewhere,
+}
+
 pub struct Reads {
     mount: Arc<Mounted>,
     names: Arc<Namespace>,
@@ -69,14 +77,20 @@ impl Reads {
         })
     }
 
-    /// Passes the bytes to `reply` if they are on this node. Otherwise call [`Self::read`].
-    pub fn try_read(&self, id: NodeId, offset: u64, len: usize, reply: impl FnOnce(&[u8])) -> Option<()> {
-        match self.whereabouts(id).ok()? {
-            Whereabouts::Stored(target) => self.reader.try_read(&target, offset, len, reply),
-            Whereabouts::Local(file, end) => {
-                read_local(&file, end, offset, len).ok().map(|bytes| reply(&bytes))
+    /// Passes the bytes to `reply` if they are in memory. Otherwise call [`Self::read`].
+    pub fn try_read(
+        &self,
+        id: NodeId,
+        offset: u64,
+        len: usize,
+        reply: impl FnOnce(&[u8]),
+    ) -> std::result::Result<(), Unread> {
+        match self.whereabouts(id) {
+            Ok(Whereabouts::Stored(target)) => {
+                self.reader.try_read(&target, offset, len, reply).ok_or(Unread::Elsewhere)
             }
-            Whereabouts::Inline(_) => None,
+            Ok(Whereabouts::Local(..)) => Err(Unread::InSpool),
+            _ => Err(Unread::Elsewhere),
         }
     }
 

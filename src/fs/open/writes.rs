@@ -9,6 +9,7 @@ use super::{HandleId, live};
 use crate::config::Fsync;
 use crate::fs::Result;
 use crate::fs::mounted::Mounted;
+use crate::fs::namespace::tree::Use;
 use crate::fs::namespace::{Namespace, times};
 use crate::index::NodeId;
 use crate::write::Then;
@@ -35,7 +36,7 @@ impl Writes {
         })
     }
 
-    /// Writes if that takes no waiting. Otherwise call [`Self::write`].
+    /// Writes if that waits for nothing but the drive. Otherwise call [`Self::write`].
     pub fn try_write(&self, id: HandleId, offset: u64, data: &[u8], by_mapping: bool) -> Option<()> {
         let (handle, writer) = (self.handles.handle(id).ok()?, self.mount.writer.as_ref()?);
         let _turn = handle.node.turn.try_lock().ok()?;
@@ -43,7 +44,9 @@ impl Writes {
             handle.node.state.lock().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
         let growth = end_of(offset, data.len() as u64).ok()?.saturating_sub(file.counted_bytes());
         (growth == 0 || writer.room().left() >= growth).then_some(())?;
-        self.drafts.write_draft(&handle.node, &file, offset, data, (!by_mapping).then_some(id)).ok()
+        self.drafts.write_draft(&handle.node, &file, offset, data, (!by_mapping).then_some(id)).ok()?;
+        writer.flush();
+        Some(())
     }
 
     pub async fn write(&self, id: HandleId, offset: u64, data: Vec<u8>, by_mapping: bool) -> Result<()> {
@@ -84,18 +87,18 @@ impl Writes {
         Ok(file.look().map(drop)?)
     }
 
-    pub async fn fsync(&self, id: HandleId) -> Result<()> {
+    pub async fn fsync(&self, file: NodeId, id: HandleId) -> Result<()> {
         let Some(writer) = &self.mount.writer else { return Ok(()) };
-        let handle = self.handles.handle(id)?;
+        let node = Use::of(&self.names.tree, file)?;
         let is_remote = self.mount.options.fsync == Fsync::Remote;
         if is_remote {
-            let _turn = handle.node.turn.lock().await;
+            let _turn = node.turn.lock().await;
             // A handle that syncs was not closed, and would otherwise wait for its own release.
-            self.drafts.unflush(&mut handle.node.state.lock(), id);
-            live::snapshot(&self.mount, &self.drafts, &handle.node, false).await?;
+            self.drafts.unflush(&mut node.state.lock(), id);
+            live::snapshot(&self.mount, &self.drafts, &node, false).await?;
         }
         let (path, draft, blob) = {
-            let state = handle.node.state.lock();
+            let state = node.state.lock();
             (state.path.clone(), state.draft.as_ref().map(|draft| draft.file.clone()), state.blob.clone())
         };
         writer.check_standing()?;

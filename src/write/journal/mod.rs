@@ -1,6 +1,7 @@
 //! The journal file: frames of `length, CRC-32C, JSON array of records`, integers little-endian.
 //!
-//! - A frame is appended before its system call returns, and applies whole or not at all.
+//! - A frame is queued under its change's locks and written after them, before its system call returns.
+//! - It applies whole or not at all.
 //! - Reading stops at the first bad frame, so what survives a power loss is a prefix.
 //! - Room is allocated ahead. A call is refused before it changes anything unless its records will fit, so
 //!   a drive that someone else fills loses nothing, and recovery can go on in the same file.
@@ -97,28 +98,54 @@ impl Log {
     }
 }
 
+/// What can be known without waiting for the drive.
 #[derive(Default)]
-struct Logs {
-    /// Absent after a failure.
-    current: Option<Log>,
-    /// A rewrite under way; it gets every new frame too.
-    next: Option<Log>,
+struct Queue {
+    /// Those that no thread has begun to write.
+    frames: Vec<u8>,
+    /// The bytes that were ever queued, and how many of them are no longer on their way.
+    queued: u64,
+    written: u64,
+    /// During a rewrite: the frames since its snapshot.
+    tail: Option<Vec<u8>>,
+    /// The file's length and its allocated room. Absent after a failure.
+    extent: Option<(u64, u64)>,
     errno: Option<i32>,
     unsynced: bool,
     rewritten_len: u64,
 }
 
+impl Queue {
+    /// Where the file will end once all is written, and where its room does.
+    fn extent(&self) -> io::Result<(u64, u64)> {
+        let extent = self.extent.map(|(len, allocated)| (len + self.queued - self.written, allocated));
+        extent.ok_or_else(|| io::Error::from_raw_os_error(self.errno.unwrap_or(libc::EIO)))
+    }
+
+    fn follow(&mut self, log: &Option<Log>) {
+        self.extent = log.as_ref().map(|log| (log.len, log.allocated));
+    }
+}
+
+/// Lock order: `syncing`, `log`, `queue`. Only the last is never held while the drive is waited for.
 pub struct Journal {
     dir: PathBuf,
-    /// Held across waits for the disk, so never taken on the way of a `close`.
+    /// Held across syncs, so never taken on the way of a `close`.
     syncing: Mutex<()>,
-    logs: Mutex<Logs>,
+    /// Absent after a failure.
+    log: Mutex<Option<Log>>,
+    queue: Mutex<Queue>,
 }
 
 impl Journal {
     /// Unusable until the first [`Self::rewrite`] or [`Self::resume`].
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), syncing: Mutex::default(), logs: Mutex::default() }
+        Self {
+            dir: dir.to_owned(),
+            syncing: Mutex::default(),
+            log: Mutex::default(),
+            queue: Mutex::default(),
+        }
     }
 
     /// Goes on after the first `len` bytes of the present file, in the room that was allocated for it.
@@ -128,88 +155,111 @@ impl Journal {
         // Cutting the file would free that room. Zeroes are no frame either.
         file.write_all_at(&vec![0; metadata.len().saturating_sub(len) as usize], len)?;
         let allocated = (metadata.blocks() * 512).saturating_sub(metadata.blksize());
-        let logs = &mut *self.logs.lock();
-        (logs.current, logs.rewritten_len) = (Some(Log { file: Arc::new(file), len, allocated }), len);
+        let (log, queue) = (&mut *self.log.lock(), &mut *self.queue.lock());
+        (*log, queue.rewritten_len) = (Some(Log { file: Arc::new(file), len, allocated }), len);
+        queue.follow(log);
         Ok(())
     }
 
-    /// Fails unless `bytes` more will fit, and nothing is missing so far.
+    /// Blocking, when room must be allocated. Fails unless `bytes` more will fit, and nothing is missing so far.
     pub fn reserve(&self, bytes: u64) -> io::Result<()> {
-        self.file()?;
-        self.logs.lock().current.as_mut().map_or(Ok(()), |log| log.reserve(bytes))
-    }
-
-    pub fn append(&self, records: &[Record]) {
-        let frame = encode(records);
-        let logs = &mut *self.logs.lock();
-        logs.unsynced = true;
-        for slot in [&mut logs.current, &mut logs.next] {
-            if let Some(Err(error)) = slot.as_mut().map(|log| log.append(&frame)) {
-                tracing::error!("cannot write the journal in {}: {error}", self.dir.display());
-                (*slot, logs.errno) = (None, error.raw_os_error());
-            }
+        let (end, allocated) = self.queue.lock().extent()?;
+        if end + bytes <= allocated {
+            return Ok(());
         }
+        let log = &mut *self.log.lock();
+        let (end, _) = self.queue.lock().extent()?;
+        let reserved = log.as_mut().map_or(Ok(()), |log| log.reserve(end - log.len + bytes));
+        self.queue.lock().follow(log);
+        reserved
     }
 
-    /// Fails if records are missing from it.
-    pub fn file(&self) -> io::Result<Arc<File>> {
-        let logs = self.logs.lock();
-        let file = logs.current.as_ref().map(|log| log.file.clone());
-        file.ok_or_else(|| io::Error::from_raw_os_error(logs.errno.unwrap_or(libc::EIO)))
+    /// Waits for nothing. The records are in the file after the next [`Self::flush`].
+    pub fn append(&self, records: &[Record]) {
+        let (frame, queue) = (encode(records), &mut *self.queue.lock());
+        queue.frames.extend_from_slice(&frame);
+        queue.tail.iter_mut().for_each(|tail| tail.extend_from_slice(&frame));
+        (queue.queued, queue.unsynced) = (queue.queued + frame.len() as u64, true);
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        let queue = self.queue.lock();
+        queue.written == queue.queued
+    }
+
+    /// Blocking. Writes all that is queued. A failure shows in [`Self::check`].
+    pub fn flush(&self) {
+        if self.is_flushed() {
+            return;
+        }
+        let log = &mut *self.log.lock();
+        let frames = std::mem::take(&mut self.queue.lock().frames);
+        if let Some(Err(error)) = log.as_mut().map(|log| log.append(&frames)) {
+            tracing::error!("cannot write the journal in {}: {error}", self.dir.display());
+            (*log, self.queue.lock().errno) = (None, error.raw_os_error());
+        }
+        let queue = &mut *self.queue.lock();
+        queue.written += frames.len() as u64;
+        queue.follow(log);
+    }
+
+    /// Fails if records that were flushed are missing from it.
+    pub fn check(&self) -> io::Result<()> {
+        self.queue.lock().extent().map(drop)
     }
 
     /// Blocking.
     pub fn sync(&self) -> io::Result<()> {
         let _syncing = self.syncing.lock();
-        let file = self.file()?;
-        if !std::mem::take(&mut self.logs.lock().unsynced) {
-            return Ok(());
-        }
+        let is_due = std::mem::take(&mut self.queue.lock().unsynced);
+        self.flush();
+        let file = self.log.lock().as_ref().map(|log| log.file.clone());
+        let Some(file) = file.filter(|_| is_due) else { return self.check() };
         // After a failed sync the kernel may call the lost pages clean; only a new file can be trusted.
         file.sync_data().inspect_err(|error| {
-            let logs = &mut *self.logs.lock();
-            (logs.current, logs.errno) = (None, error.raw_os_error());
+            let (log, queue) = (&mut *self.log.lock(), &mut *self.queue.lock());
+            (*log, queue.extent, queue.errno) = (None, None, error.raw_os_error());
         })
     }
 
     pub fn is_unsynced(&self) -> bool {
-        self.logs.lock().unsynced
+        self.queue.lock().unsynced
     }
 
     pub fn wants_rewrite(&self) -> bool {
-        let logs = self.logs.lock();
-        logs.current.as_ref().is_none_or(|log| log.len > REWRITE_BYTES.max(4 * logs.rewritten_len))
+        let queue = self.queue.lock();
+        queue.extent.is_none_or(|(len, _)| len > REWRITE_BYTES.max(4 * queue.rewritten_len))
     }
 
-    /// Blocking. Replaces the file with a short one. `snapshot` must pass the whole state to the function
-    /// that it is given, with the room to reserve, while it holds off appends.
-    pub fn rewrite(
-        &self,
-        snapshot: impl FnOnce(&dyn Fn(Vec<Record>, u64) -> io::Result<()>) -> io::Result<()>,
-    ) -> io::Result<()> {
+    /// Blocking. Replaces the file with a short one. `snapshot` returns the whole state and the room to reserve,
+    /// and calls the function that it is given before it lets appends go on.
+    pub fn rewrite(&self, snapshot: impl FnOnce(&dyn Fn()) -> (Vec<Record>, u64)) -> io::Result<()> {
         let _syncing = self.syncing.lock();
         let path = self.dir.join("journal.new");
-        let file =
-            Arc::new(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?);
+        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let mut new = Log { file: Arc::new(file), len: 0, allocated: 0 };
+        let (records, room) = snapshot(&|| self.queue.lock().tail = Some(Vec::new()));
         let replace = || {
-            snapshot(&|records, reserve| {
-                let mut log = Log { file: file.clone(), len: 0, allocated: 0 };
-                records.chunks(1000).try_for_each(|records| log.append(&encode(records)))?;
-                log.reserve(reserve)?;
-                self.logs.lock().next = Some(log);
-                Ok(())
-            })?;
-            file.sync_data()?;
-            // Appends go to both files until the rename is done, so a kill finds either one whole.
-            self.logs.lock().next.as_ref().ok_or(io::ErrorKind::StorageFull)?;
+            records.chunks(1000).try_for_each(|records| new.append(&encode(records)))?;
+            new.reserve(room)?;
+            new.file.sync_data()?;
+            // No flush returns between here and the rename, so a kill finds either file whole.
+            let log = &mut *self.log.lock();
+            let (tail, covered) = {
+                let queue = &mut *self.queue.lock();
+                (queue.tail.take().unwrap_or_default(), queue.frames.len())
+            };
+            new.append(&tail)?;
             fs::rename(&path, self.dir.join("journal"))?;
-            let logs = &mut *self.logs.lock();
-            logs.current = logs.next.take();
-            logs.rewritten_len = logs.current.as_ref().map_or(0, |log| log.len);
+            let (len, _closed_outside_the_lock) = (new.len, log.replace(new));
+            let mut queue = self.queue.lock();
+            queue.frames.drain(..covered);
+            (queue.written, queue.rewritten_len) = (queue.written + covered as u64, len);
+            queue.follow(log);
             Ok(())
         };
         replace().inspect_err(|_: &io::Error| {
-            self.logs.lock().next = None;
+            self.queue.lock().tail = None;
             let _ = fs::remove_file(&path);
         })?;
         File::open(&self.dir)?.sync_all()
@@ -238,6 +288,27 @@ mod tests {
             assert_eq!(state.drafts.keys().copied().collect::<Vec<_>>(), expected, "cut at {cut}");
             assert_eq!(state.torn, ![0, first.len(), bytes.len()].contains(&cut));
         }
+    }
+
+    #[test]
+    fn a_rewrite_keeps_what_is_queued_before_and_during_it_once_and_in_order() {
+        let dir = tempfile::tempdir().unwrap();
+        let journal = Journal::new(dir.path());
+        journal.rewrite(|taken| (taken(), (Vec::new(), 0)).1).unwrap();
+        journal.append(&[draft(1)]);
+        let snapshot = |taken: &dyn Fn()| {
+            taken();
+            journal.append(&[draft(2)]);
+            journal.flush();
+            journal.append(&[Record::DraftEnded(1)]);
+            (vec![draft(1)], 0)
+        };
+        journal.rewrite(snapshot).unwrap();
+        journal.append(&[draft(3)]);
+        assert!(!journal.is_flushed());
+        journal.sync().unwrap();
+        let frames = [draft(1), draft(2), Record::DraftEnded(1), draft(3)].map(|record| encode(&[record]));
+        assert_eq!(fs::read(dir.path().join("journal")).unwrap(), frames.concat());
     }
 
     #[test]

@@ -51,7 +51,7 @@ pub use nix::sys::signal::Signal;
 pub use node::{Node, Rig};
 pub use process::{Output, Process, free_port, run};
 pub use proxy::{Action, Exchange, Filter, Gate, Headers, Kind, Link, Proxy, Reply, Request, Rule};
-pub use scratch::{SmallDisk, TempDir, is_mounted};
+pub use scratch::{Freezer, SmallDisk, TempDir, is_mounted};
 pub use server::{Endpoint, SecureServer, Server};
 pub use wait::{PATIENCE, wait_for, wait_until};
 

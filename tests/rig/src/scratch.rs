@@ -99,6 +99,55 @@ impl Drop for TempDir {
     }
 }
 
+/// An ext4 image that can be frozen, so that every write to it hangs. Needs root.
+///
+/// Nothing can end a program that waits for it, so it must be dropped or thawed first.
+pub struct Freezer {
+    drive: TempDir,
+    _image: TempDir,
+}
+
+impl Default for Freezer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Freezer {
+    fn run(program: &str, flag: &str, paths: &[&Path]) -> crate::Output {
+        let mut command = std::process::Command::new(program);
+        command.arg(flag).args(paths);
+        crate::run(command)
+    }
+
+    pub fn new() -> Self {
+        let (drive, dir) = (TempDir::new(), TempDir::new());
+        let image = dir.join("image");
+        fs::File::create(&image).and_then(|file| file.set_len(4 << 30)).expect("an image");
+        Self::run("mkfs.ext4", "-q", &[&image]).ok();
+        Self::run("mount", "-oloop,noinit_itable", &[&image, &drive]).ok();
+        Self { drive, _image: dir }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.drive
+    }
+
+    pub fn freeze(&self) {
+        Self::run("fsfreeze", "-f", &[&self.drive]).ok();
+    }
+
+    pub fn thaw(&self) {
+        Self::run("fsfreeze", "-u", &[&self.drive]);
+    }
+}
+
+impl Drop for Freezer {
+    fn drop(&mut self) {
+        self.thaw();
+    }
+}
+
 /// A tmpfs of a fixed size, for full-disk tests. Needs root.
 pub struct SmallDisk(TempDir);
 
