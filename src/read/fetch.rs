@@ -20,7 +20,7 @@ use super::source::{Order, Source};
 use super::tasks::{Tasks, blocking};
 use super::{ReadError, cached};
 use crate::cache::{Cache, Fill, Item};
-use crate::origin::{ObjectRef, Origin, Place, Priority, StoreError, Urgency};
+use crate::origin::{ObjectRef, Origin, Priority, StoreError, Urgency};
 
 /// Hashing more than this would hold up the runtime's other tasks.
 const INLINE_HASH_BYTES: usize = 1 << 20;
@@ -145,26 +145,26 @@ impl Fetcher {
         let (fetcher, urgency, unit_bytes) = (self.clone(), first.urgency.clone(), first.content.unit_bytes);
         self.tasks.spawn(async move {
             let parks = matches!(start, Start::InTurn);
-            let mut pass = match start {
+            let pass = match start {
                 Start::Now => fetcher.passes.for_demand(bytes_of(&claims)).await,
                 Start::InTurn => fetcher.passes.ahead(&urgency, bytes_of(&claims), unit_bytes).await,
                 Start::With(pass) => pass,
             };
             let mut runs = adjacent(fetcher.deliver_cached(claims).await);
             if let [run] = &mut runs[..] {
-                let bytes = bytes_of(run);
-                pass.place.as_mut().map(Place::begin);
-                if fetcher.fetch_run(std::mem::take(run), fill, route, &pass, parks).await {
-                    pass.place.take().into_iter().for_each(|place| place.end(bytes));
-                }
+                pass.begin();
+                fetcher.fetch_run(std::mem::take(run), fill, route, &pass, parks, true).await;
             } else {
-                join_all(runs.into_iter().map(|run| fetcher.fetch_run(run, fill, route, &pass, parks))).await;
+                join_all(
+                    runs.into_iter().map(|run| fetcher.fetch_run(run, fill, route, &pass, parks, false)),
+                )
+                .await;
             }
         });
     }
 
     /// Fetches claims on small files from one range of a pack, where they lie in rising order.
-    pub fn fetch_packed(self: &Arc<Self>, pack: ObjectRef, claims: Vec<Claim>, mut pass: Pass, fill: Fill) {
+    pub fn fetch_packed(self: &Arc<Self>, pack: ObjectRef, claims: Vec<Claim>, pass: Pass, fill: Fill) {
         let fetcher = self.clone();
         self.tasks.spawn(async move {
             let claims = fetcher.deliver_cached(claims).await;
@@ -172,7 +172,7 @@ impl Fetcher {
                 return;
             }
             let span_bytes = claims[claims.len() - 1].source_range().end - claims[0].at;
-            pass.place.as_mut().map(Place::begin);
+            pass.begin();
             // Each file is checked, so a copy of the revision with other ETags will do.
             let mut source = fetcher.open_source(any_version(&pack), &claims, Route::USUAL).await;
             let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
@@ -193,11 +193,9 @@ impl Fetcher {
                 }
             }
             drop(source);
-            match (problem, pass.place.take()) {
-                (Some(problem), _) => {
-                    tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
-                }
-                (None, place) => place.into_iter().for_each(|place| place.end(span_bytes)),
+            pass.end(problem.is_none().then_some(span_bytes));
+            if let Some(problem) = problem {
+                tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
             }
             let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
                 fetcher.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
@@ -229,8 +227,12 @@ impl Fetcher {
         if found.is_some() || !content.checks_units() {
             return found;
         }
-        let (entry, range) = (content.entry, range.clone());
-        let bytes = self.cache.load(entry, range.clone()).await?;
+        let bytes = self.cache.load(content.entry, range.clone()).await?;
+        Box::pin(self.check_cached(content, range.clone(), bytes)).await
+    }
+
+    async fn check_cached(&self, content: &Arc<Content>, range: Range<u64>, bytes: Bytes) -> Option<Bytes> {
+        let entry = content.entry;
         match checked(content, range.start, bytes).await {
             Ok(bytes) => {
                 self.cache.change(entry, move |cache| cache.mark_verified(&entry, range)).await;
@@ -242,8 +244,8 @@ impl Fetcher {
         None
     }
 
-    /// Fetches adjacent units with one request, and tries another route where that can help. Returns whether
-    /// all of them arrived.
+    /// Fetches adjacent units with one request, and tries another route where that can help.
+    /// `is_alone`: no other run has the pass, which therefore ends with this one's last byte.
     async fn fetch_run(
         self: &Arc<Self>,
         claims: Vec<Claim>,
@@ -251,14 +253,15 @@ impl Fetcher {
         mut route: Route,
         pass: &Pass,
         parks: bool,
-    ) -> bool {
-        let (Some(first), Some(last)) = (claims.first(), claims.last()) else { return true };
+        is_alone: bool,
+    ) {
+        let (Some(first), Some(last)) = (claims.first(), claims.last()) else { return };
         let (content, request) =
             (first.flight.content.clone(), first.flight.range.start..last.flight.range.end);
         content.was_cold.store(true, Relaxed);
         route.shared_tier &= self.cache.shared().is_some();
         route.any_version = content.checks_units() && self.etags_differ.load(Relaxed);
-        let (mut runs, mut is_whole) = (vec![(claims, route)], true);
+        let (mut runs, mut left_bytes) = (vec![(claims, route)], length(&request));
         while let Some((claims, route)) = runs.pop() {
             let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
             let may_switch = content.checks_units() && !route.has_switched;
@@ -271,6 +274,10 @@ impl Fetcher {
                     Ok(bytes) => {
                         self.etags_differ.fetch_or(route.any_version, Relaxed);
                         claim.publish(bytes.clone());
+                        left_bytes -= bytes.len() as u64;
+                        if is_alone && left_bytes == 0 {
+                            pass.end(Some(length(&request)));
+                        }
                         self.lander.land(claim, bytes, (request.clone(), fill), pass, parks).await;
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
@@ -282,10 +289,7 @@ impl Fetcher {
                     {
                         of_other_version.push(claim)
                     }
-                    Err(error) => {
-                        is_whole = false;
-                        claim.abandon(Outcome::Failed(error));
-                    }
+                    Err(error) => claim.abandon(Outcome::Failed(error)),
                 }
             }
             let again = |claims, route| adjacent(claims).into_iter().map(move |run| (run, route));
@@ -295,7 +299,6 @@ impl Fetcher {
                 Route { any_version: !route.any_version, has_switched: true, ..route },
             ));
         }
-        is_whole
     }
 
     async fn version_to_fetch(&self, content: &Content, route: Route) -> Result<ObjectRef, StoreError> {
@@ -312,7 +315,10 @@ impl Fetcher {
             let listed = self.origin.stat(&object.key).await?;
             Ok(listed.ok_or_else(|| StoreError::Replaced { key: object.key.clone() })?.object().etag)
         };
-        Ok(ObjectRef { etag: content.seen_etag.get_or_try_init(look).await?.clone(), ..object.clone() })
+        Ok(ObjectRef {
+            etag: Box::pin(content.seen_etag.get_or_try_init(look)).await?.clone(),
+            ..object.clone()
+        })
     }
 
     /// A source that spans `claims`, of which there is at least one.

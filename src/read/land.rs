@@ -51,9 +51,9 @@ impl Lander {
             true => self.cache.try_reserve(bytes.len() as u64).map(Arc::new),
             false => Some(pass.permit.clone()),
         };
-        let (lander, must_wait) = (self.clone(), own.is_none());
-        // Not tied to this task, so that what has arrived is still cached when the mount closes.
-        let offer = tokio::spawn(async move {
+        let (lander, must_wait, is_small) =
+            (self.clone(), own.is_none(), claim.flight.content.entry.is_small());
+        let offer = async move {
             lander.waiting.fetch_add(1, Relaxed);
             claim.kept = lander.offer(&claim.flight, bytes.clone(), request, fill).await;
             lander.waiting.fetch_sub(1, Relaxed);
@@ -61,7 +61,12 @@ impl Lander {
                 park(&lander.tasks, &claim.flight.content, claim.at, bytes, permit);
             }
             drop(claim);
-        });
+        };
+        // What has arrived is still to be cached when the mount closes. A small file joins its drive's queue at once.
+        if is_small {
+            return offer.await;
+        }
+        let offer = tokio::spawn(offer);
         if must_wait {
             _ = offer.await;
         }

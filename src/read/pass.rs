@@ -5,6 +5,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use crate::cache::{Cache, Permit};
 use crate::origin::{Place, Urgency, Window};
 
@@ -12,11 +14,24 @@ use crate::origin::{Place, Urgency, Window};
 const PROOF_BYTES: u64 = 8 << 20;
 
 pub struct Pass {
-    /// Absent for a read that someone waits for.
-    pub place: Option<Place>,
+    /// Absent for a read that someone waits for, and once the request has ended.
+    place: Mutex<Option<Place>>,
     pub permit: Arc<Permit>,
     /// The permit is for one unit at a time, as each goes to the drive when it has arrived.
     pub is_streamed: bool,
+}
+
+impl Pass {
+    /// The request starts now, and its time is to count for the window.
+    pub fn begin(&self) {
+        self.place.lock().iter_mut().for_each(Place::begin);
+    }
+
+    /// The request has ended, with all of its `bytes` or with a failure.
+    pub fn end(&self, bytes: Option<u64>) {
+        let place = self.place.lock().take();
+        place.zip(bytes).into_iter().for_each(|(place, bytes)| place.end(bytes));
+    }
 }
 
 pub struct Passes {
@@ -47,12 +62,12 @@ impl Passes {
     }
 
     pub async fn for_demand(&self, bytes: u64) -> Pass {
-        Pass { place: None, permit: Arc::new(self.cache.reserve(bytes).await), is_streamed: false }
+        Pass { place: None.into(), permit: Arc::new(self.cache.reserve(bytes).await), is_streamed: false }
     }
 
     /// For a request that nobody waits for, unless `urgency` is raised. Its bytes come in units of `unit_bytes`.
     pub async fn ahead(&self, urgency: &Urgency, bytes: u64, unit_bytes: u64) -> Pass {
-        let place = Some(self.window.enter(urgency).await);
+        let place = Some(self.window.enter(urgency).await).into();
         // The shared tier is asked for all blocks of a request at once.
         let has_tier = self.cache.shared().is_some_and(|tier| tier.is_up());
         let is_streamed = unit_bytes < bytes && self.landed_bytes() >= PROOF_BYTES && !has_tier;

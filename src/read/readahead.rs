@@ -33,6 +33,12 @@ const LEAST_REQUESTS: u64 = 16;
 const PAGE_BYTES: u64 = 64 << 10;
 const OVERSHOOT_BYTES: u64 = 3 * MIB;
 
+/// The most of a file to have on its way at once. Requests that share a full link end together, and the reader's work
+/// on the last of them overlaps nothing.
+pub fn widest_for_file(size: u64) -> u64 {
+    (size / 4).max(2 * LEAST_REQUESTS * MAX_REQUEST_BYTES)
+}
+
 #[derive(Debug, Default)]
 struct Stream {
     start: u64,
@@ -84,14 +90,27 @@ pub struct Readahead {
     jumps: u64,
     probes: u64,
     last_miss: u64,
+    /// A program is taking all the tensors of a file of weights.
+    is_loading: bool,
 }
 
 impl Readahead {
     /// `widest_bytes` is the most that the file's windows can ever be allowed.
     pub fn new(size: u64, format: Format, widest_bytes: u64) -> Self {
         let longest_request_bytes = (widest_bytes / LEAST_REQUESTS).clamp(MIB, MAX_REQUEST_BYTES);
-        let (chunks, streams, clock, jumps, probes, last_miss) = Default::default();
-        Self { size, format, longest_request_bytes, chunks, streams, clock, jumps, probes, last_miss }
+        let (chunks, streams, clock, jumps, probes, last_miss, is_loading) = Default::default();
+        Self {
+            size,
+            format,
+            longest_request_bytes,
+            chunks,
+            streams,
+            clock,
+            jumps,
+            probes,
+            last_miss,
+            is_loading,
+        }
     }
 
     /// From now on, a stream that begins one of these is taken to run to its end. They are the file's own
@@ -110,7 +129,6 @@ impl Readahead {
         let at = self.stream_for(&read);
         let stream = &mut self.streams[at];
         let was_through = stream.head == self.size && stream.read_bytes > self.size / 2;
-        let was_short = stream.read_bytes < FEW_TENSORS_BYTES;
         stream.start = stream.start.min(read.start);
         stream.head = stream.head.max(read.end);
         stream.read_bytes = (stream.read_bytes + read.end - read.start).min(stream.head - stream.start);
@@ -121,14 +139,10 @@ impl Readahead {
             self.probes = self.probes.saturating_sub(1);
         }
         let read_through = !was_through && stream.head == self.size && stream.read_bytes > self.size / 2;
-        let is_long = |stream: &Stream| stream.read_bytes >= FEW_TENSORS_BYTES;
-        // One long run may be one tensor. A second one elsewhere is a loader at work.
-        let is_loading_weights = self.format == Format::Weights
-            && was_short
-            && is_long(stream)
-            && self.streams.iter().filter(|stream| is_long(stream)).count() > 1;
+        let begins_loading = self.format == Format::Weights && !self.is_loading && self.has_read_tensors();
+        self.is_loading |= begins_loading;
         // The page cache may have hidden parts of a pass, and only a whole file gets passthrough.
-        let wants_rest = read_through || is_loading_weights;
+        let wants_rest = read_through || begins_loading;
 
         let (wanted, end) = self.window(at);
         let window = wanted.min(limit_bytes / self.streams_reading_ahead(at));
@@ -185,6 +199,12 @@ impl Readahead {
         live.any(|stream| range.start < stream.ahead && range.end + stream.longest_read_bytes > stream.head)
     }
 
+    /// One long run may be one tensor. A second tensor elsewhere is a loader at work.
+    fn has_read_tensors(&self) -> bool {
+        let runs = |least| self.streams.iter().filter(|stream| stream.read_bytes >= least).count();
+        runs(FEW_TENSORS_BYTES) > 0 && runs(MIB) > 1
+    }
+
     fn is_live(&self, stream: &Stream) -> bool {
         stream.ahead > stream.head && self.clock - stream.last_use < 256
     }
@@ -239,7 +259,7 @@ impl Readahead {
         let front = self.streams.iter().map(|stream| stream.head).max().unwrap_or(0);
         let is_pass =
             self.streams.iter().any(|stream| stream.start == 0) && self.read_bytes() >= front / 4 * 3;
-        if is_pass && (self.streams[at].head == front || self.streams[at].start == 0) {
+        if self.is_loading || is_pass && (self.streams[at].head == front || self.streams[at].start == 0) {
             return self.size;
         }
         if self.streams.len() == 1 {

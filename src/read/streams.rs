@@ -17,7 +17,7 @@ use super::content::{Content, cut, length};
 use super::contents::LargeFile;
 use super::fetch::{Fetcher, Route, Start};
 use super::format::Format;
-use super::readahead::{MAX_REQUEST_BYTES, Readahead};
+use super::readahead::{MAX_REQUEST_BYTES, Readahead, widest_for_file};
 use super::tasks::Tasks;
 use super::warm::{Purpose, Warmer, Warming};
 use super::{PrefetchError, cached, columns, figures};
@@ -133,7 +133,8 @@ impl Streams {
             true => wanted_bytes.min(self.warming.cache.recent_room() / 4).max(*ram_bytes),
             false => *ram_bytes,
         };
-        windows.lock().allowance(&content.entry, budget_bytes, now).min(most_bytes.unwrap_or(link_bytes))
+        let own_bytes = most_bytes.unwrap_or(link_bytes.min(widest_for_file(content.size())));
+        windows.lock().allowance(&content.entry, budget_bytes, now).min(own_bytes)
     }
 
     /// Notes that the read at `offset`, already followed, had to start a fetch of its own.

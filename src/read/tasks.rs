@@ -19,7 +19,8 @@ impl Tasks {
 
     /// May be called from any thread.
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.runtime.spawn(self.closing.clone().run_until_cancelled_owned(work));
+        // Boxed first, or each layer around it would copy its kilobytes.
+        self.runtime.spawn(self.closing.clone().run_until_cancelled_owned(Box::pin(work)));
     }
 
     /// Waits for what a task is to bring, which never comes once the mount has closed.

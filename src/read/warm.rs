@@ -18,7 +18,7 @@ use super::fetch::{Fetcher, Route, Start};
 use super::flight::{Flight, Outcome};
 use super::pass::Pass;
 use super::plan::{self, Step};
-use super::readahead::MAX_REQUEST_BYTES;
+use super::readahead::{MAX_REQUEST_BYTES, widest_for_file};
 use super::tasks::blocking;
 use super::whole::Checker;
 use super::{PrefetchError, PrefetchProgress, ReadError, Shard, cached, figures};
@@ -111,9 +111,16 @@ impl Warmer {
         Ok(())
     }
 
+    /// For a file that is being read, whose streams have windows of their own.
     pub async fn warm_file(&mut self, content: Arc<Content>) -> Result<(), PrefetchError> {
         let whole = std::iter::once(0..content.size()).collect();
+        let most_requests = widest_for_file(content.size()) / 2 / self.job.warming.request_bytes();
         for piece in self.missing_pieces(content, whole).await? {
+            if self.tasks.len() as u64 >= most_requests
+                && let Some(ended) = self.tasks.join_next().await
+            {
+                self.withdrawn.extend(ended.map_err(|_| ReadError::Closed)??);
+            }
             self.start_plain(piece).await?;
         }
         Ok(())
@@ -272,16 +279,18 @@ impl Job {
         let (mut withdrawn, mut landed) = (Vec::new(), Vec::new());
         'pieces: for (piece, flights) in boarded {
             for flight in flights {
+                let is_kept = flight.kept().await;
                 match flight.outcome().await {
                     // The flight may be someone else's, whose offer counted for less.
                     Outcome::Arrived(bytes) => {
-                        if !flight.kept().await
-                            && !self
-                                .warming
-                                .fetcher
-                                .lander()
-                                .offer(&flight, bytes, flight.range.clone(), self.purpose.fill())
-                                .await
+                        if !is_kept
+                            && !Box::pin(self.warming.fetcher.lander().offer(
+                                &flight,
+                                bytes,
+                                flight.range.clone(),
+                                self.purpose.fill(),
+                            ))
+                            .await
                         {
                             return Err(PrefetchError::NotKept(flight.content.object.key.clone()));
                         }
@@ -323,7 +332,7 @@ impl Job {
         let Purpose::Requested { pin, .. } = self.purpose else { return Ok(()) };
         if content.is_deferred()
             && warming.checker.is_due(content).await
-            && let Err(error) = warming.checker.check(&warming.contents.large(content)).await
+            && let Err(error) = Box::pin(warming.checker.check(&warming.contents.large(content))).await
         {
             return self.fail(&file, error);
         }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Found;
 use super::appends::Append;
@@ -30,6 +30,7 @@ use crate::cache::{Group, Item, figures};
 
 /// The most that small objects are gathered to for one write.
 const RUN_BYTES: u64 = 1 << 20;
+const RUN_OBJECTS: usize = 256;
 const PROOF_AT: u64 = 24;
 const SUMS_AT: u64 = 40;
 
@@ -245,7 +246,7 @@ impl Segments {
             bytes += record_bytes(append.item.size);
             bytes <= most_bytes && (append.item.group, append.pinned) == (header.group, header.pinned)
         };
-        let run = &appends[..appends.iter().take_while(joins).count().max(1)];
+        let run = &appends[..appends.iter().take(RUN_OBJECTS).take_while(joins).count().max(1)];
         let mut stored = vec![false; run.len()];
         // Whatever is in the way is met again by each object's own write.
         _ = self.dir.ledger.edit(|totals| self.append_run(totals, header, run, &mut stored));
@@ -263,19 +264,24 @@ impl Segments {
         let mut new = Vec::with_capacity(run.len());
         for (append, stored) in run.iter().zip(stored) {
             let bucket = self.read_bucket(&table, append.item.key)?;
-            new.extend((bucket.place().is_none() && bucket.slot().is_some()).then_some((append, stored)));
+            new.extend(
+                (bucket.place().is_none() && bucket.slot().is_some()).then_some((append, stored, bucket)),
+            );
         }
-        let bytes = new.iter().map(|(append, _)| record_bytes(append.item.size)).sum::<u64>();
+        let bytes = new.iter().map(|(append, ..)| record_bytes(append.item.size)).sum::<u64>();
         if bytes == 0 {
             return Ok(());
         }
         let space = self.dir.admit(totals, bytes + 2 * PAGE)?;
         let mut records = Buffer::aligned(bytes as usize);
-        new.iter().for_each(|(it, _)| encode_into(&mut records, &it.item, it.item.proof(), &it.bytes));
+        new.iter().for_each(|(it, ..)| encode_into(&mut records, &it.item, it.item.proof(), &it.bytes));
         let mut place = self.write_records(totals, header, space.segment_bytes(), records.as_ref())?;
-        for (Append { item, .. }, stored) in new {
+        let mut changed = FxHashSet::default();
+        for (Append { item, .. }, stored, mut bucket) in new {
             // Another of the run may have taken the slot.
-            let mut bucket = self.read_bucket(&table, item.key)?;
+            if !changed.insert(bucket.offset) {
+                bucket = self.read_bucket(&table, item.key)?;
+            }
             match bucket.slot().filter(|_| bucket.place().is_none()) {
                 Some(slot) => {
                     self.enter(&table, &mut bucket, slot, place, item)?;

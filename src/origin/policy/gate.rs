@@ -2,6 +2,7 @@
 //!
 //! - Demand goes first, and a few slots are kept free for it.
 //! - Writes are sure of a quarter of the slots, and share what reads leave with background work.
+//! - A window that finds its own width refills with background work in bursts, which cost less CPU than single starts.
 //! - Within a lane the lowest ticket goes first, so a retry doesn't lose its place.
 
 use std::collections::BTreeMap;
@@ -50,6 +51,9 @@ struct State {
     limit: Limit,
     role: Role,
     has_served: bool,
+    /// One in so many slots must be free before background work goes on.
+    burst_share: Option<usize>,
+    is_awaiting_burst: bool,
     running: [usize; 4],
     /// The second ticket tells apart waiters that share the first.
     waiting: [BTreeMap<(Ticket, Ticket), oneshot::Sender<()>>; 4],
@@ -72,7 +76,10 @@ impl State {
             let first = [Lane::Demand, Lane::Readahead, Lane::Write, Lane::Background]
                 .into_iter()
                 .find(|it| waits(*it));
-            return first.filter(|lane| *lane == Lane::Demand || self.unawaited() < limit);
+            let has_room = |lane: &Lane| {
+                self.unawaited() < limit && !(*lane == Lane::Background && self.is_awaiting_burst)
+            };
+            return first.filter(|lane| *lane == Lane::Demand || has_room(lane));
         }
         let free = limit.checked_sub(self.in_flight()).filter(|free| *free > 0)?;
         let running = |lane: Lane| self.running[lane as usize];
@@ -98,9 +105,13 @@ impl State {
         if self.role == Role::Requests {
             figures::IN_FLIGHT.add(1);
         }
+        self.is_awaiting_burst |= self.burst_share.is_some() && self.unawaited() >= self.limit.get();
     }
 
     fn admit(&mut self) {
+        let limit = self.limit.get();
+        self.is_awaiting_burst &=
+            self.burst_share.is_some_and(|share| self.unawaited() + limit.div_ceil(share) > limit);
         while let Some(lane) = self.next_lane(None) {
             let Some((_, waiter)) = self.waiting[lane as usize].pop_first() else { return };
             self.start(lane);
@@ -120,12 +131,22 @@ impl Gate {
         Self::new(limit, Role::Requests)
     }
 
-    pub fn of_window(slots: usize) -> Self {
-        Self::new(Limit::fixed(slots), Role::Window)
+    pub fn of_window(slots: usize, burst_share: Option<usize>) -> Self {
+        let gate = Self::new(Limit::fixed(slots), Role::Window);
+        gate.0.lock().burst_share = burst_share;
+        gate
     }
 
     fn new(limit: Limit, role: Role) -> Self {
-        let state = State { limit, role, has_served: false, running: [0; 4], waiting: Default::default() };
+        let state = State {
+            limit,
+            role,
+            has_served: false,
+            burst_share: None,
+            is_awaiting_burst: false,
+            running: [0; 4],
+            waiting: Default::default(),
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -156,9 +177,9 @@ impl Gate {
         self.0.lock().unawaited()
     }
 
-    pub fn resize(&self, slots: usize) {
+    pub fn resize(&self, slots: usize, burst_share: Option<usize>) {
         let mut state = self.0.lock();
-        state.limit = Limit::fixed(slots);
+        (state.limit, state.burst_share) = (Limit::fixed(slots), burst_share);
         state.admit();
     }
 
@@ -248,6 +269,16 @@ mod tests {
             let others = fill(&gate, lane);
             assert_eq!((others.len(), fill(&gate, Lane::Demand).len()), (62, 2));
         }
+    }
+
+    #[test]
+    fn a_full_window_takes_background_work_again_in_a_burst_and_readahead_at_once() {
+        let gate = Gate::of_window(32, Some(4));
+        let mut running = fill(&gate, Lane::Background);
+        running.truncate(25);
+        assert_eq!((fill(&gate, Lane::Background).len(), fill(&gate, Lane::Readahead).len()), (0, 7));
+        running.truncate(24);
+        assert_eq!(fill(&gate, Lane::Background).len(), 8);
     }
 
     #[test]

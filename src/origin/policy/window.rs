@@ -10,6 +10,9 @@ use super::urgency::Urgency;
 use super::width::Width;
 use crate::metrics::Gauge;
 
+/// The width has a third to spare, so the link stays full while this part of it is empty.
+const BURST_SHARE: usize = 4;
+
 #[derive(Clone)]
 pub struct Window(Arc<Shared>);
 
@@ -32,7 +35,8 @@ impl Window {
 
     fn new(first: usize, width: Option<Width>, gauge: &'static Gauge) -> Self {
         gauge.set(first as u64);
-        Self(Arc::new(Shared { gate: Gate::of_window(first), width: width.map(Mutex::new), gauge }))
+        let gate = Gate::of_window(first, width.as_ref().map(|_| BURST_SHARE));
+        Self(Arc::new(Shared { gate, width: width.map(Mutex::new), gauge }))
     }
 
     /// How many transfers it lets run just now.
@@ -52,16 +56,17 @@ impl Window {
     }
 
     pub(super) fn cap(&self, limit: usize) {
-        self.change(|width| width.cap(limit));
+        // A window that the store has narrowed has nothing to spare.
+        self.change(None, |width| width.cap(limit));
     }
 
-    fn change(&self, change: impl FnOnce(&mut Width)) {
+    fn change(&self, burst_share: Option<usize>, change: impl FnOnce(&mut Width)) {
         let Some(mut width) = self.0.width.as_ref().map(Mutex::lock) else { return };
         let before = width.get();
         change(&mut width);
         if width.get() != before {
             self.0.gauge.set(width.get() as u64);
-            self.0.gate.resize(width.get());
+            self.0.gate.resize(width.get(), burst_share);
         }
     }
 }
@@ -78,14 +83,15 @@ impl Place {
     pub fn begin(&mut self) {
         let (in_flight, began) = (self.window.0.gate.unawaited(), &mut self.began);
         if self.slot.lane() != Lane::Demand {
-            self.window.change(|width| *began = Some((width.began(in_flight), Instant::now())));
+            self.window
+                .change(Some(BURST_SHARE), |width| *began = Some((width.began(in_flight), Instant::now())));
         }
     }
 
     /// It has moved all its bytes.
     pub fn end(self, bytes: u64) {
         if let Some((round, began)) = self.began {
-            self.window.change(|width| width.ended(round, bytes, began.elapsed()));
+            self.window.change(Some(BURST_SHARE), |width| width.ended(round, bytes, began.elapsed()));
         }
     }
 }

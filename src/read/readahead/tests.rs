@@ -157,7 +157,7 @@ fn a_few_tensors_fetch_the_rest_of_a_file_of_weights_but_a_look_at_it_does_not()
 }
 
 #[test]
-fn a_second_large_tensor_fetches_the_rest_even_if_it_was_read_ahead_and_one_alone_does_not() {
+fn a_second_tensor_fetches_the_rest_even_if_it_was_read_ahead_and_one_alone_does_not() {
     let mut file = Simulation::of(Format::Weights, 6000 * MIB);
     file.read(0..4096);
     file.read(3000 * MIB..3500 * MIB);
