@@ -155,6 +155,11 @@ impl Bench {
         columns.iter().cycle().skip(self.round.get().into()).take(columns.len()).copied().collect()
     }
 
+    /// The same for warmfs, which comes first, and columns that compare it with itself. The baseline needs none of those.
+    pub fn beside_itself<T: Copy>(&self, columns: &[T]) -> Vec<T> {
+        self.in_turn(if self.sheet.is_for_baseline.get() { &columns[..1] } else { columns })
+    }
+
     /// This round's turns of warmfs, s5cmd and the peers, less those that the arguments leave out.
     pub fn turns(&self) -> Vec<Turn> {
         let mut columns = vec![Turn::Warmfs];

@@ -77,7 +77,9 @@ fn matches(pattern: &str, row: &Row) -> bool {
 }
 
 fn measure(bench: &Bench, group: &groups::Group) {
-    let binaries = &[false, true][..1 + usize::from(bench.args.baseline.is_some())];
+    let has_baseline =
+        bench.args.baseline.is_some() && !groups::WITHOUT_BASELINE.contains(&group.rows[0].name);
+    let binaries = &[false, true][..1 + usize::from(has_baseline)];
     for round in 0..bench.args.rounds {
         bench.round.set(round);
         for is_baseline in bench.in_turn(binaries) {

@@ -79,6 +79,7 @@ fn main() -> anyhow::Result<()> {
         S3FilesystemConfig { cache_config, allow_delete: true, ..Default::default() },
         DataCacheConfig { disk_cache_config: Some(disk), express_cache_config: None },
     )?;
-    let (runtime, names) = (Runtime::new(client.event_loop_group()), Superblock::new(client.clone(), path, names));
+    let (runtime, names) =
+        (Runtime::new(client.event_loop_group()), Superblock::new(client.clone(), path, names));
     mount.create_fuse_session(names, client, runtime, pool)?.join()
 }

@@ -155,6 +155,7 @@ impl Blocks {
                 small.resize(if block.is_some() { 0 } else { len }, 0);
                 let bytes = block.as_mut().map_or(&mut small[..], |block| &mut block.space()[..len]);
                 body.read_exact(bytes).expect("a body");
+                sum(bytes);
                 let Some(direct) = &self.direct else {
                     object.copy.write_all_at(bytes, (object.start + offset) as u64).expect("a write");
                     self.arrived(|state| _ = state.on_disk.insert(spot));
@@ -201,14 +202,22 @@ impl Blocks {
             let into = &mut joined.space()[start + part.start - read.spot.1..][..part.len()];
             match block {
                 Some(block) => into.copy_from_slice(&block.bytes()[part]),
-                None => object
-                    .copy
-                    .read_exact_at(into, (object.start + start + part.start) as u64)
-                    .expect("a read"),
+                None => {
+                    object
+                        .copy
+                        .read_exact_at(into, (object.start + start + part.start) as u64)
+                        .expect("a read");
+                    sum(into);
+                }
             }
         }
         read.reply.data(&joined.bytes()[..read.len]);
     }
+}
+
+/// The work of the checksum that a cache owes each byte that it stores, and each that it reads back.
+fn sum(bytes: &[u8]) {
+    std::hint::black_box(crc_fast::crc32_iscsi(bytes));
 }
 
 /// The blocks that a read covers, and which bytes of each.

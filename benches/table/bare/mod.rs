@@ -1,6 +1,7 @@
 //! A bare prototype with no warmfs in it, which shows what FUSE and this machine allow.
 //!
-//! It fetches, keeps a copy on the disk, and serves. It is told the names and sizes, checks nothing, retries nothing,
+//! It fetches, keeps a copy on the disk, and serves. It is told the names and sizes, computes checksums but checks
+//! no reply, retries nothing,
 //! evicts nothing and has no limit on its memory. The benchmark runs its own program again as its daemon.
 
 mod blocks;

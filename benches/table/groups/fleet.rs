@@ -54,7 +54,7 @@ fn start_valkey() -> (Process, String) {
 fn sharing(bench: &Bench) {
     let dataset = bench.medium();
     let order = dataset.shuffled(1);
-    for column in bench.in_turn(&[WARMFS, NO_TIER]) {
+    for column in bench.beside_itself(&[WARMFS, NO_TIER]) {
         let (origin, (_valkey, tier)) =
             (bench.machine(Link { total_down: 50_000_000, ..DISTANT }), start_valkey());
         let options =
@@ -76,7 +76,7 @@ fn sharing(bench: &Bench) {
 fn tier_down(bench: &Bench) {
     let (dataset, (valkey, tier)) = (bench.large(), start_valkey());
     valkey.kill();
-    for (column, options) in bench.in_turn(&[(WARMFS, tier.as_str()), (NO_TIER, "")]) {
+    for (column, options) in bench.beside_itself(&[(WARMFS, tier.as_str()), (NO_TIER, "")]) {
         let (seconds, mount) = cold::warmfs(bench, &bench.machine(DISTANT), &dataset, options);
         bench.sheet.add("fleet-tier-down", column, seconds);
         bench.sheet.add_memory("fleet-tier-down", &mount);
@@ -85,7 +85,7 @@ fn tier_down(bench: &Bench) {
 
 fn throttled(bench: &Bench) {
     let dataset = bench.few();
-    for column in bench.in_turn(&[&[WARMFS], FIXED].concat()) {
+    for column in bench.beside_itself(&[&[WARMFS], FIXED].concat()) {
         // At 20 ms, two cores would limit the rate before 32 requests did.
         let machine = bench.machine(Link { latency_ms: 50, ..DISTANT });
         machine.proxy.throttle_above(32);

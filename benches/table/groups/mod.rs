@@ -22,6 +22,9 @@ pub struct Group {
     pub run: fn(&Bench),
 }
 
+/// The first rows of groups that take long and have absolute targets, and so leave the baseline out.
+pub const WITHOUT_BASELINE: [&str; 3] = ["rw-warm", "accelerator", "link-read"];
+
 pub const ALL: &[Group] = &[
     small::FIND,
     small::EPOCHS,

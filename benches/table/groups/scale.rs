@@ -58,7 +58,7 @@ pub fn serve(machine: &Rig, files: &[(String, usize)]) {
 }
 
 fn compare(bench: &Bench, [cold_row, warm_row]: [&str; 2], files: impl Fn(usize) -> Vec<(String, usize)>) {
-    for (column, factor) in bench.in_turn(&[(WARMFS, 10), (TENTH, 1)]) {
+    for (column, factor) in bench.beside_itself(&[(WARMFS, 10), (TENTH, 1)]) {
         let dataset = Dataset { name: PREFIX, local: PathBuf::new(), files: files(factor) };
         let (machine, to_ten) = (bench.machine(DISTANT), 10.0 / factor as f64);
         serve(&machine, &dataset.files);

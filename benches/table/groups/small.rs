@@ -176,11 +176,12 @@ fn writable(bench: &Bench) {
     for (row, access) in
         [("rw-warm", "rw"), ("overlay-warm", "overlay")].into_iter().filter(|(row, _)| bench.wants(&[row]))
     {
-        let mount = bench.mount(&machine, dataset.name, access);
-        dataset.time_pass(mount.path());
         let bare_machine = bench.machine(DISTANT);
         let prototypes = bench.prototypes(&[row], &[Prototype::Writable]);
         let bare = prototypes.first().map(|it| (it.column(), it.mount(bench, &bare_machine, &dataset)));
+        bare.iter().for_each(|(_, mount)| _ = dataset.time_pass(mount.path()));
+        let mount = bench.mount(&machine, dataset.name, access);
+        dataset.time_pass(mount.path());
         let mut columns = vec![(LOCAL, &*dataset.local), (WARMFS, mount.path())];
         columns.extend(bare.iter().map(|(column, mount)| (*column, mount.path())));
         bench.sample(row, &columns, |dir| {

@@ -24,7 +24,7 @@ pub const HEDGING: Group = Group {
 
 fn hedging(bench: &Bench) {
     let dataset = bench.few();
-    for column in bench.in_turn(&[WARMFS, UNHEDGED]) {
+    for column in bench.beside_itself(&[WARMFS, UNHEDGED]) {
         let machine = if column == WARMFS { bench.machine(DISTANT) } else { bench.unhedged_machine(DISTANT) };
         // Prefetching would hide the stalls from the reads.
         let mount = bench.mount(&machine, dataset.name, "prefetch=off");
