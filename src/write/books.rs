@@ -127,8 +127,8 @@ impl Books {
         look(&self.core.lock())
     }
 
-    /// After a crash, all that `change` did has happened or none of it. Returns once it and all earlier changes are
-    /// in the journal, so the caller holds no lock.
+    /// After a crash, all that `change` did has happened or none of it. Returns once its records are in the
+    /// journal, so the caller holds no lock.
     pub fn edit<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
         let changed = self.edit_quietly(change);
         self.wake();
@@ -137,9 +137,18 @@ impl Books {
 
     /// For a change that gives no step a reason to start.
     pub fn edit_quietly<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
-        let changed = self.edit_in_memory(change);
-        self.flush();
+        let (changed, has_records) = self.book(change);
+        has_records.then(|| self.flush());
         changed
+    }
+
+    /// Returns once all changes so far are in the journal. To be awaited before the store is told of any.
+    pub async fn flushed(self: &Arc<Self>) {
+        if !self.journal.is_flushed() {
+            // Not one of the jobs, which long copies and syncs may all have taken.
+            let books = self.clone();
+            _ = self.tasks.spawn_blocking(move || books.journal.flush()).await;
+        }
     }
 
     pub fn flush(&self) {
@@ -148,17 +157,25 @@ impl Books {
         }
     }
 
-    /// Waits for no drive. No step acts on the change before a flush has journalled it.
+    /// Waits for no drive.
     pub fn edit_in_memory<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
+        self.book(change).0
+    }
+
+    /// Also returns whether the change has queued records.
+    fn book<T>(&self, change: impl FnOnce(&mut Core) -> T) -> (T, bool) {
         let core = &mut *self.core.lock();
         let (steady, wall) = (Instant::now(), SystemTime::now());
         if self.validity.lock().has_slept() {
             core.lapse();
         }
-        let changed = change(core);
-        core.take_records(|records| self.journal.append(&records));
+        let (changed, mut has_records) = (change(core), false);
+        core.take_records(|records| {
+            self.journal.append(&records);
+            has_records = true;
+        });
         *self.validity.lock() = Validity { steady, wall, until: core.lease().valid_until() };
-        changed
+        (changed, has_records)
     }
 
     /// Changes where a blob is, and journals that.

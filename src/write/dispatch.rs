@@ -55,7 +55,7 @@ impl Dispatcher {
             }
 
             // Under one lock, so that no one sees a lull between a step's end and its successor's start.
-            let (decision, errand, _done) = self.books.edit_quietly(|core| {
+            let (decision, errand, _done) = self.books.edit_in_memory(|core| {
                 let now = Instant::now();
                 let done: Vec<_> = finished
                     .drain(..)
@@ -67,6 +67,7 @@ impl Dispatcher {
                 self.uploader.drop_staged(Some(core));
                 (decision, errand, done)
             });
+            self.books.flushed().await;
             drop(_done);
             for step in decision.steps {
                 let uploader = self.uploader.clone();

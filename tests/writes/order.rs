@@ -73,6 +73,8 @@ fn saves_that_outrun_the_link_skip_checkpoints_but_the_store_advances() {
         save(&mount, step);
         fs::remove_dir_all(mount.join(format!("ckpt-{}", step - 1))).unwrap();
     }
+    // The last deletes join the waiting batch only after a pause, which a busy machine could let the upload win.
+    sync_times_out(&rig, &mount, "ckpt-1/shard-0");
     gate.open();
     mount.sync().ok();
     let markers: Vec<_> = changes(&rig).into_iter().filter(|change| change.ends_with(".metadata")).collect();

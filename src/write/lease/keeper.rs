@@ -66,6 +66,7 @@ impl Keeper {
     }
 
     pub async fn run(&self, errand: Errand) -> Result<(), StoreError> {
+        self.books.flushed().await;
         let began = Instant::now();
         let is_write = matches!(errand, Errand::Lease(Request::Write(..) | Request::Release));
         let outcome = match errand {
