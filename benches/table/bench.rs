@@ -236,11 +236,16 @@ impl Bench {
     /// Warm loads are short, so a round takes several samples, after one that is not counted.
     pub fn sample(&self, row: &str, columns: &[(&str, &Path)], load: impl Fn(&Path) -> f64) {
         const SAMPLES: usize = 3;
+        /// A peer that takes this long is a hundred times slower than the rest, and one sample shows that.
+        const LONG_SECONDS: f64 = 30.0;
         for sample in (0..=SAMPLES).filter(|_| self.wants(&[row])) {
             for (column, dir) in columns {
                 let seconds = load(dir);
                 if sample > 0 {
                     self.sheet.add(row, column, seconds);
+                    if columns.len() == 1 && seconds > LONG_SECONDS {
+                        return;
+                    }
                 }
             }
         }
