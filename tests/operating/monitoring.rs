@@ -92,7 +92,7 @@ fn metrics_hold_every_figure_of_status_and_all_that_the_dashboard_and_alerts_nam
     let files = format!("warmfs_mount_index_files{{mount=\"{}\"}} 1\n", mount.arg("data"));
     assert_says(
         &text,
-        &["200 OK", "text/plain; version=0.0.4", "\nwarmfs_store_read_bytes_total 5\n", &files],
+        &["200 OK", "text/plain; version=0.0.4", "\nwarmfs_read_miss_bytes_total 5\n", &files],
     );
     assert_says(&get(port, "/"), &["404"]);
 

@@ -154,6 +154,8 @@ fn stored_objects_can_be_appended_to_edited_and_truncated() {
             ["append", "edit", "cut", "replace", "touch"].map(|name| (format!("out/{name}"), "0123")),
         );
         let mount = rig.mount("out", options);
+        // A probe whose connection broke is followed by a GET.
+        rig.proxy.reset();
         mount.write("replace", "new");
         drop(open_rw(&mount, "touch"));
         assert_eq!(rig.proxy.count(Kind::Get), 0);
