@@ -10,6 +10,7 @@ use rig::{Bucket, Link, Mount, Output, Process, Rig, Server};
 
 use crate::Args;
 use crate::bare::Prototype;
+use crate::datasets::Dataset;
 use crate::peers::Peer;
 use crate::row::{LOCAL, WARMFS};
 use crate::sheet::Sheet;
@@ -216,6 +217,17 @@ impl Bench {
         options: &str,
     ) -> Mount {
         machine.mount_at(&machine.mount_point(), source, &format!("{options},{}", self.args.options))
+    }
+
+    /// Brings the store's own files of a data set into memory. Otherwise the column that follows a start of the
+    /// store, or a row that drops the kernel's caches, pays for the store's disk, and the others don't.
+    pub fn warm_store(&self, dataset: &Dataset) {
+        let dir = self.dir.join("store/data").join(BUCKET).join(dataset.name);
+        if dir.exists() {
+            let mut read = Command::new("sh");
+            read.args(["-c", "find . -type f -exec cat {} + >/dev/null"]).current_dir(dir);
+            finish(read);
+        }
     }
 
     /// An empty prefix, removed when the run ends.

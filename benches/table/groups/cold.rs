@@ -10,7 +10,8 @@ use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer, PeerMount};
 
-fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
+fn timed<T>(bench: &Bench, dataset: &Dataset, work: impl FnOnce() -> T) -> (f64, T) {
+    bench.warm_store(dataset);
     nix::unistd::sync();
     touch_free_memory();
     bench::timed(work)
@@ -18,7 +19,7 @@ fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
 
 pub fn bare(bench: &Bench, machine: &Rig, dataset: &Dataset, prototype: Prototype) -> (f64, BareMount) {
     let order = dataset.shuffled(1);
-    timed(|| {
+    timed(bench, dataset, || {
         let mount = prototype.mount(bench, machine, dataset);
         dataset.read(mount.path(), &order);
         mount
@@ -27,7 +28,7 @@ pub fn bare(bench: &Bench, machine: &Rig, dataset: &Dataset, prototype: Prototyp
 
 pub fn warmfs(bench: &Bench, machine: &Rig, dataset: &Dataset, options: &str) -> (f64, Mount) {
     let order = dataset.shuffled(1);
-    timed(|| {
+    timed(bench, dataset, || {
         let mount = bench.mount(machine, dataset.name, options);
         dataset.read(mount.path(), &order);
         mount
@@ -37,7 +38,7 @@ pub fn warmfs(bench: &Bench, machine: &Rig, dataset: &Dataset, options: &str) ->
 pub fn peer(bench: &Bench, machine: &Rig, dataset: &Dataset, peer: Peer) -> (f64, PeerMount) {
     let order = dataset.shuffled(1);
     peer.prepare(bench, Job::Read(dataset));
-    timed(|| {
+    timed(bench, dataset, || {
         let mount = peer.mount(bench, machine, Job::Read(dataset));
         dataset.read(&mount.path, &order);
         mount
@@ -46,13 +47,13 @@ pub fn peer(bench: &Bench, machine: &Rig, dataset: &Dataset, peer: Peer) -> (f64
 
 /// `s5cmd cp` to the local disk.
 pub fn download(bench: &Bench, dataset: &Dataset) -> f64 {
-    download_to(&bench.machine(DISTANT), dataset).0
+    download_to(bench, &bench.machine(DISTANT), dataset).0
 }
 
 /// Also gives the copy, which lasts as long as the machine.
-pub fn download_to(machine: &Rig, dataset: &Dataset) -> (f64, PathBuf) {
+pub fn download_to(bench: &Bench, machine: &Rig, dataset: &Dataset) -> (f64, PathBuf) {
     let (from, to) = (machine.url(&format!("{}/*", dataset.name)), machine.dir("copy"));
-    let (seconds, ()) = timed(|| s5cmd(machine, &from, &format!("{}/", to.display())));
+    let (seconds, ()) = timed(bench, dataset, || s5cmd(machine, &from, &format!("{}/", to.display())));
     assert_eq!(loads::find_and_stat(&to), (dataset.files.len(), dataset.bytes()), "files and bytes copied");
     (seconds, to)
 }

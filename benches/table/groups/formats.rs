@@ -62,6 +62,7 @@ impl Format {
             python(&machine, &["make".as_ref(), name.as_ref(), dir.as_ref(), size.as_ref()]);
         });
         let local = python(&machine, &["read".as_ref(), name.as_ref(), dataset.local.as_ref()]);
+        bench.warm_store(&dataset);
         Self { digest: local.json()["digest"].take(), dataset }
     }
 
@@ -77,7 +78,7 @@ impl Format {
     /// Downloads the files, and then reads the copy.
     fn measure_s5cmd(&self, bench: &Bench) {
         let machine = bench.machine(DISTANT);
-        let (seconds, copy) = cold::download_to(&machine, &self.dataset);
+        let (seconds, copy) = cold::download_to(bench, &machine, &self.dataset);
         bench.sheet.add(self.dataset.name, S5CMD, seconds);
         bench.sheet.add(self.dataset.name, COPY_FIRST, seconds + self.time_read(&machine, copy));
     }

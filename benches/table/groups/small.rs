@@ -64,6 +64,7 @@ fn find(bench: &Bench) {
     let walk = |dir: &Path| assert_eq!(loads::find_and_stat(dir), (dataset.files.len(), dataset.bytes()));
     for turn in bench.turns() {
         let machine = bench.machine(DISTANT);
+        bench.warm_store(&dataset);
         match turn {
             Turn::Warmfs => {
                 let (seconds, mount) = timed(|| {
