@@ -106,6 +106,16 @@ need_servers() {
     need_conda servers minio=minio-server valkey-server valkey-cli=valkey-server openssl
 }
 
+# Puts Azure's storage emulator on PATH, ahead of any older Node.js.
+need_azurite() {
+    local prefix=$DEV_HOME/azurite
+    export PATH=$prefix/bin:$PATH
+    [[ -x $prefix/bin/node ]] || conda_install azurite nodejs=22
+    [[ -x $prefix/bin/azurite-blob ]] && return
+    say "Installing Azurite"
+    npm install --global --prefix "$prefix" --silent --no-audit --no-fund --ignore-scripts azurite@3 >&2
+}
+
 # Sets PYTHON to an interpreter that has the CPU build of PyTorch, the other frameworks and the linters.
 need_python() {
     PYTHON=$DEV_HOME/python/bin/python

@@ -9,5 +9,6 @@ source "$(dirname "$0")/lib.sh"
 
 need_toolchain
 need_servers
+need_azurite
 need_debian mkfs.ext4=e2fsprogs
 cargo_as_root test --no-fail-fast "$@"

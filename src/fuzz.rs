@@ -25,7 +25,7 @@ pub fn toml(bytes: &[u8]) {
 }
 
 pub fn manifest(bytes: &[u8]) {
-    let location = Location { bucket: "bucket".into(), prefix: "rev/".into() };
+    let location = Location { scheme: Default::default(), bucket: "bucket".into(), prefix: "rev/".into() };
     let Ok(Some(head)) = Head::parse(bytes, &location) else { return };
     let files = head.files.as_deref().unwrap_or_default();
     assert!(files.is_sorted_by(|a, b| a.path < b.path));

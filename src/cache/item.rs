@@ -50,6 +50,8 @@ pub struct Item {
     pub(super) group: Group,
     sha256: Option<Key>,
     strict: bool,
+    /// For one that is named by its hash: its name as an object.
+    object_key: Option<Key>,
 }
 
 impl Item {
@@ -63,7 +65,22 @@ impl Item {
         };
         let size = object.size;
         let key = Key::of(&[store_identity.as_bytes(), object.key.as_bytes(), version, &size.to_le_bytes()]);
-        Self { key, size, group, sha256: object.sha256.as_ref().map(Key::from_sha256), strict: false }
+        let sha256 = object.sha256.as_ref().map(Key::from_sha256);
+        Self { key, size, group, sha256, strict: false, object_key: None }
+    }
+
+    /// One entry for all of a store's objects that have this SHA-256, so that the next revision finds it. Only bytes
+    /// that were checked may be put there. What the disk already has under the object's own name is used where it is.
+    pub fn by_hash(store_identity: &str, object: &ObjectRef, group: Group) -> Self {
+        let named = Self::new(store_identity, object, group);
+        let Some(sha256) = &object.sha256 else { return named };
+        let key = Key::of(&[store_identity.as_bytes(), sha256, &object.size.to_le_bytes()]);
+        Self { key, object_key: Some(named.key), ..named }
+    }
+
+    /// The same under the object's own name, if that is not this one's.
+    pub(super) fn as_object(&self) -> Option<Self> {
+        self.object_key.map(|key| Self { key, object_key: None, ..*self })
     }
 
     /// The same entry, seen only where it was checked against the object's SHA-256. Inserting through

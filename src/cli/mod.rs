@@ -5,6 +5,7 @@
 mod batch;
 mod bench;
 mod demo;
+mod diff;
 mod doctor;
 mod evict;
 mod generate;
@@ -54,12 +55,14 @@ enum Command {
     Batch(batch::Args),
     /// Show what the store holds now under a path
     Refresh(refresh::Args),
-    /// Upload a directory as a write-once revision, with the SHA-256 of every file
+    /// Upload a directory or a source as a write-once revision, with the SHA-256 of every file
     Publish(publish::Args),
     /// Make the objects under a prefix a write-once revision
     Seal(seal::Args),
     /// Read a whole revision, and list the files that are missing, changed or extra
     Verify(verify::Args),
+    /// List the files that differ between two revisions
+    Diff(diff::Args),
     /// Upload what a dead mount left in its spool
     Recover(recover::Args),
     Doctor(doctor::Args),
@@ -89,6 +92,7 @@ impl Command {
             Self::Publish(args) => publish::run(args),
             Self::Seal(args) => seal::run(args),
             Self::Verify(args) => verify::run(args),
+            Self::Diff(args) => diff::run(args),
             Self::Recover(args) => recover::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Bench(args) => bench::run(args),

@@ -31,7 +31,8 @@ pub struct Args {
 /// What to mount where.
 #[derive(clap::Args)]
 pub struct Tree {
-    /// s3://BUCKET/PREFIX or a .toml file (left out with --dir), then the directory to mount on
+    /// s3://BUCKET/PREFIX, file:///PATH, hf://ORG/NAME, az://CONTAINER/PREFIX or a .toml file (left out with
+    /// --dir), then the directory to mount on
     #[arg(required = true, value_names = ["SOURCE", "MOUNTPOINT"], num_args = 1..=2)]
     paths: Vec<String>,
     /// Mount a prefix at MOUNTPOINT/NAME; repeat it for more

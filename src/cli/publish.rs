@@ -17,11 +17,14 @@ use crate::ops::revision::{self, Outcome, Progress, Request};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The directory to upload
-    #[arg(value_name = "DIR")]
+    /// The directory to upload, or any source such as hf://ORG/NAME
+    #[arg(value_name = "DIR|SOURCE")]
     directory: PathBuf,
     #[command(flatten)]
     revision: NewRevision,
+    /// Copy what has not changed from this revision, which is in the same bucket
+    #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+    base: Option<Location>,
     /// Keep every object from deletion for this long (Object Lock)
     #[arg(long, value_name = "DURATION", value_parser = lock_time)]
     lock: Option<Duration>,
@@ -54,9 +57,20 @@ fn lock_time(text: &str) -> Result<Duration, String> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let url = args.directory.to_str().filter(|text| text.contains("://") && !args.directory.exists());
+    let source = url.map(str::parse::<Location>).transpose()?;
+    let directory = source.as_ref().map_or(Some(args.directory.clone()), Location::directory);
     args.revision.make(async |options, request, progress| {
-        let request = Request { lock: args.lock, ..request };
-        revision::publish(&args.directory, &args.revision.location, options, &request, progress).await
+        let (request, location) =
+            (Request { lock: args.lock, base: args.base, ..request }, &args.revision.location);
+        match (directory, source) {
+            (None, Some(source)) => {
+                revision::publish_source(&source, location, options, &request, progress).await
+            }
+            (directory, _) => {
+                revision::publish(&directory.unwrap_or_default(), location, options, &request, progress).await
+            }
+        }
     })
 }
 
@@ -77,7 +91,7 @@ impl NewRevision {
                 bail!("interrupted")
             };
             tokio::select! {
-                outcome = job(&options, Request { pack: self.pack, lock: None, inputs }, progress) => outcome,
+                outcome = job(&options, Request { pack: self.pack, inputs, ..Request::default() }, progress) => outcome,
                 error = second => error,
             }
         })?;

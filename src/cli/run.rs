@@ -41,6 +41,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.seal && plan.mounts.iter().all(|spec| spec.options.access != Access::Rw) {
         return Err(Usage::of("--seal needs a prefix that is mounted rw").into());
     }
+    if args.seal
+        && plan.mounts.iter().any(|spec| spec.options.access == Access::Rw && !spec.source.scheme.is_s3())
+    {
+        return Err(Usage::of("--seal writes revisions only to s3://").into());
+    }
     let account = args.user.as_deref().map(Account::find).transpose().map_err(Usage::of)?;
     if let Some(account) = &account {
         for spec in &mut plan.mounts {

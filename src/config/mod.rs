@@ -21,7 +21,7 @@ mod values;
 
 pub use error::ConfigError;
 pub use host::{boot_id, host_name, supply_home};
-pub use location::{Location, MAX_KEY_BYTES};
+pub use location::{Location, MAX_KEY_BYTES, Scheme};
 pub use options::*;
 pub use patterns::Patterns;
 pub use plan::{MountPlan, MountSpec};

@@ -80,6 +80,8 @@ pub struct Options {
     pub metadata_ttl: Duration,
     pub index: IndexMode,
     pub allow_pending: bool,
+    /// The only manifest hash to mount, in lower-case hex.
+    pub revision: Option<String>,
     pub prefetch: Prefetch,
     pub verify: Verify,
     pub spool_dir: PathBuf,
@@ -105,6 +107,8 @@ pub struct Options {
     pub shared_connection: Connection,
     /// Whether finished uploads are also written to the shared tier.
     pub shared_write: bool,
+    /// For `shared_cache=file://`.
+    pub shared_size: u64,
     pub writers: Writers,
     pub storage_class: Option<String>,
     pub sse: Option<String>,
@@ -154,6 +158,7 @@ impl Options {
             metadata_ttl: Duration::ZERO,
             index: IndexMode::Fresh,
             allow_pending: false,
+            revision: None,
             prefetch: Prefetch::Auto,
             verify: Verify::Auto,
             spool_dir: PathBuf::default(),
@@ -172,6 +177,7 @@ impl Options {
             shared_cache: None,
             shared_connection: Connection::default(),
             shared_write: false,
+            shared_size: 0,
             writers: Writers::One,
             storage_class: None,
             sse: None,

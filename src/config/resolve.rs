@@ -180,7 +180,8 @@ impl Draft {
 
 /// Puts `password` into a Valkey URL, keeping its user name.
 fn with_password(url: &str, password: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://").filter(|(scheme, _)| *scheme != "s3") else {
+    let Some((scheme, rest)) = url.split_once("://").filter(|(scheme, _)| !matches!(*scheme, "s3" | "file"))
+    else {
         return url.into();
     };
     let (login, address) = rest.rsplit_once('@').unwrap_or(("", rest));

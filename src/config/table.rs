@@ -147,6 +147,8 @@ const READING: &[Opt] = &[
     "`reuse` trusts the last listing of a prefix that has no manifest." },
     opt! { "allow_pending", "", Is("off"), options.allow_pending = |_, text| switch(text),
     "Mount a revision whose manifest isn't complete." },
+    opt! { "revision", "SHA256", Means("any"), options.revision = |_, text| values::sha256(text).map(Some),
+    "Mount only the complete revision whose manifest has this hash." },
     opt! { "verify", "auto|off|require", Is("auto"), options.verify = |_, text| choice(text),
     "Check SHA-256 against the manifest, when there is one. `require` serves no unchecked byte." },
     opt! { "prefetch", "auto|off|all", Is("auto"), options.prefetch = |_, text| choice(text),
@@ -216,8 +218,11 @@ const CACHE: &[Opt] = &[
 
 const SHARED: &[Opt] = &[
     opt! { "shared_cache", "URL", Is("none"), options.shared_cache = |_, text| unless("none", text, values::shared_cache),
-    "A cache for the whole fleet: `valkey://host:port`, `valkeys://` for TLS, or `s3://bucket/prefix`. \
+    "A cache for the whole fleet: `valkey://host:port`, `valkeys://` for TLS, `s3://bucket/prefix`, \
+    or `file:///path` on a file system that all nodes have. \
     Several Valkey nodes are joined by commas, with the URL in quotes." },
+    opt! { "shared_size", "SIZE", Is("100G"), options.shared_size = |_, text| values::shared_size(text),
+    "The most that a `file://` shared cache holds. Give every node the same." },
     opt! { "shared_password", "TEXT", Means("none"), password = |_, text| Ok(Some(text.into())),
     "Valkey's password. Give it as `WARMFS_SHARED_PASSWORD` or in a file: anyone can read a command line." },
     opt! { "shared_password_file", "FILE", Means("none"), password = |draft, text| draft.first_line(text).map(Some),

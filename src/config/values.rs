@@ -135,10 +135,26 @@ pub fn endpoint(text: &str) -> Parsed<String> {
 /// Never repeats `text`, which may hold a password.
 pub fn shared_cache(text: &str) -> Parsed<String> {
     match text.split_once("://") {
-        Some(("s3", _)) => text.parse::<Location>().map(|_| text.into()).map_err(|error| error.to_string()),
+        Some(("s3" | "file", _)) => {
+            text.parse::<Location>().map(|_| text.into()).map_err(|error| error.to_string())
+        }
         Some(("valkey" | "valkeys" | "redis" | "rediss", rest)) if !rest.is_empty() => Ok(text.into()),
-        _ => Err("it must be valkey://host:port, valkeys://host:port or s3://bucket/prefix".into()),
+        _ => {
+            Err("it must be valkey://host:port, valkeys://host:port, s3://bucket/prefix or file:///path"
+                .into())
+        }
     }
+}
+
+pub fn shared_size(text: &str) -> Parsed<u64> {
+    let bytes = parse_size(text).map_err(|error| error.to_string())?;
+    (bytes >= 64 << 20).then_some(bytes).ok_or_else(|| "it must be at least 64M".into())
+}
+
+pub fn sha256(text: &str) -> Parsed<String> {
+    let digits = text.strip_prefix("sha256:").unwrap_or(text);
+    let bytes = <[u8; 32] as hex::FromHex>::from_hex(digits);
+    bytes.map(hex::encode).map_err(|_| format!("'{text}' is not a SHA-256 of 64 hex digits"))
 }
 
 pub fn address(text: &str) -> Parsed<SocketAddr> {

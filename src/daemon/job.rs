@@ -80,12 +80,13 @@ impl Job {
         for (served, spec) in daemon.host.mounts.iter().zip(&specs) {
             let source = spec.source.to_string();
             if spec.options.access == Access::Rw {
-                report.outputs.push(Input { source, manifest_sha256: None });
+                report.outputs.push(Input { source, manifest_sha256: None, commit: None });
             } else {
                 // A pending manifest says nothing of the bytes that were read.
                 let revision = served.fs.index().revision().filter(|revision| revision.complete);
                 let digest = revision.and_then(|revision| FromHex::from_hex(&revision.manifest_sha256).ok());
-                report.inputs.push(Input { source, manifest_sha256: digest.map(Digest) });
+                let commit = served.fs.commit().map(str::to_owned);
+                report.inputs.push(Input { source, manifest_sha256: digest.map(Digest), commit });
             }
         }
 

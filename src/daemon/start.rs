@@ -34,6 +34,18 @@ impl Launch {
     /// Must be called before this process opens any descriptor that it keeps.
     pub fn new(plan: MountPlan, mount_point: PathBuf) -> anyhow::Result<Self> {
         let descriptor = descriptor::take(&mount_point)?;
+        for spec in &plan.mounts {
+            let real = |path: &std::path::Path| path.canonicalize().or_else(|_| std::path::absolute(path));
+            let Some(source) = spec.source.directory() else { continue };
+            let (source, point) = (real(&source)?, real(&mount_point)?);
+            // The daemon would wait for its own answers.
+            anyhow::ensure!(
+                !source.starts_with(&point) && !point.starts_with(&source),
+                "{} and the mount point {} must not lie within each other",
+                spec.source,
+                mount_point.display()
+            );
+        }
         Ok(Self { plan, mount_point, descriptor })
     }
 }

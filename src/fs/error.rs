@@ -69,6 +69,11 @@ pub enum OpenError {
     Sealed(Location),
     #[error("verify=require needs a complete manifest, and {0} has none; `warmfs seal` writes one")]
     Unverifiable(Location),
+    #[error(
+        "{0} is not the revision that was asked for: {found}",
+        found = .1.as_ref().map_or("it has no complete manifest".into(), |hash| format!("its manifest's SHA-256 is {hash}"))
+    )]
+    OtherRevision(Location, Option<String>),
     #[error("cannot write to {0}: {1}")]
     Unwritable(Location, StoreError),
     #[error(transparent)]

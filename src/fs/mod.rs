@@ -88,6 +88,7 @@ pub struct Fs {
     pub writes: Arc<Writes>,
     mount: Arc<Mounted>,
     connection: Connection,
+    commit: Option<String>,
     incomplete: Arc<Incomplete>,
     drafts: Arc<Drafts>,
     fast_paths: Arc<FastPaths>,
@@ -104,6 +105,8 @@ pub struct MountStatus {
     pub fast_path_reason: String,
     pub index: IndexStats,
     pub revision: Option<Revision>,
+    /// The one that the origin is pinned to.
+    pub commit: Option<String>,
     pub uploads: Owed,
 }
 
@@ -118,13 +121,14 @@ impl Default for MountStatus {
             fast_path_reason: String::new(),
             index: IndexStats::default(),
             revision: None,
+            commit: None,
             uploads: Owed::default(),
         }
     }
 }
 
 impl Fs {
-    fn new(mount: Arc<Mounted>, connection: Connection, reader: Reader) -> Self {
+    fn new(mount: Arc<Mounted>, connection: Connection, commit: Option<String>, reader: Reader) -> Self {
         let fresh = Freshness::new(&mount);
         let names = Namespace::new(&mount, &fresh);
         let incomplete = Incomplete::new(&mount, &fresh, &names);
@@ -145,6 +149,7 @@ impl Fs {
             writes,
             mount,
             connection,
+            commit,
             incomplete,
             drafts,
             fast_paths,
@@ -153,6 +158,10 @@ impl Fs {
 
     pub fn location(&self) -> &Location {
         &self.mount.location
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.as_deref()
     }
 
     pub fn index(&self) -> &Arc<Index> {
@@ -189,6 +198,7 @@ impl Fs {
             fast_path_reason: choice.reason,
             index: self.mount.index.stats(),
             revision: self.mount.index.revision().cloned(),
+            commit: self.commit.clone(),
             uploads: self.owed(),
         }
     }

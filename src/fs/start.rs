@@ -11,8 +11,7 @@ use super::{Fs, OpenError, Result};
 use crate::cache::Cache;
 use crate::config::{Access, Location, Options, Verify};
 use crate::index::{Index, Kind, NodeId};
-use crate::origin::s3::{S3Sink, Store};
-use crate::origin::{HIDDEN_DIR, Origin, Sink, StoreError};
+use crate::origin::{self, Connected, HIDDEN_DIR, StoreError};
 use crate::path::split;
 use crate::read::Reader;
 use crate::write::{self, Inherited, Peers, Setting, Siblings, Writer};
@@ -27,9 +26,9 @@ pub async fn open(
     cache: Arc<Cache>,
     siblings: &Arc<Siblings>,
 ) -> Result<Arc<Fs>, OpenError> {
-    let store = Store::connect(&location.bucket, options).await?;
-    let index = Index::open(store.origin(), location, options, cache.shared()).await?;
-    let opened = over(index.clone(), store, location, options, cache, siblings).await;
+    let connected = origin::connect(location, options).await?;
+    let index = Index::open(connected.origin.clone(), location, options, cache.shared()).await?;
+    let opened = over(index.clone(), connected, location, options, cache, siblings).await;
     if opened.is_err() {
         index.close().await;
     }
@@ -38,18 +37,21 @@ pub async fn open(
 
 async fn over(
     index: Arc<Index>,
-    store: Store,
+    Connected { origin: store, sink, connection }: Connected,
     location: &Location,
     options: &Options,
     cache: Arc<Cache>,
     siblings: &Arc<Siblings>,
 ) -> Result<Arc<Fs>, OpenError> {
-    let is_sealed = index.revision().is_some_and(|revision| revision.complete);
-    let quick = store.impatient(PATIENCE);
-    let sink = S3Sink::new(store.clone(), &location.prefix);
+    let revision =
+        index.revision().filter(|revision| revision.complete).map(|revision| &revision.manifest_sha256);
+    if options.revision.is_some() && options.revision.as_ref() != revision {
+        return Err(OpenError::OtherRevision(location.clone(), revision.cloned()));
+    }
+    let (is_sealed, quick) = (revision.is_some(), store.impatient(PATIENCE));
     match options.access {
         Access::Rw if is_sealed => return Err(OpenError::Sealed(location.clone())),
-        Access::Rw => match sink.probe(&quick).await {
+        Access::Rw => match sink.impatient(PATIENCE).probe().await {
             // `close` can't report a refused upload, so the mount must.
             Err(error @ StoreError::Denied { .. }) => {
                 return Err(OpenError::Unwritable(location.clone(), error));
@@ -59,17 +61,17 @@ async fn over(
         _ if index.is_empty_prefix() => return Err(OpenError::Empty(location.clone())),
         _ => {}
     }
-    if options.verify == Verify::Require && !is_sealed {
+    if options.verify == Verify::Require && !is_sealed && store.commit().is_none() {
         return Err(OpenError::Unverifiable(location.clone()));
     }
     let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
     let mut hidden = if is_sealed { Vec::new() } else { quick.list_all(&hidden_dir).await? };
-    let (peers, sink) = (Peers::new(store.origin(), location), Arc::new(sink));
+    let (peers, commit) = (Peers::new(store.clone(), location), store.commit().map(str::to_owned));
     let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
     if options.access != Access::Ro {
         let opened = write::open(Setting {
-            store: store.origin(),
-            connection: store.connection(),
+            store: store.clone(),
+            connection: connection.clone(),
             sink: sink.clone(),
             location: location.clone(),
             options: options.clone(),
@@ -83,15 +85,15 @@ async fn over(
     if has_changed {
         hidden = quick.list_all(&hidden_dir).await?;
     }
-    let revoker = (options.access == Access::Rw).then_some(&*sink as &dyn Sink);
+    let revoker = (options.access == Access::Rw).then_some(&*sink);
     // The index began before those writers' last steps.
     if peers.take_stock(&hidden, revoker).await? || has_changed {
         index.refresh(NodeId::ROOT).await?;
     }
-    let reader = Reader::new(index.clone(), store.origin(), cache, location, options);
+    let reader = Reader::new(index.clone(), store.clone(), cache, location, options);
     let (location, options) = (location.clone(), options.clone());
     let mount = Arc::new(Mounted { location, options, index, peers, writer, kernel: OnceLock::new() });
-    let fs = Arc::new(Fs::new(mount.clone(), store.connection(), reader));
+    let fs = Arc::new(Fs::new(mount.clone(), connection, commit, reader));
     times::load(&mount, &fs.names, fs.reads.reader(), &hidden, &inherited).await;
     inherited.into_iter().for_each(|change| show(&fs.names, change));
     fs.incomplete.hide().await?;

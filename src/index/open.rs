@@ -62,8 +62,9 @@ impl Index {
         options: &Options,
         shared: Option<Arc<SharedTier>>,
     ) -> Result<Arc<Self>> {
-        let shelf =
-            Shelf::new(options.cache_dirs.first(), format!("{}/{}", store.identity(), location.prefix));
+        let commit = store.commit().map(|commit| format!("@{commit}")).unwrap_or_default();
+        let source = format!("{}{commit}/{}", store.identity(), location.prefix);
+        let shelf = Shelf::new(options.cache_dirs.first(), source);
         let shared = shared.filter(|tier| tier.is_up());
         let opening = Opening { store, location, options, shared, shelf, saves: TaskTracker::new() };
         let Some(listed) = opening.find_manifest().await? else { return opening.open_listing(None).await };

@@ -32,7 +32,13 @@ pub struct Version<'a> {
 impl<'a> Version<'a> {
     pub fn of(listed: &'a Listed) -> Self {
         let etag = (!listed.etag.is_empty()).then_some(Cow::Borrowed(&*listed.etag));
-        Self { size: listed.size, mtime: nanos(listed.modified), etag, ..Self::default() }
+        Self {
+            size: listed.size,
+            mtime: nanos(listed.modified),
+            etag,
+            sha256: listed.sha256,
+            ..Self::default()
+        }
     }
 
     /// A text of 64 KiB or more is cut short, but then the whole detail is too long for a record.

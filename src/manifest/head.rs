@@ -32,6 +32,9 @@ pub struct Input {
     /// Absent for a prefix that had no manifest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifest_sha256: Option<Digest>,
+    /// For a repository on the Hub.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
 }
 
 /// The process that is writing a pending revision.

@@ -2,6 +2,8 @@
 
 /// The code for reading an object that has to be restored first.
 pub(super) const ARCHIVED: &str = "InvalidObjectState";
+/// The code for a commit of something that is no longer staged.
+pub(super) const UPLOAD_GONE: &str = "NoSuchUpload";
 
 /// A failed call, after whatever retries made sense. The text names the cause and what to check.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -9,11 +11,12 @@ pub enum StoreError {
     /// An option, a profile or the credentials can't be used.
     #[error("{0}")]
     Config(String),
-    #[error("there is no bucket {bucket} at {endpoint}; check its name and the endpoint")]
-    NoBucket { bucket: String, endpoint: String },
+    /// There is no such bucket, directory, repository or container.
+    #[error("{0}")]
+    NoSource(String),
     /// The credentials are wrong, expired or lack a permission.
-    #[error("the store denied {action}: {cause}; check the credentials and the bucket's policy")]
-    Denied { action: String, cause: String },
+    #[error("the store denied {action}: {cause}; {advice}")]
+    Denied { action: String, cause: String, advice: &'static str },
     /// The version asked for is gone: the key was overwritten or deleted.
     #[error("{key} was replaced or deleted in the store")]
     Replaced { key: String },
@@ -52,7 +55,7 @@ impl StoreError {
 
     /// Whether the store no longer has the upload that was staged.
     pub fn is_upload_gone(&self) -> bool {
-        matches!(self, Self::Refused { code, .. } if code == "NoSuchUpload")
+        matches!(self, Self::Refused { code, .. } if code == UPLOAD_GONE)
     }
 
     pub(super) fn endless_listing(identity: &str, prefix: &str) -> Self {

@@ -5,12 +5,18 @@
 //! - No byte is handed out before its reply's status, range, length and version are checked.
 //! - Reads may be sent twice at once; writes never are.
 
+mod azure;
+mod dir;
 mod error;
 pub mod figures;
+mod http;
+mod hub;
 mod object;
 mod policy;
+mod ranged;
 pub mod s3;
 mod sink;
+mod transport;
 mod wire;
 
 use std::collections::HashSet;
@@ -21,12 +27,43 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use self::dir::Threads;
 pub use self::error::StoreError;
 pub use self::object::*;
 pub use self::policy::{Body, Place, Priority, Urgency, Window};
 pub use self::sink::{Condition, Fence, Input, Sink, Staged, Staging, Watch};
+use crate::config::{Connection, Location, Options, Scheme};
 
 type Result<T> = std::result::Result<T, StoreError>;
+
+/// The ways to one source.
+pub struct Connected {
+    pub origin: Arc<dyn Origin>,
+    pub sink: Arc<dyn Sink>,
+    /// As resolved from options and environment. Holds no secret.
+    pub connection: Connection,
+}
+
+/// A wrong name, key or endpoint fails here or in the first call, within seconds.
+pub async fn connect(location: &Location, options: &Options) -> Result<Connected> {
+    match location.scheme {
+        Scheme::S3 => s3::connect(location, options).await,
+        Scheme::File => dir::connect(location, options).await,
+        Scheme::Hf => hub::connect(location, options).await,
+        Scheme::Az => azure::connect(location, options),
+    }
+}
+
+/// What one request shows of the server.
+#[derive(Clone, Debug)]
+pub struct ServerInfo {
+    /// The `Server` header.
+    pub name: Option<String>,
+    pub region: String,
+    /// This machine's clock minus the one that stamps the objects.
+    pub clock_skew_seconds: Option<i64>,
+    pub latency: Duration,
+}
 
 /// Keys are whole, prefix included.
 #[async_trait]
@@ -34,7 +71,13 @@ pub trait Origin: Send + Sync {
     /// Tells it from every other origin, in cache keys.
     fn identity(&self) -> &str;
 
-    /// Every key and prefix of the page starts with the request's prefix.
+    /// The commit that it is pinned to, if it is. Such an origin checks or gives a hash for every object.
+    fn commit(&self) -> Option<&str> {
+        None
+    }
+
+    /// Every key and prefix of the page starts with the request's prefix. An origin whose listings can't begin in
+    /// the middle refuses `start_after`.
     async fn list(&self, request: &ListRequest) -> Result<ListPage>;
 
     async fn stat(&self, key: &str) -> Result<Option<Listed>>;
@@ -51,8 +94,10 @@ pub trait Origin: Send + Sync {
     /// Reads that nobody is waiting for take their turn here first.
     fn read_window(&self) -> &Window;
 
-    /// This machine's clock minus the one that stamps the objects, in seconds, if that can be told.
-    async fn clock_skew(&self) -> Result<Option<i64>>;
+    /// `None` from an origin that has no way to tell.
+    async fn server_info(&self) -> Result<Option<ServerInfo>> {
+        Ok(None)
+    }
 
     /// The same origin, but it gives up after this long at the latest.
     fn impatient(&self, timeout: Duration) -> Arc<dyn Origin>;

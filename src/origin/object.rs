@@ -17,7 +17,7 @@ pub struct ObjectRef {
     /// Without quotes. Absent only where a manifest gives none.
     pub etag: Option<String>,
     pub version_id: Option<String>,
-    /// From a manifest. Where present it names the version, in place of the ETag.
+    /// From a manifest or the origin. Where present it names the version, in place of the ETag.
     pub sha256: Option<[u8; 32]>,
 }
 
@@ -44,6 +44,8 @@ pub struct Listed {
     /// Without quotes. Empty where the store gives none.
     pub etag: String,
     pub modified: SystemTime,
+    /// Where the origin knows it.
+    pub sha256: Option<[u8; 32]>,
 }
 
 impl Listed {
@@ -59,12 +61,13 @@ impl Listed {
             size,
             etag: bare_etag(etag.unwrap_or_default()).to_owned(),
             modified: modified.unwrap_or(SystemTime::UNIX_EPOCH),
+            sha256: None,
         }
     }
 
     /// The version that was seen.
     pub fn object(&self) -> ObjectRef {
-        ObjectRef::written(&self.key, self.size, Some(&self.etag), None)
+        ObjectRef { sha256: self.sha256, ..ObjectRef::written(&self.key, self.size, Some(&self.etag), None) }
     }
 }
 
@@ -86,6 +89,17 @@ pub struct ListRequest {
     pub token: Option<String>,
     /// `None` leaves it to the store, which mostly means 1,000.
     pub max_keys: Option<u32>,
+}
+
+impl ListRequest {
+    /// For an origin that makes its own pages, and whose token is the last key of the page before.
+    pub(super) fn after(&self) -> &str {
+        self.token.as_ref().or(self.start_after.as_ref()).map_or("", |key| key)
+    }
+
+    pub(super) fn most_keys(&self) -> usize {
+        self.max_keys.unwrap_or(1000).clamp(1, 1000) as usize
+    }
 }
 
 /// In the store's order. A page may be short or empty: only `next == None` ends a listing.

@@ -1,5 +1,6 @@
 //! What the write side asks of a place that keeps objects, whatever its kind.
 
+use std::any::Any;
 use std::fs::File;
 use std::sync::Arc;
 use std::task::Poll;
@@ -8,7 +9,6 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::s3::Parts;
 use super::{ObjectRef, Result, StoreError};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -72,11 +72,17 @@ impl Staged {
     pub fn is_sent(&self) -> bool {
         matches!(self.body, Body::Sent(_))
     }
+
+    /// What the sink that staged it has put in [`Body::Sent`].
+    pub(super) fn sent<T: Any>(&self) -> Result<&T> {
+        let sent = if let Body::Sent(sent) = &self.body { sent.downcast_ref() } else { None };
+        sent.ok_or_else(|| StoreError::Config(format!("{} was not staged here", self.key)))
+    }
 }
 
 pub(super) enum Body {
     Unsent(Input),
-    Sent(Parts),
+    Sent(Box<dyn Any + Send + Sync>),
 }
 
 /// What must hold for a visible change to be made.
@@ -115,6 +121,9 @@ impl Fence {
 /// Keys are whole, prefix included. An object appears whole or not at all.
 #[async_trait]
 pub trait Sink: Send + Sync {
+    /// Fails unless a write is taken. Returns whether conditions are enforced.
+    async fn probe(&self) -> Result<bool>;
+
     /// `watch` learns the id of any upload that this opens. Whoever never commits it must abort it.
     ///
     /// A write or delete of the key can void it: Garage then forgets it, and on AWS its commit may succeed and
@@ -146,5 +155,49 @@ pub trait Sink: Send + Sync {
     async fn put(&self, key: &str, bytes: Bytes, fence: &Fence) -> Result<ObjectRef> {
         let staged = self.stage(key, Input::Bytes(bytes), Staging::IfLarge, &()).await?;
         self.commit(&staged, fence, &()).await
+    }
+}
+
+/// The sink of an origin that takes no writes.
+pub(super) struct ReadOnly;
+
+fn denied<T>() -> Result<T> {
+    let (action, cause) = ("a write".into(), "this kind of source is read-only".into());
+    Err(StoreError::Denied { action, cause, advice: "mount it ro or overlay" })
+}
+
+#[async_trait]
+impl Sink for ReadOnly {
+    async fn probe(&self) -> Result<bool> {
+        denied()
+    }
+
+    async fn stage(&self, _: &str, _: Input, _: Staging, _: &dyn Watch) -> Result<Staged> {
+        denied()
+    }
+
+    async fn commit(&self, _: &Staged, _: &Fence, _: &dyn Watch) -> Result<ObjectRef> {
+        denied()
+    }
+
+    async fn copy(&self, _: &ObjectRef, _: &str, _: &Fence, _: &dyn Watch) -> Result<ObjectRef> {
+        denied()
+    }
+
+    async fn delete(&self, _: &str, _: &Fence) -> Result<()> {
+        denied()
+    }
+
+    async fn abort(
+        &self,
+        _: &str,
+        _: Option<&str>,
+        _: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+    ) -> Result<()> {
+        denied()
+    }
+
+    fn impatient(&self, _: Duration) -> Arc<dyn Sink> {
+        Arc::new(Self)
     }
 }

@@ -116,12 +116,15 @@ impl Contents {
     }
 
     fn content(&self, object: ObjectRef, node: Option<NodeId>) -> Arc<Content> {
-        let entry = self.item(&object);
         let proof = object.sha256.filter(|_| self.is_checking).map_or(Proof::None, |sha256| {
             let chunks =
-                node.filter(|_| !entry.is_small()).and_then(|node| self.index.placement(node).chunks);
-            Proof::new(entry.size(), sha256, chunks)
+                node.filter(|_| object.size > SMALL_MAX).and_then(|node| self.index.placement(node).chunks);
+            Proof::new(object.size, sha256, chunks)
         });
+        let entry = match proof {
+            Proof::Chunks { .. } => Item::by_hash(self.origin.identity(), &object, self.group),
+            Proof::None | Proof::Deferred(_) => self.item(&object),
+        };
         Arc::new(Content::new(object, node, entry, proof, self.block_bytes))
     }
 }

@@ -9,7 +9,7 @@ pub enum ReadError {
     /// Another lookup may find a newer version.
     #[error("{key} was replaced or deleted in the store")]
     Replaced { key: String },
-    #[error("{key} does not match the SHA-256 in the manifest")]
+    #[error("{key} does not match the SHA-256 in the manifest or listing")]
     Corrupt { key: String },
     #[error(transparent)]
     Store(StoreError),

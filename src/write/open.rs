@@ -65,6 +65,7 @@ impl Setting {
     fn header(&self) -> Header {
         let Self { store, location, options, .. } = self;
         Header {
+            scheme: location.scheme,
             bucket: location.bucket.clone(),
             prefix: location.prefix.clone(),
             store_identity: store.identity().to_owned(),

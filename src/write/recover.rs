@@ -11,8 +11,7 @@ use super::report::Recovered;
 use super::spool::{Found, Header, Spool, SpoolError};
 use super::{Peers, Siblings, Then, Unsynced, Writer, journal};
 use crate::config::{Access, Connection, Options};
-use crate::origin::s3::{S3Sink, Store};
-use crate::origin::{HIDDEN_DIR, Origin, StoreError};
+use crate::origin::{self, Connected, HIDDEN_DIR, StoreError};
 use crate::path::is_within;
 
 /// Delivers what every abandoned spool in `spool_dir` owes.
@@ -64,24 +63,14 @@ pub(super) async fn deliver(
         writers: header.writers,
         ..given.clone()
     };
-    let store = Store::connect(&header.bucket, &options).await?;
+    let location = header.location();
+    let Connected { origin: store, sink, connection } = origin::connect(&location, &options).await?;
     if recorded.endpoint.is_none() && store.identity() != header.store_identity {
         let (ours, theirs) = (store.identity(), &header.store_identity);
         return Err(StoreError::Config(format!("the spool belongs to {theirs}, not {ours}")).into());
     }
-    let location = header.location();
-    let (peers, siblings) = (Peers::new(store.origin(), &location), Siblings::new());
-    let sink = Arc::new(S3Sink::new(store.clone(), &location.prefix));
-    let setting = Setting {
-        store: store.origin(),
-        connection: store.connection(),
-        sink,
-        location,
-        options,
-        cache: None,
-        peers,
-        siblings,
-    };
+    let (peers, siblings) = (Peers::new(store.clone(), &location), Siblings::new());
+    let setting = Setting { store, connection, sink, location, options, cache: None, peers, siblings };
     drain(&load(spool, setting, false).await?, recovered).await;
     Ok(())
 }

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Connection, Location, UploadChecksum, Writers, boot_id};
+use crate::config::{Connection, Location, Scheme, UploadChecksum, Writers, boot_id};
 
 const FORMAT: u64 = 1;
 const HEADER: &str = "spool.json";
@@ -41,6 +41,8 @@ pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> SpoolError {
 /// All that `recover` needs besides credentials.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
+    #[serde(default, skip_serializing_if = "Scheme::is_s3")]
+    pub scheme: Scheme,
     pub bucket: String,
     pub prefix: String,
     pub store_identity: String,
@@ -62,7 +64,7 @@ struct Versioned<T> {
 
 impl Header {
     pub fn location(&self) -> Location {
-        Location { bucket: self.bucket.clone(), prefix: self.prefix.clone() }
+        Location { scheme: self.scheme, bucket: self.bucket.clone(), prefix: self.prefix.clone() }
     }
 
     pub fn is_same_tree(&self, other: &Self) -> bool {

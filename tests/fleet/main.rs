@@ -1,5 +1,6 @@
 //! The shared tier: several machines, each with its own cache, before one counted origin.
 
+mod directory;
 mod faults;
 mod sharing;
 mod valkey;

@@ -1,5 +1,6 @@
 //! Revisions: `publish`, `seal`, `verify`, and mounts of what they make.
 
+mod bases;
 mod manifests;
 mod mounting;
 mod publishing;

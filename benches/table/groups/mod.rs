@@ -22,8 +22,8 @@ pub struct Group {
     pub run: fn(&Bench),
 }
 
-/// The first rows of groups that take long and have absolute targets, and so leave the baseline out.
-pub const WITHOUT_BASELINE: [&str; 3] = ["rw-warm", "accelerator", "link-read"];
+/// The first rows of groups that take long and have absolute targets, or that it can't run, and so leave the baseline out.
+pub const WITHOUT_BASELINE: [&str; 4] = ["rw-warm", "slow-directory", "accelerator", "link-read"];
 
 pub const ALL: &[Group] = &[
     small::FIND,
@@ -41,6 +41,7 @@ pub const ALL: &[Group] = &[
     fleet::THROTTLED,
     small::WRITABLE,
     small::MIXED,
+    small::SLOW_DIRECTORY,
     eviction::EPOCHS,
     formats::SAFETENSORS,
     formats::PARQUET,

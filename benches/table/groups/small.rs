@@ -59,6 +59,17 @@ pub const MIXED: Group = Group {
     run: mixed,
 };
 
+const DIRECTLY: &str = "reading it directly";
+
+pub const SLOW_DIRECTORY: Group = Group {
+    rows: &[Row::extra(
+        "slow-directory",
+        "Later epochs over 5,000 small files in a directory that adds 2 ms to each call",
+        &[Speed(10.0, &[DIRECTLY])],
+    )],
+    run: slow_directory,
+};
+
 fn find(bench: &Bench) {
     let dataset = bench.small();
     let walk = |dir: &Path| assert_eq!(loads::find_and_stat(dir), (dataset.files.len(), dataset.bytes()));
@@ -201,4 +212,14 @@ fn mixed(bench: &Bench) {
     dataset.time_pass(mount.path());
     settle(&machine);
     bench.against_local("mixed-warm", &dataset.local, &mount, "", |dir| dataset.time_pass(dir));
+}
+
+fn slow_directory(bench: &Bench) {
+    let (dataset, machine) = (bench.few(), bench.machine(LOOPBACK));
+    let slow = rig::SlowDir::over(&dataset.local);
+    let mount = bench.mount_source(&machine, [format!("file://{}", slow.path().display())], "");
+    bench.sample("slow-directory", &[(DIRECTLY, slow.path()), (WARMFS, mount.path())], |dir| {
+        dataset.time_pass(dir)
+    });
+    bench.sheet.add_memory("slow-directory", &mount);
 }

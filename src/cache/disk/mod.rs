@@ -99,9 +99,9 @@ impl Disk {
         self.drives.iter().filter_map(|drive| drive.volume())
     }
 
-    /// The volume that has, or should get, the object.
-    fn home(&self, item: &Item) -> Option<Arc<Volume>> {
-        home(&self.drives, item)
+    /// The volume that has, or should get, the object, and its name there.
+    fn home(&self, item: &Item) -> Option<(Arc<Volume>, Item)> {
+        place(&self.drives, item)
     }
 
     pub fn attach(&self, group: Group) {
@@ -117,7 +117,7 @@ impl Disk {
     }
 
     pub fn read(&self, item: &Item, range: Range<u64>) -> Option<Found> {
-        let volume = self.home(item)?;
+        let (volume, ref item) = self.home(item)?;
         let found = if item.is_small() {
             volume.segments.read(item, range)
         } else {
@@ -128,7 +128,7 @@ impl Disk {
 
     /// The parts of `range` that can't be read from disk.
     pub fn gaps(&self, item: &Item, range: Range<u64>) -> Vec<Range<u64>> {
-        let known = self.home(item).and_then(|volume| {
+        let known = self.home(item).and_then(|(volume, ref item)| {
             let gaps = if item.is_small() {
                 volume.segments.has(item).map(|has| Vec::from_iter((!has).then(|| range.clone())))
             } else {
@@ -140,7 +140,7 @@ impl Disk {
     }
 
     pub fn touch(&self, item: &Item) {
-        if let Some(volume) = self.home(item)
+        if let Some((volume, ref item)) = self.home(item)
             && let Some(unit) = volume.unit_of(item)
         {
             volume.dir.usage.touch(unit);
@@ -148,7 +148,7 @@ impl Disk {
     }
 
     pub fn whole_file(&self, item: &Item) -> Option<File> {
-        self.home(item).filter(|_| !item.is_small())?.whole_file(item)
+        self.home(item).filter(|_| !item.is_small()).and_then(|(volume, item)| volume.whole_file(&item))
     }
 
     /// Runs `read` here if it needs no drive, and otherwise in the queue of the object's. `None` if that is stuck.
@@ -175,8 +175,9 @@ impl Disk {
     fn queue_for(&self, item: &Item) -> Option<&Arc<Drive>> {
         let is_in_doubt = self.drives.len() > 1 && !item.is_small();
         let home = is_in_doubt.then(|| at_once(|| self.home(item))).flatten().flatten();
-        let is_home =
-            |drive: &&Arc<Drive>| home.as_ref().is_some_and(|it| Arc::ptr_eq(&it.dir.health, &drive.health));
+        let is_home = |drive: &&Arc<Drive>| {
+            home.as_ref().is_some_and(|(it, _)| Arc::ptr_eq(&it.dir.health, &drive.health))
+        };
         self.drives.iter().find(is_home).or_else(|| by_preference(&self.drives, item).next())
     }
 
@@ -194,8 +195,9 @@ impl Disk {
         } else {
             let drives = self.drives.clone();
             let write = move || {
-                let block = Block { item: &item, offset, bytes: &bytes, request };
-                home(&drives, &item).is_some_and(|volume| volume.put(&block, claim, pinned))
+                place(&drives, &item).is_some_and(|(volume, ref item)| {
+                    volume.put(&Block { item, offset, bytes: &bytes, request }, claim, pinned)
+                })
             };
             drive.write(patience, write).await == Some(true)
         };
@@ -210,28 +212,28 @@ impl Disk {
     }
 
     pub fn put_written(&self, item: &Item, bytes: &[u8]) -> bool {
-        self.home(item).is_some_and(|volume| {
+        self.home(item).is_some_and(|(volume, ref item)| {
             volume.put(&Block::alone(item, 0, bytes), Claim::Written(item.group), false)
         })
     }
 
     pub fn adopt(&self, item: &Item, path: &Path) -> bool {
-        self.home(item).is_some_and(|volume| volume.adopt(item, path))
+        self.home(item).is_some_and(|(volume, item)| volume.adopt(&item, path))
     }
 
     pub fn rekey_large(&self, from: &Item, to: &Item) {
-        if let Some(volume) = self.home(from) {
+        if let Some((volume, ref from)) = self.home(from) {
             volume.dir.attempt(|| volume.rekey(from, to));
         }
     }
 
     pub fn is_pinned(&self, item: &Item) -> bool {
-        let facts = self.home(item).and_then(|volume| volume.dir.inspect(volume.unit_of(item)?));
+        let facts = self.home(item).and_then(|(volume, item)| volume.dir.inspect(volume.unit_of(&item)?));
         facts.is_some_and(|facts| facts.pinned)
     }
 
     pub fn mark_verified(&self, item: &Item, range: Range<u64>) {
-        let Some(volume) = self.home(item) else { return };
+        let Some((volume, ref item)) = self.home(item) else { return };
         if !item.is_small() {
             volume.dir.attempt(|| volume.objects.mark(&item.strict(), range));
         } else if range == (0..item.size) {
@@ -240,7 +242,7 @@ impl Disk {
     }
 
     pub fn set_pinned(&self, item: &Item, pinned: bool) -> bool {
-        let Some(volume) = self.home(item) else { return false };
+        let Some((volume, ref item)) = self.home(item) else { return false };
         volume.dir.attempt(|| volume.pin(item, pinned)).unwrap_or(false)
     }
 
@@ -251,7 +253,8 @@ impl Disk {
                 false => volume.objects.remove(item, even_if_kept),
             })
         };
-        self.volumes().filter_map(remove).sum()
+        let removed: u64 = self.volumes().filter_map(remove).sum();
+        removed.max(item.as_object().map_or(0, |item| self.remove(&item, even_if_kept)))
     }
 
     pub fn room(&self) -> u64 {
@@ -263,7 +266,7 @@ impl Disk {
     }
 
     pub fn has_space_for(&self, item: &Item, bytes: u64) -> bool {
-        self.home(item).is_some_and(|volume| volume.dir.has_space_for(bytes))
+        self.home(item).is_some_and(|(volume, _)| volume.dir.has_space_for(bytes))
     }
 
     pub fn give_way(&self, dir: &Path, bytes: u64) -> u64 {
@@ -290,6 +293,13 @@ fn by_preference<'a>(
     let mut order: Vec<_> = drives.iter().collect();
     order.sort_by_key(|drive| ((item.key.0 >> 64) as u64 ^ drive.seed).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     order.into_iter()
+}
+
+/// What a mount wrote, what was read before it was sealed, and what earlier releases cached is under its object's name.
+fn place(drives: &[Arc<Drive>], item: &Item) -> Option<(Arc<Volume>, Item)> {
+    let placed = |item: Item| Some((home(drives, &item)?, item));
+    let as_object = item.as_object().and_then(placed).filter(|(volume, item)| volume.unit_of(item).is_some());
+    as_object.or_else(|| placed(*item))
 }
 
 /// A small object belongs to its preferred drive. Large ones are too few to even out by hash alone,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{s3, valkey};
+use super::{dir, s3, valkey};
 use crate::cache::item::Key;
 use crate::config::Options;
 
@@ -50,6 +50,7 @@ pub trait Backend: Send + Sync {
 pub enum Address {
     Valkey(valkey::Address),
     S3(Box<s3::Address>),
+    Dir(dir::Directory),
 }
 
 impl Address {
@@ -58,12 +59,16 @@ impl Address {
         if url.starts_with("s3://") {
             return s3::Address::parse(url, options).map(|address| Self::S3(address.into()));
         }
+        if url.starts_with("file://") {
+            return dir::Directory::parse(url, options.shared_size).map(Self::Dir);
+        }
         valkey::Address::parse(url, options.shared_connection.ca_bundle.as_deref()).map(Self::Valkey)
     }
 
     pub async fn connect(&self) -> Result<Arc<dyn Backend>, Fault> {
         match self {
             Self::Valkey(address) => Ok(Arc::new(address.connect().await?)),
+            Self::Dir(directory) => Ok(Arc::new(directory.clone())),
             Self::S3(address) => Ok(Arc::new(address.connect().await?)),
         }
     }
@@ -72,6 +77,7 @@ impl Address {
     pub fn public(&self) -> String {
         match self {
             Self::Valkey(address) => address.public.clone(),
+            Self::Dir(directory) => directory.location.to_string(),
             Self::S3(address) => address.location.to_string(),
         }
     }

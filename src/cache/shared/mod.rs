@@ -8,6 +8,7 @@
 mod backend;
 mod blob;
 mod breaker;
+mod dir;
 mod lease;
 mod s3;
 mod valkey;

@@ -45,6 +45,9 @@ fn mount(f: &mut fmt::Formatter, report: &MountReport) -> fmt::Result {
         let pending = if revision.complete { "" } else { " (pending)" };
         row(f, "manifest", format!("{}{pending}", revision.manifest_sha256))?;
     }
+    if let Some(commit) = &fs.commit {
+        row(f, "commit", commit)?;
+    }
     let so_far = if fs.index.complete { "" } else { " so far" };
     row(f, "files", format!("{} listed{so_far}, {}", fs.index.files, Size(fs.index.bytes)))?;
     if fs.index.hidden_keys > 0 {

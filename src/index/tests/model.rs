@@ -89,7 +89,7 @@ async fn run(seed: u64, consistency: Consistency, page_keys: usize) {
     (options.connection.endpoint, options.connection.region) = (Some(proxy.url()), Some("us-east-1".into()));
     options.connection.anonymous = true;
     let store = Store::connect("bucket", &options).await.unwrap();
-    let location = Location { bucket: "bucket".into(), prefix: String::new() };
+    let location = Location { scheme: Default::default(), bucket: "bucket".into(), prefix: String::new() };
     let index = Index::open(store.origin(), &location, &options, None).await.unwrap();
 
     let ids = Mutex::default();

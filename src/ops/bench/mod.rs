@@ -20,7 +20,6 @@ use crate::config::{Location, Options, Prefetch, Size};
 use crate::control::Client;
 use crate::index::{Index, NodeId};
 use crate::metrics::Snapshot;
-use crate::origin::s3::Store;
 use crate::origin::{ObjectRef, Origin, Priority, StoreError, figures};
 use mounted::Mounted;
 use pass::{FileTally, Step, Tally, read_files};
@@ -66,8 +65,8 @@ pub async fn run(mut plan: Plan, doing: impl Fn(&str)) -> anyhow::Result<Outcome
     plan.options.cache_dirs = caches.iter().map(|cache| cache.path().to_owned()).collect();
 
     doing("listing");
-    let store = Store::connect(&plan.source.bucket, &plan.options).await?;
-    let index = Index::open(store.origin(), &plan.source, &plan.options, None).await?;
+    let store = crate::origin::connect(&plan.source, &plan.options).await?.origin;
+    let index = Index::open(store.clone(), &plan.source, &plan.options, None).await?;
     let sample = choose(&index, &plan).await;
     index.close().await;
     let sample = sample?;
@@ -76,7 +75,7 @@ pub async fn run(mut plan: Plan, doing: impl Fn(&str)) -> anyhow::Result<Outcome
     doing("direct");
     let own_requests = || requests(&Snapshot::of(&[figures::FIGURES]));
     let before = own_requests();
-    let (took, direct) = read_direct(&store, &sample, plan.readers).await?;
+    let (took, direct) = read_direct(&*store, &sample, plan.readers).await?;
     let mut steps = vec![Step::new("direct", took, direct, own_requests() - before)];
 
     doing("mounting");
@@ -144,7 +143,7 @@ async fn choose(index: &Arc<Index>, plan: &Plan) -> anyhow::Result<Sample> {
 
 /// One GET for each file, as a loader with an S3 client of its own would send.
 async fn read_direct(
-    store: &Store,
+    store: &dyn Origin,
     sample: &Sample,
     readers: usize,
 ) -> Result<(Duration, Tally), StoreError> {

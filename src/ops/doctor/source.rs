@@ -8,10 +8,10 @@ use serde::Serialize;
 
 use super::Check;
 use super::drive::per_second;
-use crate::config::{Access, MountSpec, Options, Size};
+use crate::config::{Access, MountSpec, Options, Scheme, Size};
 use crate::index::{Index, IndexError, NodeId};
 use crate::origin::s3::Store;
-use crate::origin::{ObjectRef, Origin, Priority, StoreError};
+use crate::origin::{self, ObjectRef, Origin, Priority, Sink, StoreError};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const LISTING_TIME: Duration = Duration::from_secs(20);
@@ -45,24 +45,25 @@ pub(super) struct Dataset {
 pub(super) async fn credentials(options: &Options) -> Check {
     match Store::connect("warmfs", options).await {
         Ok(_) => Check::ok("credentials", "not tried: give a source to check them, the clock and the store"),
-        Err(error) => Check::warn("credentials", &error, fix(&error)),
+        Err(error) => Check::warn("credentials", &error, fix(&error, Scheme::S3)),
     }
 }
 
 /// Adds this source's checks. Returns what it holds, if that is data to be read.
 pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Option<Dataset> {
     let MountSpec { source, options, .. } = mount;
-    let store = match Store::connect(&source.bucket, options).await {
-        Ok(store) => store.impatient(PATIENCE),
+    let refusal = |error: &StoreError| refusal(error, source.scheme);
+    let (store, sink) = match origin::connect(source, options).await {
+        Ok(connected) => (connected.origin.impatient(PATIENCE), connected.sink.impatient(PATIENCE)),
         Err(error) => {
             checks.push(refusal(&error));
             return None;
         }
     };
-    checks.extend(server(&store).await);
+    checks.extend(server(&*store).await);
     // The index would otherwise be saved in the cache, which may not exist yet.
     let traceless = Options { cache_dirs: Vec::new(), ..options.clone() };
-    let index = match Index::open(store.origin(), source, &traceless, None).await {
+    let index = match Index::open(store.clone(), source, &traceless, None).await {
         Ok(index) => index,
         Err(error) => {
             checks.push(match error {
@@ -82,7 +83,7 @@ pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Optio
             "mount it ro or overlay",
         ));
     } else if options.access == Access::Rw {
-        checks.push(writing(&store, &source.prefix).await);
+        checks.push(writing(&*sink).await);
     } else if options.access == Access::Ro && index.is_empty_prefix() {
         checks.push(Check::fail(
             "source",
@@ -91,20 +92,21 @@ pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Optio
         ));
     } else {
         let mut found = Dataset { source: source.to_string(), has_manifest: sealed, ..Dataset::default() };
-        checks.push(survey(&store, &index, &mut found).await);
+        checks.push(survey(&*store, &index, &mut found).await);
         dataset = Some(found);
     }
     index.close().await;
     dataset
 }
 
-fn refusal(error: &StoreError) -> Check {
+fn refusal(error: &StoreError, scheme: Scheme) -> Check {
     let about_identity = matches!(error, StoreError::Denied { .. } | StoreError::Config(_));
-    Check::fail(if about_identity { "credentials" } else { "store" }, error, fix(error))
+    Check::fail(if about_identity { "credentials" } else { "store" }, error, fix(error, scheme))
 }
 
-fn fix(error: &StoreError) -> &'static str {
+fn fix(error: &StoreError, scheme: Scheme) -> &'static str {
     match error {
+        _ if !scheme.is_s3() => "correct the source, or the setting that is named",
         StoreError::Denied { action, .. } if action.starts_with("CreateSession") => {
             "give warmfs an identity that has s3express:CreateSession on the bucket"
         }
@@ -116,12 +118,16 @@ fn fix(error: &StoreError) -> &'static str {
 }
 
 /// Says nothing where the server doesn't answer: listing will report that.
-async fn server(store: &Store) -> Vec<Check> {
-    let Ok(mut info) = store.server_info().await else { return Vec::new() };
+async fn server(store: &dyn Origin) -> Vec<Check> {
+    let Ok(Some(mut info)) = store.server_info().await else { return Vec::new() };
     // The first request also paid for the connection.
     for _ in 0..4 {
-        info.latency =
-            store.server_info().await.map_or(info.latency, |again| again.latency.min(info.latency));
+        info.latency = store
+            .server_info()
+            .await
+            .ok()
+            .flatten()
+            .map_or(info.latency, |again| again.latency.min(info.latency));
     }
     let name = info.name.as_deref().unwrap_or("the server");
     let finding = format!("{name} in {} answers in {:.1?}", info.region, info.latency);
@@ -140,21 +146,23 @@ async fn server(store: &Store) -> Vec<Check> {
     [latency].into_iter().chain(clock).collect()
 }
 
-async fn writing(store: &Store, prefix: &str) -> Check {
-    match store.honours_conditions(prefix).await {
+async fn writing(sink: &dyn Sink) -> Check {
+    match sink.probe().await {
         Ok(true) => Check::ok("writing", "allowed, and the store honours conditional writes"),
         Ok(false) => Check::warn(
             "writing",
             "allowed, but the store lacks conditional writes",
             "never run two publish or seal commands on one prefix at once",
         ),
-        Err(error) => {
-            Check::fail("writing", error, "allow s3:PutObject and s3:DeleteObject there, or mount ro")
-        }
+        Err(error) => Check::fail(
+            "writing",
+            error,
+            "allow writes there (s3:PutObject and s3:DeleteObject in S3), or mount ro",
+        ),
     }
 }
 
-async fn survey(store: &Store, index: &Arc<Index>, dataset: &mut Dataset) -> Check {
+async fn survey(store: &dyn Origin, index: &Arc<Index>, dataset: &mut Dataset) -> Check {
     let mut sample = Vec::new();
     match tokio::time::timeout(LISTING_TIME, count(index, dataset, &mut sample)).await {
         Ok(Ok(())) => dataset.counted_all = true,
@@ -171,7 +179,7 @@ async fn survey(store: &Store, index: &Arc<Index>, dataset: &mut Dataset) -> Che
         Err(error) if error.is_archived() => {
             Check::warn("reading", error, "restore the archived objects, or mount a prefix without them")
         }
-        Err(error) => Check::warn("reading", error, "allow s3:GetObject on the prefix"),
+        Err(error) => Check::warn("reading", error, "allow reads there (s3:GetObject in S3)"),
     }
 }
 
@@ -197,7 +205,11 @@ async fn count(
     Ok(())
 }
 
-async fn read_sample(store: &Store, sample: &[ObjectRef], dataset: &mut Dataset) -> Result<(), StoreError> {
+async fn read_sample(
+    store: &dyn Origin,
+    sample: &[ObjectRef],
+    dataset: &mut Dataset,
+) -> Result<(), StoreError> {
     let pieces = sample.iter().flat_map(|object| {
         let starts = (0..object.size).step_by(PIECE_BYTES as usize);
         starts.map(move |start| (object, start..object.size.min(start + PIECE_BYTES)))

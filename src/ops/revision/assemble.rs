@@ -8,12 +8,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::{anyhow, bail};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use tokio::task::JoinHandle;
 
+use super::packer::Packer;
 use super::target::Target;
 use super::{Outcome, some_of, stored};
-use crate::manifest::{File, Head, MAX_PACKED_BYTES, Pack, PackBuilder, Part, Place, Status};
-use crate::origin::ObjectRef;
+use crate::manifest::{File, Head, MAX_PACKED_BYTES, Part, Status};
 use crate::origin::Origin;
 
 /// Files are worked on in any order within a round, and listed when it is over.
@@ -95,6 +94,7 @@ pub async fn assemble<S: Source>(source: S, target: Target, pack: bool) -> anyho
             bytes: head.total_bytes.unwrap_or_default(),
             uploaded_files: target.uploaded_files.get(),
             uploaded_bytes: target.uploaded_bytes.get(),
+            copied_files: target.copied_files.get(),
             packs: head.packs.len() as u64,
             inputs: head.inputs,
             conditional_writes: claim.conditional,
@@ -120,7 +120,8 @@ async fn build<S: Source>(source: &Arc<S>, target: &Arc<Target>, pack: bool) -> 
     let sizes = (0..source.count()).map(|number| source.size(number));
     let total_bytes = sizes.clone().sum();
     target.progress.total_bytes.set(total_bytes);
-    let mut packer = pack.then(|| Packer::new(sizes.filter(|&size| size <= MAX_PACKED_BYTES).sum()));
+    let mut packer = (pack || target.base.is_packed())
+        .then(|| Packer::new(sizes.filter(|&size| size <= MAX_PACKED_BYTES).sum()));
     let (mut list, mut written) = (List::default(), Written::default());
     let may_have_rivals = S::WITHDRAWS || claim.resumed || !claim.conditional;
     for start in (0..source.count()).step_by(ROUND_FILES) {
@@ -166,7 +167,7 @@ async fn round<S: Source>(
         let (mut taken, mut files) = (stream::iter(small).map(take).buffered(SMALL_AT_ONCE), Vec::new());
         while let Some((mut file, bytes)) = taken.try_next().await? {
             if let Some(packer) = packer.as_mut().filter(|_| file.size > 0) {
-                file.pack = Some(packer.add(&file.path, &bytes, target).await?);
+                file.pack = Some(packer.add(&file, &bytes, target).await?);
             }
             files.push(file);
         }
@@ -177,54 +178,6 @@ async fn round<S: Source>(
     files.extend(large);
     files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
     Ok(files)
-}
-
-/// Fills one pack while the one before is uploaded.
-struct Packer {
-    pack_bytes: u64,
-    open: PackBuilder,
-    packs: Vec<Pack>,
-    /// Of the last in `packs`.
-    upload: Option<JoinHandle<anyhow::Result<ObjectRef>>>,
-}
-
-impl Packer {
-    fn new(small_bytes: u64) -> Self {
-        // Small packs spread over many connections; large ones keep a huge revision's head short.
-        let pack_bytes = (small_bytes / 4096).next_power_of_two().clamp(16 << 20, 128 << 20);
-        Self { pack_bytes, open: PackBuilder::default(), packs: Vec::new(), upload: None }
-    }
-
-    async fn add(&mut self, path: &str, bytes: &[u8], target: &Arc<Target>) -> anyhow::Result<Place> {
-        // Leaves room for the headers and the trailer.
-        if self.open.bytes() + bytes.len() as u64 + 4096 > self.pack_bytes {
-            self.close(target).await?;
-        }
-        Ok(Place { index: self.packs.len().try_into()?, offset: self.open.add(path, bytes)? })
-    }
-
-    async fn close(&mut self, target: &Arc<Target>) -> anyhow::Result<()> {
-        let (pack, bytes) = std::mem::take(&mut self.open).finish()?;
-        self.await_upload().await?;
-        self.upload = Some(target.put_later(pack.path(), bytes, pack.sha256));
-        self.packs.push(pack);
-        Ok(())
-    }
-
-    async fn await_upload(&mut self) -> anyhow::Result<()> {
-        if let (Some(upload), Some(pack)) = (self.upload.take(), self.packs.last_mut()) {
-            ObjectRef { etag: pack.etag, version_id: pack.version_id, .. } = upload.await??;
-        }
-        Ok(())
-    }
-
-    async fn finish(mut self, target: &Arc<Target>) -> anyhow::Result<Vec<Pack>> {
-        if self.open.bytes() > 0 {
-            self.close(target).await?;
-        }
-        self.await_upload().await?;
-        Ok(self.packs)
-    }
 }
 
 /// The manifest's entries: in the head while they are few, then in parts.

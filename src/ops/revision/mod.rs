@@ -5,9 +5,13 @@
 //! - An object that is already there counts only once its content is known to be right.
 
 mod assemble;
+mod base;
 mod claim;
+mod diff;
 mod local;
+mod packer;
 mod publish;
+mod remote;
 mod seal;
 mod stored;
 mod target;
@@ -24,8 +28,10 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{Location, Options, Size};
 use crate::manifest::{self, Digest, Head, Input};
 use crate::metrics::Gauge;
-use crate::origin::s3::Store;
+use crate::origin::{self, Origin};
+pub use diff::diff;
 pub use publish::publish;
+pub use remote::publish_source;
 pub use seal::seal;
 pub use verify::{verify_directory, verify_store};
 
@@ -36,6 +42,8 @@ pub struct Request {
     /// Object Lock retention, counted from the start of the run.
     pub lock: Option<Duration>,
     pub inputs: Vec<Input>,
+    /// A revision in the same bucket, from which files that have not changed are copied.
+    pub base: Option<Location>,
 }
 
 /// How far a job is, and the way to stop it.
@@ -75,9 +83,11 @@ pub struct Outcome {
     pub manifest_sha256: Digest,
     pub files: u64,
     pub bytes: u64,
-    /// Of the files, not of packs and parts. The rest were in the store already.
+    /// Of the files, not of packs and parts. The rest were in the store already, or in the base.
     pub uploaded_files: u64,
     pub uploaded_bytes: u64,
+    /// From the base, within the store.
+    pub copied_files: u64,
     pub packs: u64,
     pub inputs: Vec<Input>,
     /// Whether the store itself kept other writers out.
@@ -99,6 +109,9 @@ impl fmt::Display for Outcome {
         if self.uploaded_files > 0 {
             write!(f, "; uploaded {} files, {}", self.uploaded_files, Size(self.uploaded_bytes))?;
         }
+        if self.copied_files > 0 {
+            write!(f, "; copied {} files from the base", self.copied_files)?;
+        }
         if self.packs > 0 {
             write!(f, "; {} {}", self.packs, if self.packs == 1 { "pack" } else { "packs" })?;
         }
@@ -110,9 +123,13 @@ impl fmt::Display for Outcome {
 pub async fn resolve_inputs(sources: &[Location], options: &Options) -> anyhow::Result<Vec<Input>> {
     let mut inputs = Vec::new();
     for source in sources {
-        let store = Store::connect(&source.bucket, options).await?;
-        let head = complete_head(&store, source).await.with_context(|| format!("--input {source}"))?;
-        let input = Input { source: source.to_string(), manifest_sha256: Some(head.sha256) };
+        let store = origin::connect(source, options).await?.origin;
+        let head = complete_head(&*store, source).await.with_context(|| format!("--input {source}"))?;
+        let input = Input {
+            source: source.to_string(),
+            manifest_sha256: Some(head.sha256),
+            commit: store.commit().map(str::to_owned),
+        };
         if !inputs.contains(&input) {
             inputs.push(input);
         }
@@ -120,7 +137,7 @@ pub async fn resolve_inputs(sources: &[Location], options: &Options) -> anyhow::
     Ok(inputs)
 }
 
-async fn complete_head(store: &Store, location: &Location) -> anyhow::Result<Head> {
+async fn complete_head(store: &dyn Origin, location: &Location) -> anyhow::Result<Head> {
     require_complete(manifest::probe(store, location).await?.and_then(|(head, _)| head), location)
 }
 
@@ -141,4 +158,17 @@ fn some_of(names: impl IntoIterator<Item = impl fmt::Display>) -> Option<String>
         0 => Some(shown.join(", ")),
         more => Some(format!("{} and {more} more", shown.join(", "))),
     }
+}
+
+/// One line for each path, after the word for its list.
+fn write_paths(f: &mut fmt::Formatter, lists: [(&str, &Vec<String>); 3]) -> fmt::Result {
+    for (word, path) in lists.into_iter().flat_map(|(word, paths)| paths.iter().map(move |path| (word, path)))
+    {
+        if path.contains(char::is_control) {
+            writeln!(f, "{word:8}{path:?}")?;
+        } else {
+            writeln!(f, "{word:8}{path}")?;
+        }
+    }
+    Ok(())
 }

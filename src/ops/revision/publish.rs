@@ -4,27 +4,21 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-use futures_util::TryFutureExt;
 use md5::{Digest as _, Md5};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use super::assemble::{Source, Written, assemble};
-use super::claim::Vacancy;
 use super::local::{self, Content, Entry, Links, changed};
-use super::target::Target;
-use super::{Outcome, Progress, Request, some_of, stored};
+use super::target::{Hashes, IN_MEMORY_BYTES, Target, Way};
+use super::{Outcome, Progress, Request, some_of};
 use crate::config::{Location, MAX_KEY_BYTES, Options};
-use crate::manifest::{Chunks, Digest, File, FileHasher, Head, MANIFEST_NAME, MAX_PACKED_BYTES};
-use crate::origin::s3::Store;
-use crate::origin::{ObjectRef, Origin, SYMLINK_SUFFIX, Watch};
+use crate::manifest::{File, FileHasher, Head, MANIFEST_NAME, MAX_PACKED_BYTES};
+use crate::origin::{ObjectRef, SYMLINK_SUFFIX, Watch};
 
-/// A file up to this size is read once, into memory.
-const IN_MEMORY_BYTES: u64 = 8 << 20;
 const HASH_STEP_BYTES: u64 = 8 << 20;
 /// How far hashing may run ahead of an upload. Both then share one read from the disk.
 const HASH_LEAD_BYTES: u64 = 256 << 20;
@@ -37,27 +31,11 @@ pub async fn publish(
     request: &Request,
     progress: &Arc<Progress>,
 ) -> anyhow::Result<Outcome> {
-    let retain_until =
-        request.lock.map(|lock| SystemTime::now().checked_add(lock).context("--lock is too long"));
-    let retain_until = retain_until.transpose()?;
     let root: Arc<Path> = directory.into();
     let entries = progress.unless_stopped(scan(&root, location)).await?;
-    let store = Store::connect(&location.bucket, options).await?;
-    let vacancy = progress.unless_stopped(Vacancy::find(location, options, progress)).await?;
-    let listing = progress.unless_stopped(store.list_all(&location.prefix).err_into()).await?;
-    stored::refuse_if_owed(&listing, location)?;
-    let is_stray = |path: &&str| {
-        !path.ends_with('/') && entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).is_err()
-    };
-    if let Some(names) =
-        some_of(stored::data(&listing, &location.prefix).map(|(path, _)| path).filter(is_stray))
-    {
-        let root = root.display();
-        bail!("{location} holds objects that {root} lacks: {names}; delete them, or use a new prefix");
-    }
-    let claim = vacancy.claim("publish", &request.inputs).await?;
-    progress.enter("publishing");
-    let target = Target { retain_until, ..Target::new(store, claim, listing, progress) };
+    let has = |path: &str| entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).is_ok();
+    let target =
+        Target::for_publishing(location, (&root.to_string_lossy(), has), options, request, progress).await?;
     assemble(Directory { root, entries }, target, request.pack).await
 }
 
@@ -88,8 +66,7 @@ struct Directory {
     entries: Vec<Entry>,
 }
 
-/// A file's hashes, its object, and whether this run uploaded it.
-type Stored = ((Digest, Option<Chunks>), ObjectRef, bool);
+type Stored = (Hashes, (ObjectRef, Way));
 
 impl Source for Directory {
     const WITHDRAWS: bool = false;
@@ -114,12 +91,7 @@ impl Source for Directory {
             ensure!(entry.is_unchanged(&file), changed(&entry.path));
             (stored?, Bytes::new())
         };
-        let ((sha256, chunks), ObjectRef { etag, version_id, .. }, was_uploaded) = stored;
-        let file = File { path: entry.path.clone(), size, sha256, etag, version_id, chunks, pack: None };
-        if was_uploaded && !file.is_directory() {
-            target.uploaded_files.add(1);
-            target.uploaded_bytes.add(size);
-        }
+        let file = target.entry(&entry.path, stored.0, stored.1);
         Ok((file, if size <= MAX_PACKED_BYTES { bytes } else { Bytes::new() }))
     }
 
@@ -147,33 +119,27 @@ impl Directory {
             anyhow::Ok((hasher.finish(), bytes))
         };
         let (hashes, bytes) = spawn_blocking(read).await??;
-        let (object, was_uploaded) = target.put(&entry.path, bytes.clone(), hashes.0).await?;
+        let placed = target.put(&entry.path, bytes.clone(), hashes.0).await?;
         target.progress.done_bytes.add(entry.size());
-        Ok(((hashes, object, was_uploaded), bytes))
+        Ok(((hashes, placed), bytes))
     }
 }
 
 async fn store_from_disk(entry: &Entry, file: &Arc<fs::File>, target: &Target) -> anyhow::Result<Stored> {
     let (key, size) = (target.key(&entry.path), entry.size());
     let mut known = None;
-    if let Some(listed) = target.candidate(&key, size) {
-        let hashers = hash(entry, file, Some(EtagHasher::new(size)), watch::channel(0).1, target).await?;
+    if target.may_have(&key, size) {
+        let etag = target.candidate(&key, size).map(|_| EtagHasher::new(size));
+        let hashers = hash(entry, file, etag, watch::channel(0).1, target).await?;
         let hashes = hashers.file.finish();
-        let etag = hashers.etag.map(EtagHasher::finish).unwrap_or_default();
-        if let Some(object) = target.reuse(listed, &etag, hashes.0).await? {
+        let etag = || hashers.etag.map(EtagHasher::finish).unwrap_or_default();
+        if let Some(obtained) = target.obtain(&key, (size, hashes.0), etag).await? {
             target.progress.done_bytes.add(size);
-            return Ok((hashes, object, false));
+            return Ok((hashes, obtained));
         }
         known = Some(hashes);
     }
-    if target.claim.resumed {
-        // Parts that a killed run left behind are billed. Not every store or key may list them.
-        for upload in target.store.list_uploads(&key).await.unwrap_or_default() {
-            if upload.key == key {
-                target.store.abort_upload(&key, &upload.id).await?;
-            }
-        }
-    }
+    target.abort_left_uploads(&key).await?;
     let (sent, pace) = watch::channel(0);
     let upload = async {
         let watch = UploadWatch { entry, file, target, sent };
@@ -194,7 +160,7 @@ async fn store_from_disk(entry: &Entry, file: &Arc<fs::File>, target: &Target) -
         object = &mut upload => (object?, hashing.await?),
         hashes = &mut hashing => (upload.await?, hashes?),
     };
-    Ok((hashes, object, true))
+    Ok((hashes, (object, Way::Uploaded)))
 }
 
 struct UploadWatch<'a> {

@@ -28,7 +28,7 @@ pub async fn seal(
     cache: Option<Arc<Cache>>,
     progress: &Arc<Progress>,
 ) -> anyhow::Result<Outcome> {
-    let store = Store::connect(&location.bucket, options).await?;
+    let store = Store::at(location, options).await?;
     let vacancy = progress.unless_stopped(Vacancy::find(location, options, progress)).await?;
     if vacancy.left_by() == Some("publish") {
         bail!(
@@ -108,7 +108,7 @@ impl Prefix {
         let object = target.version_of(listed).await?;
         let cached =
             self.cache.clone().map(|(group, cache)| (cache, Item::new(store.identity(), &object, group)));
-        let mut pieces = stored::pieces(store, &object, cached);
+        let mut pieces = stored::pieces(&store.origin(), &object, cached);
         let (mut hasher, mut small) = (FileHasher::new(size), Bytes::new());
         while let Some(piece) = pieces.try_next().await? {
             hasher.update(&piece);

@@ -12,7 +12,6 @@ use super::some_of;
 use crate::cache::{Cache, Item};
 use crate::config::Location;
 use crate::manifest::{Digest, FileHasher, MANIFEST_NAME};
-use crate::origin::s3::Store;
 use crate::origin::{HIDDEN_DIR, Listed, ObjectRef, Origin, Priority};
 
 const PIECE_BYTES: u64 = 4 << 20;
@@ -35,7 +34,7 @@ pub fn position(listing: &[Listed], key: &str) -> Option<usize> {
 
 /// An object's bytes in order. What the cache holds is not fetched.
 pub fn pieces(
-    store: &Store,
+    store: &Arc<dyn Origin>,
     object: &ObjectRef,
     cached: Option<(Arc<Cache>, Item)>,
 ) -> impl Stream<Item = anyhow::Result<Bytes>> + Unpin + use<> {
@@ -50,7 +49,7 @@ pub fn pieces(
 }
 
 async fn piece(
-    store: Store,
+    store: Arc<dyn Origin>,
     object: ObjectRef,
     range: Range<u64>,
     cached: Option<(Arc<Cache>, Item)>,
@@ -66,7 +65,11 @@ async fn piece(
 }
 
 /// The SHA-256 of a stored object. `read` is told the length of each piece.
-pub async fn sha256(store: &Store, object: &ObjectRef, read: impl Fn(u64)) -> anyhow::Result<Digest> {
+pub async fn sha256(
+    store: &Arc<dyn Origin>,
+    object: &ObjectRef,
+    read: impl Fn(u64),
+) -> anyhow::Result<Digest> {
     let (mut pieces, mut hasher) = (pieces(store, object, None), FileHasher::whole_only());
     while let Some(piece) = pieces.try_next().await? {
         hasher.update(&piece);

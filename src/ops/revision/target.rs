@@ -8,31 +8,49 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use md5::{Digest as _, Md5};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::claim::Claim;
-use super::{Progress, stored};
-use crate::manifest::Digest;
+use super::base::Base;
+use super::claim::{Claim, Vacancy};
+use super::{Progress, Request, some_of, stored};
+use crate::config::{Location, Options};
+use crate::manifest::{Chunks, Digest, File};
 use crate::metrics::Counter;
 use crate::origin::s3::{PutOptions, Store};
 use crate::origin::{Listed, ObjectRef, Origin, StoreError};
 
 const WRITE_TRIES: usize = 4;
+/// A file up to this size is read once, into memory.
+pub const IN_MEMORY_BYTES: u64 = 8 << 20;
+
+pub type Hashes = (Digest, Option<Chunks>);
+
+/// How an object got into the revision.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    /// An earlier run left it.
+    Found,
+    Copied,
+    Uploaded,
+}
 
 pub struct Target {
     pub store: Store,
     pub claim: Claim,
     /// What the prefix held just before it was claimed, sorted by key.
     pub listing: Vec<Listed>,
+    pub base: Base,
     pub retain_until: Option<SystemTime>,
     pub progress: Arc<Progress>,
     /// Directory markers are not counted as files.
     pub files: Counter,
     pub uploaded_files: Counter,
     pub uploaded_bytes: Counter,
+    pub copied_files: Counter,
     /// Cancelled when the run has failed. Tasks are waited for, not dropped, so that they can abort
     /// their multipart uploads and none is left writing when the claim is released.
     pub failed: CancellationToken,
@@ -45,14 +63,47 @@ impl Target {
             store,
             claim,
             listing,
+            base: Base::default(),
             retain_until: None,
             progress: progress.clone(),
             files: Counter::new(),
             uploaded_files: Counter::new(),
             uploaded_bytes: Counter::new(),
+            copied_files: Counter::new(),
             failed: CancellationToken::new(),
             tasks: TaskTracker::new(),
         }
+    }
+
+    /// Claims `location` for `publish`, if it holds nothing but paths that `source` has.
+    pub async fn for_publishing(
+        location: &Location,
+        (source, has): (&str, impl Fn(&str) -> bool),
+        options: &Options,
+        request: &Request,
+        progress: &Arc<Progress>,
+    ) -> anyhow::Result<Self> {
+        let retain_until =
+            request.lock.map(|lock| SystemTime::now().checked_add(lock).context("--lock is too long"));
+        let retain_until = retain_until.transpose()?;
+        let store = Store::at(location, options).await?;
+        let base = match &request.base {
+            Some(base) => progress
+                .unless_stopped(Base::load(&store, base, location))
+                .await
+                .with_context(|| format!("--base {base}"))?,
+            None => Base::default(),
+        };
+        let vacancy = progress.unless_stopped(Vacancy::find(location, options, progress)).await?;
+        let listing = progress.unless_stopped(store.list_all(&location.prefix).err_into()).await?;
+        stored::refuse_if_owed(&listing, location)?;
+        let paths = stored::data(&listing, &location.prefix).map(|(path, _)| path);
+        if let Some(names) = some_of(paths.filter(|path| !path.ends_with('/') && !has(path))) {
+            bail!("{location} holds objects that {source} lacks: {names}; delete them, or use a new prefix");
+        }
+        let claim = vacancy.claim("publish", &request.inputs).await?;
+        progress.enter("publishing");
+        Ok(Self { retain_until, base, ..Self::new(store, claim, listing, progress) })
     }
 
     pub fn key(&self, path: &str) -> String {
@@ -68,19 +119,79 @@ impl Target {
         self.listing.get(stored::position(&self.listing, key)?)
     }
 
-    /// Makes `path` hold `bytes`. Returns the object, and whether it had to be uploaded.
-    pub async fn put(&self, path: &str, bytes: Bytes, sha256: Digest) -> anyhow::Result<(ObjectRef, bool)> {
-        let key = self.key(path);
-        if let Some(listed) = self.candidate(&key, bytes.len() as u64)
-            && let Some(object) = self.reuse(listed, &hex::encode(Md5::digest(&bytes)), sha256).await?
+    /// Whether it is worth hashing a file first, to learn if it has to be uploaded.
+    pub fn may_have(&self, key: &str, size: u64) -> bool {
+        self.candidate(key, size).is_some() || self.base.has_size(size)
+    }
+
+    /// Makes `key` hold the content with this hash without an upload, if that can be done. `etag` is the one that an
+    /// upload would get.
+    pub async fn obtain(
+        &self,
+        key: &str,
+        (size, sha256): (u64, Digest),
+        etag: impl FnOnce() -> String,
+    ) -> anyhow::Result<Option<(ObjectRef, Way)>> {
+        if let Some(listed) = self.candidate(key, size)
+            && let Some(object) = self.reuse(listed, &etag(), sha256).await?
         {
-            return Ok((object, false));
+            return Ok(Some((object, Way::Found)));
+        }
+        let Some(source) = self.base.object(size, sha256) else { return Ok(None) };
+        if self.failed.is_cancelled() {
+            bail!(StoreError::Cancelled);
+        }
+        // Few stores take a condition on a copy, so the fresh claim is all that keeps a rival's object safe.
+        self.claim.ensure_fresh().await?;
+        let object = match self.store.copy(&source, key, &()).await {
+            Err(error) if !error.is_unreachable() => {
+                tracing::info!("uploading what the store will not copy: {error}");
+                return Ok(None);
+            }
+            copied => copied?,
+        };
+        if let Some(until) = self.retain_until {
+            self.store.retain(&object, until).await?;
+        }
+        Ok(Some((object, Way::Copied)))
+    }
+
+    /// Counts a file that is in place, and returns its entry.
+    pub fn entry(&self, path: &str, (sha256, chunks): Hashes, (object, way): (ObjectRef, Way)) -> File {
+        let ObjectRef { size, etag, version_id, .. } = object;
+        let file = File { path: path.into(), size, sha256, etag, version_id, chunks, pack: None };
+        if way == Way::Uploaded && !file.is_directory() {
+            self.uploaded_files.add(1);
+            self.uploaded_bytes.add(size);
+        }
+        self.copied_files.add((way == Way::Copied).into());
+        file
+    }
+
+    /// Parts that a killed run left behind are billed. Not every store or key may list them.
+    pub async fn abort_left_uploads(&self, key: &str) -> anyhow::Result<()> {
+        if self.claim.resumed {
+            for upload in self.store.list_uploads(key).await.unwrap_or_default() {
+                if upload.key == key {
+                    self.store.abort_upload(key, &upload.id).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes `path` hold `bytes`.
+    pub async fn put(&self, path: &str, bytes: Bytes, sha256: Digest) -> anyhow::Result<(ObjectRef, Way)> {
+        let key = self.key(path);
+        let etag = || hex::encode(Md5::digest(&bytes));
+        if let Some(obtained) = self.obtain(&key, (bytes.len() as u64, sha256), etag).await? {
+            return Ok(obtained);
         }
         let put = |options| {
             let (key, bytes) = (&key, bytes.clone());
             async move { self.store.put(key, bytes, &options).await }
         };
-        Ok((self.write(&key, put).await?, true))
+        Ok((self.write(&key, put).await?, Way::Uploaded))
     }
 
     /// Stores a pack in the background.
@@ -96,14 +207,9 @@ impl Target {
 
     /// Takes a listed object into the revision if it holds the right bytes. An ETag made from their
     /// MD5 shows that; other ETags show nothing either way, so then the object is read.
-    pub async fn reuse(
-        &self,
-        listed: &Listed,
-        etag: &str,
-        sha256: Digest,
-    ) -> anyhow::Result<Option<ObjectRef>> {
+    async fn reuse(&self, listed: &Listed, etag: &str, sha256: Digest) -> anyhow::Result<Option<ObjectRef>> {
         let is_right = listed.etag.eq_ignore_ascii_case(etag)
-            || stored::sha256(&self.store, &listed.object(), drop).await? == sha256;
+            || stored::sha256(&self.store.origin(), &listed.object(), drop).await? == sha256;
         if !is_right {
             return Ok(None);
         }

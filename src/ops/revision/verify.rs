@@ -15,11 +15,10 @@ use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::local::{self, Links};
-use super::{Progress, complete_head, require_complete, stored};
+use super::{Progress, complete_head, require_complete, stored, write_paths};
 use crate::config::{Location, Options, Size};
 use crate::manifest::{Digest, File, FileHasher, Files, Head, MAX_PACKED_BYTES, PartsAt};
-use crate::origin::s3::Store;
-use crate::origin::{Listed, Origin, SYMLINK_SUFFIX, StoreError};
+use crate::origin::{self, Listed, Origin, SYMLINK_SUFFIX, StoreError};
 
 const AT_ONCE: usize = 128;
 const LARGE_AT_ONCE: usize = 16;
@@ -104,15 +103,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { missing, changed, extra, files, .. } = self;
-        for (word, paths) in [("missing", missing), ("changed", changed), ("extra", extra)] {
-            for path in paths {
-                if path.contains(char::is_control) {
-                    writeln!(f, "{word:8}{path:?}")?;
-                } else {
-                    writeln!(f, "{word:8}{path}")?;
-                }
-            }
-        }
+        write_paths(f, [("missing", missing), ("changed", changed), ("extra", extra)])?;
         if self.ok {
             write!(f, "all {files} files match, {}", Size(self.bytes))?;
         } else {
@@ -133,8 +124,8 @@ pub async fn verify_store(
     options: &Options,
     progress: &Arc<Progress>,
 ) -> anyhow::Result<Report> {
-    let store = Store::connect(&location.bucket, options).await?;
-    let head = Arc::new(complete_head(&store, location).await?);
+    let store = origin::connect(location, options).await?.origin;
+    let head = Arc::new(complete_head(&*store, location).await?);
     let prefix = &location.prefix;
     let listing = store.list_all(prefix).await?;
     let mut is_listed = vec![false; listing.len()];
@@ -147,7 +138,7 @@ pub async fn verify_store(
         check_object(store.clone(), file, found, large.clone(), progress.clone())
     };
     let mut report = Report::new(&head, progress);
-    let files = Files::new(head.clone(), PartsAt::Store { store: store.origin(), prefix: prefix.clone() });
+    let files = Files::new(head.clone(), PartsAt::Store { store: store.clone(), prefix: prefix.clone() });
     report.check_all(files, AT_ONCE, &mut check).await?;
 
     progress.total_bytes.add(head.packs.iter().fold(0, |sum, pack| sum.saturating_add(pack.size)));
@@ -165,7 +156,7 @@ pub async fn verify_store(
 }
 
 async fn check_object(
-    store: Store,
+    store: Arc<dyn Origin>,
     file: File,
     found: Option<Listed>,
     large: Arc<Semaphore>,
@@ -196,10 +187,10 @@ pub async fn verify_directory(
     let tree = spawn_blocking(move || local::scan(&top, Links::Keep)).await??;
     let (head, origin) = match against {
         Some(location) => {
-            let store = Store::connect(&location.bucket, options).await?;
+            let store = origin::connect(location, options).await?.origin;
             (
-                complete_head(&store, location).await?,
-                PartsAt::Store { store: store.origin(), prefix: location.prefix.clone() },
+                complete_head(&*store, location).await?,
+                PartsAt::Store { store: store.clone(), prefix: location.prefix.clone() },
             )
         }
         None => {

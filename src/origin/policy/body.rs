@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use async_trait::async_trait;
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
+use futures_util::stream::{BoxStream, Stream, StreamExt};
 use tokio::time::{Instant, sleep};
 
 use super::call::{Call, Fault, Service};
@@ -22,6 +23,36 @@ pub trait Chunks: Send + 'static {
     fn read(&mut self, into: &mut [u8]) -> impl Future<Output = std::result::Result<usize, String>> + Send;
     /// All that was asked for has been read. Returns false if the body is known to go on.
     fn finish(self) -> bool;
+}
+
+/// A body that arrives in buffers of its own.
+pub struct Pieces {
+    stream: BoxStream<'static, std::result::Result<Bytes, String>>,
+    /// What is left of the last one.
+    piece: Bytes,
+}
+
+impl Pieces {
+    pub fn new(stream: impl Stream<Item = std::result::Result<Bytes, String>> + Send + 'static) -> Self {
+        Self { stream: stream.boxed(), piece: Bytes::new() }
+    }
+}
+
+impl Chunks for Pieces {
+    async fn read(&mut self, into: &mut [u8]) -> std::result::Result<usize, String> {
+        while self.piece.is_empty() {
+            let Some(next) = self.stream.next().await.transpose()? else { return Ok(0) };
+            figures::READ_BYTES.add(next.len() as u64);
+            self.piece = next;
+        }
+        let count = self.piece.len().min(into.len());
+        self.piece.copy_to_slice(&mut into[..count]);
+        Ok(count)
+    }
+
+    fn finish(self) -> bool {
+        self.piece.is_empty()
+    }
 }
 
 /// A reply that has passed its checks.
@@ -78,7 +109,23 @@ trait Flow: Send {
     fn left_bytes(&self) -> u64;
 }
 
+#[async_trait]
+impl Flow for Bytes {
+    async fn fill(&mut self, into: &mut [u8]) -> Result<()> {
+        let short = |_| StoreError::BadReply { action: "GET".into(), problem: "it ended early".into() };
+        self.try_copy_to_slice(into).map_err(short)
+    }
+
+    fn left_bytes(&self) -> u64 {
+        self.len() as u64
+    }
+}
+
 impl Body {
+    pub(in crate::origin) fn of(bytes: Bytes) -> Self {
+        Self(Box::new(bytes))
+    }
+
     /// Returns once the first reply has passed its checks.
     pub(in crate::origin) async fn open<R: Ranges>(
         ranges: R,

@@ -44,7 +44,7 @@ pub enum Fault<A> {
 }
 
 /// What may get a better answer.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cure {
     Nothing,
     FewerRequests,
@@ -109,7 +109,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    fn count(self) {
+    pub fn count(self) {
         match self {
             Self::Get => &figures::GETS,
             Self::Head => &figures::HEADS,

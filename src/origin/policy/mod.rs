@@ -14,7 +14,7 @@ mod urgency;
 mod width;
 mod window;
 
-pub use self::body::{Body, Chunks, Ranges, Reply, hedged};
+pub use self::body::{Body, Chunks, Pieces, Ranges, Reply, hedged};
 pub use self::call::{Answer, Call, Contact, Cure, Fault, Kind, Progress, Service};
 pub use self::gate::Ticket;
 pub use self::link::Link;

@@ -62,9 +62,12 @@ impl Service for Store {
         let (cause, endpoint) = (answer.to_string(), self.endpoint().to_owned());
         let action = if answer.is_to_session { format!("CreateSession for {action}") } else { action };
         if answer.code == "NoSuchBucket" {
-            StoreError::NoBucket { bucket: self.bucket().to_owned(), endpoint }
+            let bucket = self.bucket();
+            StoreError::NoSource(format!(
+                "there is no bucket {bucket} at {endpoint}; check its name and the endpoint"
+            ))
         } else if answer.is_denial() {
-            StoreError::Denied { action, cause }
+            StoreError::Denied { action, cause, advice: "check the credentials and the bucket's policy" }
         } else if answer.is_transient() {
             StoreError::Unreachable { action, endpoint, cause }
         } else if answer.is_to_session {

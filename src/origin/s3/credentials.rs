@@ -14,9 +14,10 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{self, ProvideCredentials};
 use aws_sdk_s3::config::Region;
 
+use super::login;
 use super::target::{Target, behavior};
-use super::{login, transport};
 use crate::origin::StoreError;
+use crate::origin::transport;
 use crate::origin::wire::root_cause;
 
 const LOAD_TIMEOUT: Duration = Duration::from_secs(30);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::primitives::ByteStream;
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 
 use super::Store;
 use super::call::{Call, Kind};
@@ -15,7 +15,8 @@ use super::fault::Fault;
 use super::lean::Get;
 use super::session::Session;
 use crate::origin::object::{bare_etag, quoted_etag};
-use crate::origin::policy::{Chunks, Ranges, Reply, hedged};
+use crate::origin::policy::{Chunks, Pieces, Ranges, Reply, hedged};
+use crate::origin::ranged::{Head, check};
 use crate::origin::wire::{Incoming, root_cause};
 use crate::origin::{Body, Listed, ObjectRef, StoreError, Urgency, figures};
 
@@ -155,13 +156,6 @@ impl Ranges for Version {
     }
 }
 
-/// What a reply says of its body.
-struct Head {
-    etag: Option<String>,
-    range: Option<String>,
-    length: Option<u64>,
-}
-
 async fn send(store: &Store, session: &Session, get: &Get<'_>) -> Result<(Head, Arriving), Fault> {
     if let Some(lean) = &session.lean
         && let Some(mut response) = lean.send(get).await?
@@ -185,79 +179,31 @@ async fn send_by_sdk(store: &Store, client: &Client, get: &Get<'_>) -> Result<(H
     let length = reply.content_length.and_then(|length| u64::try_from(length).ok());
     Ok((
         Head { etag: reply.e_tag, range: reply.content_range, length },
-        Arriving::Sdk(Box::new((reply.body, Bytes::new()))),
+        Arriving::Sdk(crate::origin::http::pieces(reply.body.into_inner())),
     ))
-}
-
-/// Whether the reply holds exactly `range` of `object`.
-fn check(object: &ObjectRef, range: &Range<u64>, head: &Head) -> Result<(), Fault> {
-    let replaced = || Fault::Fatal(StoreError::Replaced { key: object.key.clone() });
-    let etags = object.etag.as_deref().zip(head.etag.as_deref());
-    // Some stores ignore If-Match.
-    if etags.is_some_and(|(ours, theirs)| bare_etag(ours) != bare_etag(theirs)) {
-        return Err(replaced());
-    }
-    let length = head.length;
-    let bad = |what: String| {
-        let asked = format!("bytes {}-{} of {}", range.start, range.end - 1, object.size);
-        Err(Fault::BadReply(format!("asked for {asked}, it {what}")))
-    };
-    let Some(header) = head.range.as_deref() else {
-        return match length {
-            Some(length) if length == object.size && *range == (0..length) => Ok(()),
-            Some(length) => bad(format!("ignored the range and sent {length} bytes")),
-            None => bad("ignored the range and stated no length".into()),
-        };
-    };
-    match parse_content_range(header) {
-        Some((_, Some(total))) if total != object.size && etags.is_none() => Err(replaced()),
-        Some((sent, total)) if sent == *range && total.is_none_or(|total| total == object.size) => {
-            match length {
-                Some(length) if length != range.end - range.start => bad(format!("sent {length} bytes")),
-                _ => Ok(()),
-            }
-        }
-        _ => bad(format!("sent the range {header:?}")),
-    }
-}
-
-/// `bytes 0-9/100`, where the total may be `*`.
-fn parse_content_range(header: &str) -> Option<(Range<u64>, Option<u64>)> {
-    let (range, total) = header.strip_prefix("bytes ")?.split_once('/')?;
-    let (first, last) = range.split_once('-')?;
-    let total = if total == "*" { None } else { Some(total.parse().ok()?) };
-    Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, total))
 }
 
 enum Arriving {
     Lean(Incoming),
-    /// With what is left of the last piece.
-    Sdk(Box<(ByteStream, Bytes)>),
+    Sdk(Pieces),
 }
 
 impl Chunks for Arriving {
     async fn read(&mut self, into: &mut [u8]) -> Result<usize, String> {
-        let (stream, piece) = match self {
+        match self {
             Self::Lean(body) => {
                 let count = body.read(into).await.map_err(|error| root_cause(&error))?;
                 figures::READ_BYTES.add(count as u64);
-                return Ok(count);
+                Ok(count)
             }
-            Self::Sdk(body) => &mut **body,
-        };
-        while piece.is_empty() {
-            let Some(next) = next_piece(stream).await? else { return Ok(0) };
-            *piece = next;
+            Self::Sdk(body) => body.read(into).await,
         }
-        let count = piece.len().min(into.len());
-        piece.copy_to_slice(&mut into[..count]);
-        Ok(count)
     }
 
     fn finish(self) -> bool {
         match self {
             Self::Lean(body) => (!body.has_more(), body.discard()).0,
-            Self::Sdk(body) => body.1.is_empty(),
+            Self::Sdk(body) => body.finish(),
         }
     }
 }
@@ -266,39 +212,4 @@ async fn next_piece(stream: &mut ByteStream) -> Result<Option<Bytes>, String> {
     let piece = stream.try_next().await.map_err(|error| root_cause(&error))?;
     figures::READ_BYTES.add(piece.as_ref().map_or(0, Bytes::len) as u64);
     Ok(piece)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn verdict(
-        range: Range<u64>,
-        etag: Option<&str>,
-        content_range: Option<&str>,
-        length: Option<u64>,
-    ) -> &'static str {
-        let reply = Head { etag: etag.map(str::to_owned), range: content_range.map(str::to_owned), length };
-        match check(&ObjectRef::written("key", 100, Some("v1"), None), &range, &reply) {
-            Ok(()) => "good",
-            Err(Fault::Fatal(StoreError::Replaced { .. })) => "replaced",
-            Err(_) => "bad",
-        }
-    }
-
-    #[test]
-    fn only_the_asked_range_of_the_asked_version_passes() {
-        let v1 = Some("\"v1\"");
-        assert_eq!(verdict(10..20, v1, Some("bytes 10-19/100"), Some(10)), "good");
-        assert_eq!(verdict(10..20, v1, Some("bytes 10-19/*"), None), "good");
-        assert_eq!(verdict(0..100, v1, None, Some(100)), "good");
-        assert_eq!(verdict(10..20, Some("\"v2\""), Some("bytes 10-19/100"), Some(10)), "replaced");
-        assert_eq!(verdict(10..20, None, Some("bytes 10-19/101"), Some(10)), "replaced");
-        assert_eq!(verdict(10..20, v1, Some("bytes 0-9/100"), Some(10)), "bad");
-        assert_eq!(verdict(10..20, v1, Some("bytes 10-19/100"), Some(9)), "bad");
-        assert_eq!(verdict(10..20, v1, Some("bytes 10-18446744073709551615/100"), Some(10)), "bad");
-        assert_eq!(verdict(10..20, v1, None, Some(10)), "bad");
-        assert_eq!(verdict(0..100, v1, None, Some(300)), "bad");
-        assert_eq!(verdict(0..100, v1, None, None), "bad");
-    }
 }

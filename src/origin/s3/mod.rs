@@ -18,7 +18,6 @@ mod region;
 mod session;
 mod sink;
 mod target;
-mod transport;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,12 +26,21 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub use self::multipart::{Parts, part_size};
+pub use self::multipart::part_size;
 pub use self::put::PutOptions;
-pub use self::sink::S3Sink;
+use self::sink::S3Sink;
 use super::policy::{Contact, Link};
-use super::{Body, ListPage, ListRequest, Listed, ObjectRef, Origin, Result, Urgency, Window};
-use crate::config::{Connection, Options};
+use super::{
+    Body, Connected, ListPage, ListRequest, Listed, ObjectRef, Origin, Result, ServerInfo, StoreError,
+    Urgency, Window,
+};
+use crate::config::{Connection, Location, Options};
+
+pub(super) async fn connect(location: &Location, options: &Options) -> Result<Connected> {
+    let store = Store::connect(&location.bucket, options).await?;
+    let sink = Arc::new(S3Sink::new(store.clone(), &location.prefix));
+    Ok(Connected { origin: store.origin(), sink, connection: store.connection() })
+}
 
 /// One bucket. Retries, timeouts, hedging and limits are all inside.
 #[derive(Clone)]
@@ -61,6 +69,16 @@ impl Store {
             sessions: session::Sessions::open(target, bucket, link.most_requests).await?,
         };
         Ok(Self { shared: Arc::new(shared), contact: Contact::new(link, options.timeout) })
+    }
+
+    /// For the jobs that need more of a store than a [`Sink`](super::Sink) has.
+    pub async fn at(location: &Location, options: &Options) -> Result<Self> {
+        if !location.scheme.is_s3() {
+            return Err(StoreError::Config(format!(
+                "revisions are written only to s3://, not to {location}"
+            )));
+        }
+        Self::connect(&location.bucket, options).await
     }
 
     pub fn bucket(&self) -> &str {
@@ -113,8 +131,8 @@ impl Origin for Store {
         &self.link().reads
     }
 
-    async fn clock_skew(&self) -> Result<Option<i64>> {
-        Ok(self.server_info().await?.clock_skew_seconds)
+    async fn server_info(&self) -> Result<Option<ServerInfo>> {
+        self.head_bucket().await.map(Some)
     }
 
     fn impatient(&self, timeout: Duration) -> Arc<dyn Origin> {

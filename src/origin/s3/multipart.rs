@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart, EncodingType};
+use bytes::Bytes;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use md5::{Digest, Md5};
 
@@ -241,8 +242,31 @@ impl Store {
         options: &PutOptions,
         watch: &dyn Watch,
     ) -> Result<Parts, StoreError> {
-        let in_parts = |algorithm| self.upload_parts(key, file, size, algorithm, options, watch);
+        let part = |range, _| std::future::ready(Ok((Payload::File(file.clone(), range), ())));
+        let in_parts = |algorithm| self.upload_parts((key, size), part, algorithm, options, watch);
         Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await
+    }
+
+    /// Stores `size` bytes that are in no file. `begin` runs before each try of the whole upload. `part` then gives each
+    /// range once, and is told the length of all but the last.
+    pub async fn upload_from<B: Future<Output = ()>, P: Future<Output = Result<Bytes, StoreError>>>(
+        &self,
+        key: &str,
+        size: u64,
+        (begin, part): (impl Fn() -> B + Copy, impl Fn(Range<u64>, u64) -> P + Copy),
+        options: &PutOptions,
+        watch: &dyn Watch,
+    ) -> Result<ObjectRef, StoreError> {
+        let part = move |range: Range<u64>, part_bytes| async move {
+            let memory = self.link().reserve(range.end - range.start).await;
+            Ok((Payload::Memory(part(range, part_bytes).await?), memory))
+        };
+        let in_parts = |algorithm| async move {
+            begin().await;
+            self.upload_parts((key, size), part, algorithm, options, watch).await
+        };
+        let parts = Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await?;
+        Box::pin(self.complete_or_abort(parts, options, watch)).await
     }
 
     /// Makes the object appear. After a failure the upload stays open, and this may be called again.
@@ -313,19 +337,19 @@ impl Store {
         outcome
     }
 
-    async fn upload_parts(
+    /// What `part` gives beside a payload is kept until that has been sent.
+    async fn upload_parts<K, P: Future<Output = Result<(Payload, K), StoreError>>>(
         &self,
-        key: &str,
-        file: &Arc<File>,
-        size: u64,
+        (key, size): (&str, u64),
+        part: impl Fn(Range<u64>, u64) -> P + Copy,
         algorithm: Algorithm,
         options: &PutOptions,
         watch: &dyn Watch,
     ) -> Result<Parts, StoreError> {
         let upload = Multipart::create(self, key, size, algorithm, options, watch).await?;
-        let id = &upload.id.clone();
+        let (id, part_bytes) = (&upload.id.clone(), upload.part_bytes);
         let send = |number, range| async move {
-            let payload = Payload::File(file.clone(), range);
+            let (payload, _kept) = part(range, part_bytes).await?;
             let bytes = payload.len();
             let checksum =
                 &payload.checksum(algorithm, self.link()).await.map_err(|error| unreadable(key, &error))?;

@@ -1,7 +1,7 @@
 //! Finding out what kind of store this is.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::interceptors::BeforeDeserializationInterceptorContextRef;
@@ -13,18 +13,7 @@ use parking_lot::Mutex;
 
 use super::call::{Call, Kind};
 use super::{PutOptions, Store};
-use crate::origin::{Condition, HIDDEN_DIR, Origin, StoreError};
-
-/// What one request shows of the server.
-#[derive(Clone, Debug)]
-pub struct ServerInfo {
-    /// The `Server` header.
-    pub name: Option<String>,
-    pub region: String,
-    /// This machine's clock minus the server's.
-    pub clock_skew_seconds: Option<i64>,
-    pub latency: Duration,
-}
+use crate::origin::{Condition, HIDDEN_DIR, Origin, ServerInfo, StoreError};
 
 fn probe_key(prefix: &str) -> String {
     format!("{prefix}{HIDDEN_DIR}/probe-{:016x}", fastrand::u64(..))
@@ -75,7 +64,7 @@ impl Store {
     }
 
     /// Answers even when the credentials are refused.
-    pub async fn server_info(&self) -> Result<ServerInfo, StoreError> {
+    pub(super) async fn head_bucket(&self) -> Result<ServerInfo, StoreError> {
         let seen = &Arc::new(Mutex::new(None));
         let ask = |client: Client| async move {
             let observer = Observer { sent: Instant::now(), seen: seen.clone() };

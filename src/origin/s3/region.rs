@@ -8,9 +8,9 @@ use aws_config::imds;
 use aws_config::provider_config::ProviderConfig;
 
 use super::target::{FIRST_REGION, behavior};
-use super::transport;
 use crate::config::Connection;
 use crate::origin::StoreError;
+use crate::origin::transport;
 
 /// The service answers within milliseconds, and off EC2 a mount waits this long for nothing.
 const PATIENCE: Duration = Duration::from_secs(1);

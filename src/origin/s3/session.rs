@@ -21,11 +21,12 @@ use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use super::arrival::Arrivals;
+use super::credentials;
 use super::lean::Lean;
 use super::target::{FIRST_REGION, Target, behavior};
-use super::{credentials, transport};
 use crate::config::Connection;
 use crate::origin::StoreError;
+use crate::origin::transport;
 use crate::origin::wire::{Authorities, Wire};
 
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
@@ -58,7 +59,10 @@ impl Sessions {
     pub async fn open(target: Target, bucket: &str, connections: usize) -> Result<Self, StoreError> {
         let authorities = Authorities::of(target.connection.ca_bundle.as_deref())?;
         let wire = Arc::new(Wire::new(authorities, !target.is_loopback(), connections));
-        let transport = Transport { general: transport::for_store(&target, connections)?, wire };
+        // AWS redirects to another region, which needs a new signature; the retry loop sees to that.
+        let general =
+            transport::for_store(&target.connection, target.is_loopback(), connections, !target.is_aws())?;
+        let transport = Transport { general, wire };
         let loaded = Instant::now().into();
         let credentials = credentials::load(&target).await?;
         let region = target.connection.region.as_deref().unwrap_or(FIRST_REGION);

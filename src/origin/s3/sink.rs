@@ -27,11 +27,6 @@ impl S3Sink {
         Self { store, prefix: prefix.to_owned(), honours_conditions, keeps_trailing_slash }
     }
 
-    /// Fails unless `store`, which may be less patient than ours, takes a write.
-    pub async fn probe(&self, store: &Store) -> Result<bool> {
-        self.honours_conditions.get_or_try_init(|| store.honours_conditions(&self.prefix)).await.copied()
-    }
-
     /// Where a trailing slash would be dropped, a hidden object keeps a directory in being.
     async fn stored_key(&self, key: &str) -> Result<String> {
         let probe = || self.store.keeps_trailing_slash(&self.prefix);
@@ -43,7 +38,7 @@ impl S3Sink {
 
     /// The condition to send with a write.
     async fn condition(&self, key: &str, fence: &Fence) -> Result<Condition> {
-        if fence.condition != Condition::None && self.probe(&self.store).await? {
+        if fence.condition != Condition::None && self.probe().await? {
             return Ok(fence.condition.clone());
         }
         self.check(key, fence).await.map(|()| Condition::None)
@@ -65,7 +60,7 @@ impl S3Sink {
     async fn write(&self, staged: &Staged, condition: Condition, watch: &dyn Watch) -> Result<ObjectRef> {
         let (store, key, options) = (&self.store, &staged.key, PutOptions { condition, retain_until: None });
         match &staged.body {
-            Body::Sent(parts) => store.complete(parts, &options.condition, watch).await,
+            Body::Sent(_) => store.complete(staged.sent()?, &options.condition, watch).await,
             Body::Unsent(Input::Bytes(bytes)) => store.put(key, bytes.clone(), &options).await,
             Body::Unsent(Input::File(file, len)) => {
                 store.upload(key, file.clone(), *len, &options, watch).await
@@ -77,15 +72,19 @@ impl S3Sink {
 
 #[async_trait]
 impl Sink for S3Sink {
+    async fn probe(&self) -> Result<bool> {
+        self.honours_conditions.get_or_try_init(|| self.store.honours_conditions(&self.prefix)).await.copied()
+    }
+
     async fn stage(&self, key: &str, input: Input, staging: Staging, watch: &dyn Watch) -> Result<Staged> {
         let key = self.stored_key(key).await?;
         let is_due = |len| len > 0 && staging == Staging::Always;
         let body = match input {
-            Input::File(file, len) if is_due(len) || part_size(len).is_some() => {
-                Body::Sent(self.store.stage_file(&key, &file, len, &PutOptions::default(), watch).await?)
-            }
+            Input::File(file, len) if is_due(len) || part_size(len).is_some() => Body::Sent(Box::new(
+                self.store.stage_file(&key, &file, len, &PutOptions::default(), watch).await?,
+            )),
             Input::Object(from) if is_due(from.size) => {
-                Body::Sent(self.store.stage_copy(&from, &key, watch).await?)
+                Body::Sent(Box::new(self.store.stage_copy(&from, &key, watch).await?))
             }
             input => Body::Unsent(input),
         };

@@ -6,9 +6,10 @@ use aws_config::profile::ProfileFileRegionProvider;
 use aws_sdk_s3::config::{BehaviorVersion, Region};
 use aws_types::service_config::ServiceConfigKey;
 
-use super::{region, transport};
+use super::region;
 use crate::config::Connection;
 use crate::origin::StoreError;
+use crate::origin::transport;
 
 /// Signed for until the store names the bucket's own region.
 pub const FIRST_REGION: &str = "us-east-1";
@@ -86,13 +87,8 @@ impl Target {
     }
 
     pub fn is_loopback(&self) -> bool {
-        is_loopback(&self.host)
+        transport::is_loopback(&self.host)
     }
-}
-
-pub fn is_loopback(host: &str) -> bool {
-    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
 }
 
 /// What holds for S3 in the environment, or else in the profile.

@@ -123,7 +123,8 @@ impl Peers {
             it.key.starts_with(&self.prefix) && self.seen(&it.key).is_none_or(|seen| seen.is_lost)
         };
         let stopped = || has_waited && listing.iter().any(has_stopped);
-        let skew = if has_waited { self.store.clock_skew().await? } else { None };
+        let skew = if has_waited { self.store.server_info().await? } else { None };
+        let skew = skew.and_then(|server| server.clock_skew_seconds);
         let age = |at: SystemTime| Some(at.elapsed().map_or(0, |age| age.as_secs() as i64) - skew?);
         // By the store's own clock, old notes need less watching.
         let old: Vec<_> =

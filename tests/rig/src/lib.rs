@@ -42,6 +42,7 @@ mod proxy;
 mod scratch;
 mod server;
 mod sidecar;
+mod slow;
 mod wait;
 
 pub use bucket::{Bucket, OpenUpload};
@@ -53,6 +54,7 @@ pub use process::{Output, Process, free_port, run};
 pub use proxy::{Action, Exchange, Filter, Gate, Headers, Kind, Link, Proxy, Reply, Request, Rule};
 pub use scratch::{Freezer, SmallDisk, TempDir, is_mounted};
 pub use server::{Endpoint, SecureServer, Server};
+pub use slow::SlowDir;
 pub use wait::{PATIENCE, wait_for, wait_until};
 
 /// A [`Rig`] around the `warmfs` that Cargo built for this test, on a fresh [`Bucket`] or the given one.

@@ -1,4 +1,4 @@
-//! HTTP beneath the SDK: connection pools, TLS, proxies and redirects.
+//! The general HTTP client, which the SDK uses too: connection pools, TLS, proxies and redirects.
 
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
@@ -15,7 +15,6 @@ use aws_smithy_runtime_api::client::http::{
 };
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 
-use super::target::{Target, is_loopback};
 use crate::config::Connection;
 use crate::origin::StoreError;
 use crate::origin::wire::{self, Authorities, CONNECT_TIMEOUT, IDLE_TIMEOUT, InTurn, MOST_REDIRECTS};
@@ -23,10 +22,14 @@ use crate::origin::wire::{self, Authorities, CONNECT_TIMEOUT, IDLE_TIMEOUT, InTu
 /// Uploads come in bursts that nobody waits for, and each of their many connections holds about 40 KiB.
 const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub fn for_store(target: &Target, connections: usize) -> Result<SharedHttpConnector, StoreError> {
-    let proxy = if target.is_loopback() { ProxyConfig::disabled() } else { ProxyConfig::from_env() };
-    // AWS redirects to another region, which needs a new signature; the retry loop sees to that.
-    Pools::connector(&target.connection, proxy, connections, !target.is_aws())
+pub fn for_store(
+    connection: &Connection,
+    is_loopback: bool,
+    connections: usize,
+    follows_redirects: bool,
+) -> Result<SharedHttpConnector, StoreError> {
+    let proxy = if is_loopback { ProxyConfig::disabled() } else { ProxyConfig::from_env() };
+    Pools::connector(connection, proxy, connections, follows_redirects)
 }
 
 /// For the instance's and the container's services. A proxy would reach its own, and see the secrets.
@@ -36,9 +39,14 @@ pub fn direct(connection: &Connection) -> Result<SharedHttpClient, StoreError> {
 
 /// For a profile or a web identity, which may lead to those services, or to STS and SSO beyond a proxy.
 pub fn for_credentials(connection: &Connection) -> Result<SharedHttpClient, StoreError> {
-    let route = |proxy| Pools::connector(connection, proxy, 1, false);
+    for_any_host(connection, 1).map(client)
+}
+
+/// Follows no redirect. Only hosts that are not this machine's own are reached through a proxy.
+pub fn for_any_host(connection: &Connection, connections: usize) -> Result<SharedHttpConnector, StoreError> {
+    let route = |proxy| Pools::connector(connection, proxy, connections, false);
     let routes = Routes { local: route(ProxyConfig::disabled())?, remote: route(ProxyConfig::from_env())? };
-    Ok(client(SharedHttpConnector::new(routes)))
+    Ok(SharedHttpConnector::new(routes))
 }
 
 pub fn client(connector: SharedHttpConnector) -> SharedHttpClient {
@@ -56,6 +64,11 @@ impl HttpConnector for Routes {
         let is_local = request.uri().parse::<http::Uri>().is_ok_and(|uri| uri.host().is_some_and(is_local));
         if is_local { self.local.call(request) } else { self.remote.call(request) }
     }
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
 }
 
 /// Whether the host is another one on each machine: loopback, link-local, or EC2's IPv6 counterpart.
