@@ -28,6 +28,7 @@ need_mountpoint() {
 need_toolchain
 if [[ " $* " != *" --list "* && " $* " != *" --help "* ]]; then
     need_servers
+    need_debian zip
     # With libfuse 3.18, s3fs never answers a statx that asks for the birth time.
     need_conda peers rclone s3fs=s3fs-fuse 's3fs=libfuse3<3.18' s5cmd
     [[ " $* " =~ --skip[\ =][^\ ]*(peers|mount-s3) ]] || need_mountpoint

@@ -10,5 +10,5 @@ source "$(dirname "$0")/lib.sh"
 need_toolchain
 need_servers
 need_azurite
-need_debian mkfs.ext4=e2fsprogs
+need_debian mkfs.ext4=e2fsprogs zip
 cargo_as_root test --no-fail-fast "$@"

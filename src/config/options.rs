@@ -82,6 +82,7 @@ pub struct Options {
     pub allow_pending: bool,
     /// The only manifest hash to mount, in lower-case hex.
     pub revision: Option<String>,
+    pub archives: Patterns,
     pub prefetch: Prefetch,
     pub verify: Verify,
     pub spool_dir: PathBuf,
@@ -159,6 +160,7 @@ impl Options {
             index: IndexMode::Fresh,
             allow_pending: false,
             revision: None,
+            archives: Patterns::default(),
             prefetch: Prefetch::Auto,
             verify: Verify::Auto,
             spool_dir: PathBuf::default(),

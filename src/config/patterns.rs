@@ -39,6 +39,15 @@ impl Patterns {
         Self(each(text).flatten().collect())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether a path with this last name can match.
+    pub fn may_match(&self, name: &str) -> bool {
+        self.0.iter().any(|it| it.names.last().is_some_and(|last| last.matches(name)))
+    }
+
     /// `path` is relative to the mount's root. A pattern with no `/` looks only at its last name.
     pub fn matches(&self, path: &str) -> bool {
         let name = path.rsplit('/').next().unwrap_or(path);

@@ -149,6 +149,8 @@ const READING: &[Opt] = &[
     "Mount a revision whose manifest isn't complete." },
     opt! { "revision", "SHA256", Means("any"), options.revision = |_, text| values::sha256(text).map(Some),
     "Mount only the complete revision whose manifest has this hash." },
+    opt! { "archives", "PATTERNS", Means("none"), options.archives = |_, text| patterns(text),
+    "Tar and zip files that show as directories, such as `*.tar:*.zip`. Only on `ro` mounts." },
     opt! { "verify", "auto|off|require", Is("auto"), options.verify = |_, text| choice(text),
     "Check SHA-256 against the manifest, when there is one. `require` serves no unchecked byte." },
     opt! { "prefetch", "auto|off|all", Is("auto"), options.prefetch = |_, text| choice(text),

@@ -74,6 +74,10 @@ pub enum OpenError {
         found = .1.as_ref().map_or("it has no complete manifest".into(), |hash| format!("its manifest's SHA-256 is {hash}"))
     )]
     OtherRevision(Location, Option<String>),
+    #[error(
+        "archives show as directories only on ro mounts; mount {0} ro, or give `archives` only to another --dir"
+    )]
+    Archives(Location),
     #[error("cannot write to {0}: {1}")]
     Unwritable(Location, StoreError),
     #[error(transparent)]

@@ -128,7 +128,7 @@ impl Default for MountStatus {
 }
 
 impl Fs {
-    fn new(mount: Arc<Mounted>, connection: Connection, commit: Option<String>, reader: Reader) -> Self {
+    fn new(mount: Arc<Mounted>, connection: Connection, commit: Option<String>, reader: Arc<Reader>) -> Self {
         let fresh = Freshness::new(&mount);
         let names = Namespace::new(&mount, &fresh);
         let incomplete = Incomplete::new(&mount, &fresh, &names);

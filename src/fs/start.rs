@@ -9,15 +9,17 @@ use super::node::NodeState;
 use super::open::live;
 use super::{Fs, OpenError, Result};
 use crate::cache::Cache;
-use crate::config::{Access, Location, Options, Verify};
-use crate::index::{Index, Kind, NodeId};
-use crate::origin::{self, Connected, HIDDEN_DIR, StoreError};
+use crate::config::{Access, Location, Options, Patterns, Verify};
+use crate::index::{Index, Kind, NodeId, ReadFiles};
+use crate::origin::{self, Connected, HIDDEN_DIR, ListRequest, Listed, StoreError};
 use crate::path::split;
 use crate::read::Reader;
 use crate::write::{self, Inherited, Peers, Setting, Siblings, Writer};
 
 /// A store that fails for this long at mount time is reported, not waited for.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// Compressed tars are among them so that they are refused by name.
+const ARCHIVE_NAMES: &str = "*.tar:*.zip:*.tar.*:*.tgz";
 
 /// Connects, starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
 pub async fn open(
@@ -26,13 +28,38 @@ pub async fn open(
     cache: Arc<Cache>,
     siblings: &Arc<Siblings>,
 ) -> Result<Arc<Fs>, OpenError> {
-    let connected = origin::connect(location, options).await?;
-    let index = Index::open(connected.origin.clone(), location, options, cache.shared()).await?;
+    let (connected, index) = match find_archive(location, options).await {
+        Some((connected, dir, archive)) => {
+            let index =
+                Index::of_archive(connected.origin.clone(), (&dir, &archive), options, cache.shared())?;
+            (connected, index)
+        }
+        None => {
+            let connected = origin::connect(location, options).await?;
+            let index = Index::open(connected.origin.clone(), location, options, cache.shared()).await?;
+            (connected, index)
+        }
+    };
     let opened = over(index.clone(), connected, location, options, cache, siblings).await;
     if opened.is_err() {
         index.close().await;
     }
     opened
+}
+
+/// The source as one archive, and the way to its directory. A prefix of that name comes first, and so does any failure
+/// that mounting it will report.
+async fn find_archive(location: &Location, options: &Options) -> Option<(Connected, Location, Listed)> {
+    let key = location.prefix.strip_suffix('/').filter(|_| options.access != Access::Rw)?;
+    let (dir, name) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
+    (Patterns::new(ARCHIVE_NAMES).may_match(&name.to_ascii_lowercase()) || options.archives.may_match(name))
+        .then_some(())?;
+    let dir = Location { prefix: dir.into(), ..location.clone() };
+    let connected = origin::connect(&dir, options).await.ok()?;
+    let quick = connected.origin.impatient(PATIENCE);
+    let archive = quick.stat(key).await.ok()??;
+    let below = ListRequest { prefix: location.prefix.clone(), max_keys: Some(1), ..ListRequest::default() };
+    quick.list(&below).await.map_or(true, |page| page.objects.is_empty()).then_some((connected, dir, archive))
 }
 
 async fn over(
@@ -50,6 +77,9 @@ async fn over(
     }
     let (is_sealed, quick) = (revision.is_some(), store.impatient(PATIENCE));
     match options.access {
+        Access::Rw | Access::Overlay if index.shows_archives() => {
+            return Err(OpenError::Archives(location.clone()));
+        }
         Access::Rw if is_sealed => return Err(OpenError::Sealed(location.clone())),
         Access::Rw => match sink.impatient(PATIENCE).probe().await {
             // `close` can't report a refused upload, so the mount must.
@@ -65,7 +95,8 @@ async fn over(
         return Err(OpenError::Unverifiable(location.clone()));
     }
     let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
-    let mut hidden = if is_sealed { Vec::new() } else { quick.list_all(&hidden_dir).await? };
+    let has_no_writers = is_sealed || index.archive_of(NodeId::ROOT).is_some();
+    let mut hidden = if has_no_writers { Vec::new() } else { quick.list_all(&hidden_dir).await? };
     let (peers, commit) = (Peers::new(store.clone(), location), store.commit().map(str::to_owned));
     let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
     if options.access != Access::Ro {
@@ -90,7 +121,9 @@ async fn over(
     if peers.take_stock(&hidden, revoker).await? || has_changed {
         index.refresh(NodeId::ROOT).await?;
     }
-    let reader = Reader::new(index.clone(), store.clone(), cache, location, options);
+    let reader = Arc::new(Reader::new(index.clone(), store.clone(), cache, location, options));
+    let files: Arc<dyn ReadFiles> = reader.clone();
+    index.attach(Arc::downgrade(&files)).await.inspect_err(|_| reader.close())?;
     let (location, options) = (location.clone(), options.clone());
     let mount = Arc::new(Mounted { location, options, index, peers, writer, kernel: OnceLock::new() });
     let fs = Arc::new(Fs::new(mount.clone(), connection, commit, reader));

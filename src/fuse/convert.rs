@@ -7,6 +7,7 @@ use fuser::{Errno, FileAttr, FileType, FopenFlags, INodeNo, TimeOrNow};
 
 use super::figures;
 use crate::fs::{Attr, FsError, Io, OpenMode, Opened};
+use crate::index::IndexError;
 use crate::index::Kind;
 use crate::read::ReadError;
 
@@ -24,7 +25,7 @@ pub fn errno(error: &FsError) -> Errno {
         FsError::TooLarge => return Errno::EFBIG,
         FsError::ReadOnly => return Errno::EROFS,
         FsError::BadHandle => return Errno::EBADF,
-        FsError::Stale => return Errno::ESTALE,
+        FsError::Stale | FsError::Index(IndexError::Replaced) => return Errno::ESTALE,
         FsError::NoOpen => return Errno::ENOSYS,
         FsError::Read(ReadError::Replaced { .. }) => Errno::ESTALE,
         FsError::Spool(cause) if cause.kind() == std::io::ErrorKind::ReadOnlyFilesystem => Errno::EROFS,

@@ -17,6 +17,13 @@ pub enum IndexError {
     Pending(Location),
     #[error("the store's listing of {prefix:?} cannot be trusted: {problem}")]
     BadListing { prefix: String, problem: &'static str },
+    #[error("cannot read the archive {key}: {cause}")]
+    BadArchive { key: String, cause: String },
+    /// Of an archive that is being scanned.
+    #[error("{0}")]
+    Unread(String),
+    #[error("the archive was replaced")]
+    Replaced,
     #[error("the saved index is damaged and has been removed; mount again to rebuild it")]
     Damaged,
     #[error("the index cannot grow: {0}")]

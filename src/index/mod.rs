@@ -9,7 +9,9 @@
 //! | What is known | `arena`, `record`, `version`, `listing`, `tree`, `commit`, `builder` |
 //! | Asking the store | `fetch`, `heat`, `source`, `scan`, `plan`, `keyspace`, `walk`, `refresh` |
 //! | Manifests and saved indexes | `open`, `sealed`, `image`, `shelf` |
+//! | Archives as directories | `archive` |
 
+mod archive;
 mod arena;
 mod builder;
 mod commit;
@@ -36,6 +38,7 @@ mod walk;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use archive::{Extent, Method, ReadFiles, Zipped, is_zip, scan as scan_archive};
 use error::blocking;
 pub use error::{IndexError, Result};
 #[cfg(any(test, fuzzing))]
@@ -95,6 +98,8 @@ pub struct Placement {
 pub struct Index {
     tree: Arc<Tree>,
     fetcher: fetch::Fetcher,
+    /// Absent unless the mount shows some.
+    archives: Option<Arc<archive::Archives>>,
     revision: Option<Revision>,
     is_empty_prefix: bool,
     refreshing: tokio::sync::Mutex<()>,
@@ -133,9 +138,51 @@ impl Index {
         self.tree.nodes.entry(&self.record(id)?).ok()
     }
 
+    /// The same, but an archive is a file.
+    pub fn plain_entry(&self, id: NodeId) -> Option<Entry> {
+        self.tree.nodes.plain_entry(&self.record(id)?).ok()
+    }
+
     /// The root is its own parent.
     pub fn parent(&self, id: NodeId) -> Option<NodeId> {
-        Some(self.record(id)?.parent.max(NodeId::ROOT))
+        let parent = self.record(id)?.parent.max(NodeId::ROOT);
+        Some(self.archives.as_ref().map_or(parent, |archives| archives.shown_as(parent)))
+    }
+
+    pub fn shows_archives(&self) -> bool {
+        self.archives.is_some()
+    }
+
+    /// Gives the index a way to read archives, and enters the one that is the whole source.
+    pub async fn attach(&self, files: std::sync::Weak<dyn ReadFiles>) -> Result<()> {
+        let Some(archives) = &self.archives else { return Ok(()) };
+        archives.attach(files);
+        match archives.source() {
+            Some(source) => archives.enter(source).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The archive that `id` is, or lies in.
+    pub fn archive_of(&self, id: NodeId) -> Option<NodeId> {
+        self.archives.as_ref()?.holder(id)
+    }
+
+    /// `None` unless `id` is a member of an archive.
+    pub fn extent(&self, id: NodeId) -> Option<Extent> {
+        self.archives.as_ref()?.extent(id)
+    }
+
+    /// The directory that has the listing of `dir`. `None` for an archive that has not been entered.
+    fn listed_as(&self, dir: NodeId) -> Option<NodeId> {
+        self.archives.as_ref().map_or(Some(dir), |archives| archives.listed_as(dir))
+    }
+
+    async fn enter(&self, dir: NodeId) -> Result<NodeId> {
+        if let (None, Some(archives)) = (self.listed_as(dir), &self.archives) {
+            archives.enter(dir).await?;
+        }
+        self.listed_as(dir).ok_or(IndexError::NotADirectory)
     }
 
     pub fn path(&self, id: NodeId) -> Option<String> {
@@ -160,7 +207,7 @@ impl Index {
 
     /// `None` if [`Index::lookup`] is needed; `Some(None)` if there is no such name.
     pub fn try_lookup(&self, dir: NodeId, name: &str, since: Option<Instant>) -> Option<Option<Entry>> {
-        self.known(dir, name, self.need(since)).ok()?
+        self.known(self.listed_as(dir)?, name, self.need(since)).ok()?
     }
 
     fn known(&self, dir: NodeId, name: &str, need: Stamp) -> Result<Option<Option<Entry>>> {
@@ -169,6 +216,7 @@ impl Index {
 
     pub async fn lookup(&self, dir: NodeId, name: &str, since: Option<Instant>) -> Result<Option<Entry>> {
         let since = self.stamp(since).map(|since| since.min(self.tree.now()));
+        let dir = self.enter(dir).await?;
         loop {
             match self.known(dir, name, since.unwrap_or(Stamp::ANY))? {
                 Some(answer) => return Ok(answer),
@@ -189,17 +237,21 @@ impl Index {
 
     /// `None` if [`Index::list`] is needed.
     pub fn try_list(&self, dir: NodeId, since: Option<Instant>) -> Option<Listing> {
-        self.tree.fresh_listing(dir, self.need(since)).ok()?.filter(|listing| self.tree.is_sound(listing))
+        self.tree
+            .fresh_listing(self.listed_as(dir)?, self.need(since))
+            .ok()?
+            .filter(|listing| self.tree.is_sound(listing))
     }
 
     /// When the request for the directory's last listing began.
     pub fn listed_at(&self, dir: NodeId) -> Option<Instant> {
-        Some(self.tree.instant(self.tree.listing(dir).ok()??.1))
+        Some(self.tree.instant(self.tree.listing(self.listed_as(dir)?).ok()??.1))
     }
 
     /// A directory that isn't in the store is empty. If the future is dropped, the fetch goes on.
     pub async fn list(&self, dir: NodeId, since: Option<Instant>) -> Result<Listing> {
         let since = self.stamp(since).map(|since| since.min(self.tree.now()));
+        let dir = self.enter(dir).await?;
         loop {
             match self.tree.fresh_listing(dir, since.unwrap_or(Stamp::ANY))? {
                 Some(listing) if self.tree.is_sound(&listing) => return Ok(listing),
@@ -224,10 +276,16 @@ impl Index {
     /// The id of any directory path, in the store or not. Sends no request and makes nothing visible.
     pub fn dir_at(&self, path: &str) -> Result<NodeId> {
         path.split('/').filter(|name| !name.is_empty()).try_fold(NodeId::ROOT, |parent, name| {
-            if is_showable(name) {
-                self.tree.dir(parent, name)
-            } else {
-                Err(IndexError::BadName(name.into()))
+            if !is_showable(name) {
+                return Err(IndexError::BadName(name.into()));
+            }
+            let known =
+                || self.try_lookup(parent, name, None).flatten().filter(|entry| entry.kind == Kind::Dir);
+            match self.archives.as_ref().and_then(|_| known()) {
+                Some(dir) => Ok(dir.id),
+                // The path was found in an earlier version of the archive.
+                None if self.archive_of(parent).is_some() => Err(IndexError::Replaced),
+                None => self.tree.dir(parent, name),
             }
         })
     }
@@ -245,7 +303,12 @@ impl Index {
 
     /// Straight after `open` this covers at least the first page of keys.
     pub fn stats(&self) -> IndexStats {
-        let (mut totals, complete) = self.tree.totals_under(NodeId::ROOT).unwrap_or_default();
+        let (mut totals, mut complete) = self.tree.totals_under(NodeId::ROOT).unwrap_or_default();
+        match &self.archives {
+            Some(archives) if archives.source().is_some() => (totals, complete) = (archives.totals(), true),
+            Some(archives) => totals.hidden += archives.totals().hidden,
+            None => {}
+        }
         if !complete {
             totals.add(&self.fetcher.unfinished());
         }

@@ -9,15 +9,18 @@ use std::time::Duration;
 
 use tokio_util::task::TaskTracker;
 
+use super::archive::{Archives, Tables};
 use super::error::{IndexError, Result, blocking};
 use super::fetch::Fetcher;
 use super::image::Subject;
 use super::plan::{UNLIMITED, Want};
+use super::record::encode_file;
 use super::scan::Scan;
 use super::shelf::Shelf;
 use super::source::Source;
 use super::tree::{Stamp, Tree};
-use super::{Index, Revision, sealed};
+use super::version::Version;
+use super::{Index, Kind, NodeId, Revision, sealed};
 use crate::cache::{Blob, BlobLease, SharedTier};
 use crate::config::{Access, Consistency, IndexMode, Location, Options};
 use crate::manifest::{self, Head, MANIFEST_NAME, PartsAt};
@@ -62,11 +65,7 @@ impl Index {
         options: &Options,
         shared: Option<Arc<SharedTier>>,
     ) -> Result<Arc<Self>> {
-        let commit = store.commit().map(|commit| format!("@{commit}")).unwrap_or_default();
-        let source = format!("{}{commit}/{}", store.identity(), location.prefix);
-        let shelf = Shelf::new(options.cache_dirs.first(), source);
-        let shared = shared.filter(|tier| tier.is_up());
-        let opening = Opening { store, location, options, shared, shelf, saves: TaskTracker::new() };
+        let opening = Opening::new(store, location, options, shared);
         let Some(listed) = opening.find_manifest().await? else { return opening.open_listing(None).await };
         if !listed.etag.is_empty()
             && let Some((tree, Some(manifest_sha256))) =
@@ -93,6 +92,26 @@ impl Index {
         }
     }
 
+    /// For a source that is one archive, which lies directly in `dir`. [`Index::attach`] reads it.
+    pub fn of_archive(
+        store: Arc<dyn Origin>,
+        (dir, archive): (&Location, &Listed),
+        options: &Options,
+        shared: Option<Arc<SharedTier>>,
+    ) -> Result<Arc<Self>> {
+        let options = &Options { archives: Default::default(), ..options.clone() };
+        let opening = Opening::new(store, dir, options, shared);
+        let mut index = opening.finish(Tree::new(opening.shelf.dir(), None)?, None);
+        let (name, mut record) = (&archive.key[dir.prefix.len()..], Vec::new());
+        if name.len() > 255 {
+            return Err(IndexError::BadName(name.into()));
+        }
+        encode_file(&mut record, NodeId::ROOT, Kind::File, name, &Version::of(archive))?;
+        index.archives = Some(opening.archives(&index.tree, None, Some(index.tree.nodes.add(&record)?)));
+        index.saving = Saving::Never;
+        Ok(Arc::new(index))
+    }
+
     /// Stops all scans and saves what `index=reuse` needs.
     pub async fn close(&self) {
         let source = &self.fetcher.source;
@@ -117,7 +136,27 @@ impl Index {
     }
 }
 
-impl Opening<'_> {
+impl<'a> Opening<'a> {
+    fn new(
+        store: Arc<dyn Origin>,
+        location: &'a Location,
+        options: &'a Options,
+        shared: Option<Arc<SharedTier>>,
+    ) -> Self {
+        let commit = store.commit().map(|commit| format!("@{commit}")).unwrap_or_default();
+        let source = format!("{}{commit}/{}", store.identity(), location.prefix);
+        let shelf = Shelf::new(options.cache_dirs.first(), source);
+        Self { store, location, options, shared, shelf, saves: TaskTracker::new() }
+    }
+
+    fn archives(&self, tree: &Tree, revision: Option<&Revision>, source: Option<NodeId>) -> Arc<Archives> {
+        let revision =
+            revision.filter(|it| it.complete).map(|it| (self.location.clone(), it.manifest_sha256.clone()));
+        let dir = self.shelf.dir().map(|dir| dir.join("archives"));
+        let tables = Tables::new(self.store.clone(), self.shared.clone(), dir, revision);
+        Archives::new(tree.nodes.clone(), &self.location.prefix, tables, source)
+    }
+
     /// Looks for `_SUCCESS.json` with LIST, so that a plain prefix costs no GET and no HEAD.
     async fn find_manifest(&self) -> Result<Option<Listed>> {
         let store = self.store.impatient(FIRST_REQUEST_TIMEOUT);
@@ -145,7 +184,9 @@ impl Opening<'_> {
 
     /// The index that another node has shared as `name`; else, if this node is to share it, the lease.
     async fn ask_fleet(&self, name: &str, subject: Subject) -> std::result::Result<Tree, Option<BlobLease>> {
-        let (Some(tier), Ok(file)) = (&self.shared, self.shelf.scratch().map(Arc::new)) else {
+        let (Some(tier), Ok(file)) =
+            (self.shared.as_ref().filter(|tier| tier.is_up()), self.shelf.scratch().map(Arc::new))
+        else {
             return Err(None);
         };
         if let Blob::Missing(lease) =
@@ -226,8 +267,13 @@ impl Opening<'_> {
             IndexMode::Fresh => Saving::IfSmall,
             IndexMode::Reuse => Saving::Always,
         };
+        let archives = (!options.archives.is_empty()).then(|| {
+            _ = tree.nodes.archives.set(options.archives.clone());
+            self.archives(&tree, revision.as_ref(), None)
+        });
         Index {
             tree,
+            archives,
             fetcher: Fetcher::new(source, options),
             revision,
             is_empty_prefix: false,

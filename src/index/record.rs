@@ -8,6 +8,7 @@
 //!
 //! A parent's id is below its children's, so no damaged image can hold a cycle.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -15,6 +16,7 @@ use super::arena::{Arena, WORD_BYTES};
 use super::error::{IndexError, Result};
 use super::version::Version;
 use super::{Entry, Kind, NodeId, Placement};
+use crate::config::Patterns;
 use crate::origin::{ObjectRef, SYMLINK_SUFFIX};
 
 const FILE_HEAD_BYTES: u64 = 24;
@@ -32,6 +34,8 @@ pub struct Nodes {
     pub arena: Arena,
     /// The time of a directory that is shown before it has been listed.
     mounted: u64,
+    /// The files that show as directories.
+    pub archives: OnceLock<Patterns>,
 }
 
 #[derive(Clone, Copy)]
@@ -100,7 +104,7 @@ pub fn encode_file(
 
 impl Nodes {
     pub fn new(arena: Arena) -> Result<Self> {
-        let nodes = Self { arena, mounted: nanos(SystemTime::now()) };
+        let nodes = Self { arena, mounted: nanos(SystemTime::now()), archives: OnceLock::new() };
         if nodes.arena.len() == 0 {
             nodes.arena.append(&[0; WORD_BYTES as usize])?;
             nodes.add_dir(NodeId(0), "")?;
@@ -159,8 +163,23 @@ impl Nodes {
         }
     }
 
-    /// Showing a directory fixes its time: `tar` and `rsync` take a change for a concurrent writer.
+    /// A member of another archive is none.
+    pub fn is_archive(&self, record: &Record) -> bool {
+        let Some(patterns) = self.archives.get().filter(|_| record.kind == Kind::File) else { return false };
+        patterns.may_match(record.name)
+            && self.version(record).is_ok_and(|version| !version.is_member())
+            && self.key(record.id).is_ok_and(|path| patterns.matches(&path))
+    }
+
+    /// As the mount shows it.
     pub fn entry(&self, record: &Record) -> Result<Entry> {
+        let entry = self.plain_entry(record)?;
+        Ok(if self.is_archive(record) { Entry { kind: Kind::Dir, size: 0, ..entry } } else { entry })
+    }
+
+    /// With an archive as a file. Showing a directory fixes its time: `tar` and `rsync` take a change for a
+    /// concurrent writer.
+    pub fn plain_entry(&self, record: &Record) -> Result<Entry> {
         let mtime = if record.kind == Kind::Dir {
             let cell = self.arena.cell((record.id.0 + 2) * WORD_BYTES)?;
             if cell.load(Ordering::Relaxed) == 0 {
@@ -186,7 +205,7 @@ impl Nodes {
         Ok(parts.into_iter().rev().collect())
     }
 
-    fn version<'a>(&self, record: &Record<'a>) -> Result<Version<'a>> {
+    pub fn version<'a>(&self, record: &Record<'a>) -> Result<Version<'a>> {
         let detail = record.encoded.get(FILE_HEAD_BYTES as usize + record.name.len()..);
         detail
             .and_then(|detail| Version::decode(record.size(), record.file_mtime(), detail))

@@ -17,7 +17,7 @@ impl Index {
     /// Lists again all that is known below `dir`. Returns each name that was added, removed or replaced,
     /// also by an earlier call that failed.
     pub async fn refresh(&self, dir: NodeId) -> Result<Vec<(NodeId, String)>> {
-        if self.is_sealed() {
+        if self.is_sealed() || self.archive_of(dir).is_some() {
             return Ok(Vec::new());
         }
         let _only = self.refreshing.lock().await;

@@ -74,7 +74,7 @@ impl Loader {
                 pack: file
                     .pack
                     .and_then(|place| Some((*self.packs.get(place.index as usize)?, place.offset))),
-                chunks: None,
+                ..Version::default()
             };
             if let Some(chunks) = &file.chunks {
                 let hashes: Vec<u8> = chunks.sha256.iter().flat_map(|digest| digest.0).collect();

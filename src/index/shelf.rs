@@ -122,7 +122,7 @@ impl Shelf {
             temporary.as_file().sync_data()?;
         }
         let file = temporary.persist(path)?;
-        prune(dir);
+        prune(dir, MAX_FILES);
         Ok(file)
     }
 
@@ -139,9 +139,9 @@ fn is_newer(path: &Path) -> bool {
 }
 
 /// Removes the indexes that were used longest ago, and what a crash left half written.
-fn prune(dir: &Path) {
+pub fn prune(dir: &Path, most_files: usize) {
     let describe = |entry: fs::DirEntry| {
-        let metadata = entry.metadata().ok()?;
+        let metadata = entry.metadata().ok().filter(fs::Metadata::is_file)?;
         Some((metadata.modified().ok()?.elapsed().unwrap_or_default(), metadata.len(), entry.path()))
     };
     let mut files: Vec<_> = fs::read_dir(dir).into_iter().flatten().flatten().filter_map(describe).collect();
@@ -150,7 +150,7 @@ fn prune(dir: &Path) {
     for (rank, (idle, bytes, path)) in files.into_iter().enumerate().skip(1) {
         total_bytes += bytes;
         let is_stale = if path.extension().is_some_and(|extension| extension == EXTENSION) {
-            idle > MAX_IDLE || rank >= MAX_FILES || total_bytes > MAX_TOTAL_BYTES
+            idle > MAX_IDLE || rank >= most_files || total_bytes > MAX_TOTAL_BYTES
         } else {
             idle > DAY
         };

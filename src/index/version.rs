@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 
 use super::NodeId;
+use super::archive::{Method, Zipped};
 use super::record::nanos;
 use crate::origin::Listed;
 
@@ -15,18 +16,21 @@ const VERSION_ID: u8 = 4;
 const SHA256: u8 = 8;
 const PACK: u8 = 16;
 const CHUNKS: u8 = 32;
+const ZIPPED: u8 = 64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Version<'a> {
     pub size: u64,
     pub mtime: u64,
     pub etag: Option<Cow<'a, str>>,
+    /// For a symlink in a tar, its target.
     pub version_id: Option<&'a str>,
     pub sha256: Option<[u8; 32]>,
-    /// The pack's node, and the file's offset in it.
+    /// The node of the pack or archive, and the file's offset in it.
     pub pack: Option<(NodeId, u64)>,
     /// The size of a chunk, and where in the arena the hashes are.
     pub chunks: Option<(u64, u64)>,
+    pub zipped: Option<Zipped>,
 }
 
 impl<'a> Version<'a> {
@@ -39,6 +43,11 @@ impl<'a> Version<'a> {
             sha256: listed.sha256,
             ..Self::default()
         }
+    }
+
+    /// Whether it is in an archive. A file in a pack has a hash, and an object of its own.
+    pub fn is_member(&self) -> bool {
+        self.pack.is_some() && self.sha256.is_none()
     }
 
     /// A text of 64 KiB or more is cut short, but then the whole detail is too long for a record.
@@ -68,6 +77,9 @@ impl<'a> Version<'a> {
         if let Some((chunk_bytes, hashes_offset)) = self.chunks {
             put(CHUNKS, &[&chunk_bytes.to_le_bytes(), &hashes_offset.to_le_bytes()]);
         }
+        if let Some(Zipped { method, bytes, crc }) = self.zipped {
+            put(ZIPPED, &[&[method as u8], &bytes.to_le_bytes(), &crc.to_le_bytes()]);
+        }
     }
 
     pub fn decode(size: u64, mtime: u64, detail: &'a [u8]) -> Option<Self> {
@@ -91,6 +103,11 @@ impl<'a> Version<'a> {
         }
         if flags & CHUNKS != 0 {
             version.chunks = Some((fields.number()?, fields.number()?));
+        }
+        if flags & ZIPPED != 0 {
+            let method = *Method::ALL.get(usize::from(fields.take::<1>()?[0]))?;
+            version.zipped =
+                Some(Zipped { method, bytes: fields.number()?, crc: u32::from_le_bytes(fields.take()?) });
         }
         Some(version)
     }

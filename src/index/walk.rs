@@ -8,7 +8,7 @@ use super::plan::{UNLIMITED, Want};
 use super::scan::Scan;
 use super::{Entry, Index, Kind, Listing, NodeId};
 
-/// The regular files below a directory, depth first in name order. Dropping it ends its scan.
+/// The regular files below a directory, depth first in name order, with archives as files. Dropping it ends its scan.
 pub struct Walk {
     index: Arc<Index>,
     top: NodeId,
@@ -41,7 +41,7 @@ impl Walk {
             let record = listing.record(*position)?;
             *position += 1;
             match record.kind {
-                Kind::File => return self.index.tree.nodes.entry(&record).map(Some),
+                Kind::File => return self.index.tree.nodes.plain_entry(&record).map(Some),
                 Kind::Dir => self.entering = Some(record.id),
                 Kind::Symlink => {}
             }

@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::file::{self, settle_version};
-use super::{Digest, FORMAT, File, MANIFEST_NAME, MAX_HEAD_BYTES, ManifestError, Pack, Part};
+use super::{ArchiveTable, Digest, FORMAT, File, MANIFEST_NAME, MAX_HEAD_BYTES, ManifestError, Pack, Part};
 use crate::config::Location;
 
 /// How much of a broken or oversized `_SUCCESS.json` is searched for signs that it is a manifest.
@@ -81,6 +81,8 @@ pub struct Head {
     pub total_bytes: Option<u64>,
     #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
     pub packs: Vec<Pack>,
+    #[serde(default, deserialize_with = "tables_or_none", skip_serializing_if = "Vec::is_empty")]
+    pub archives: Vec<ArchiveTable>,
     /// Whether the parts, one after another, are in path order and so can be streamed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub sorted: bool,
@@ -93,6 +95,11 @@ pub struct Head {
 
 fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Vec<T>, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or_default())
+}
+
+/// Another tool's manifest may have a field of that name, and unknown fields are ignored.
+fn tables_or_none<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<ArchiveTable>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(from)?).unwrap_or_default())
 }
 
 /// The fields that tell a manifest of any format from other JSON.

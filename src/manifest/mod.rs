@@ -5,6 +5,7 @@
 //! - Nothing leaves this module unchecked: paths stay below the prefix, chunk lists fit their
 //!   files, and places lie inside their packs.
 
+mod archive;
 mod digest;
 mod error;
 mod file;
@@ -15,6 +16,7 @@ mod reader;
 #[cfg(test)]
 mod tests;
 
+pub use archive::ArchiveTable;
 pub use digest::{Digest, FileHasher};
 pub use error::ManifestError;
 pub use file::{Chunks, File, Place, check_path};

@@ -32,6 +32,7 @@ pub use self::error::StoreError;
 pub use self::object::*;
 pub use self::policy::{Body, Place, Priority, Urgency, Window};
 pub use self::sink::{Condition, Fence, Input, Sink, Staged, Staging, Watch};
+pub use self::wire::printable;
 use crate::config::{Connection, Location, Options, Scheme};
 
 type Result<T> = std::result::Result<T, StoreError>;

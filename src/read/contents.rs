@@ -90,7 +90,7 @@ impl Contents {
     }
 
     fn known(&self, id: NodeId) -> Option<Arc<LargeFile>> {
-        self.index.entry(id).filter(|entry| entry.size > SMALL_MAX)?;
+        self.index.plain_entry(id).filter(|entry| entry.size > SMALL_MAX)?;
         let LargeFiles { by_item, items } = &mut *self.large.lock();
         by_item.get(items.get(&id)?).cloned()
     }

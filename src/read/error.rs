@@ -11,6 +11,8 @@ pub enum ReadError {
     Replaced { key: String },
     #[error("{key} does not match the SHA-256 in the manifest or listing")]
     Corrupt { key: String },
+    #[error("cannot read {path} from its archive: {problem}")]
+    BadMember { path: String, problem: &'static str },
     #[error(transparent)]
     Store(StoreError),
     #[error("the index has no object for this file")]

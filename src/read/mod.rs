@@ -6,6 +6,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | [`Reader`], [`Prefetcher`] | Answer reads; `prefetch` and `evict` |
+//! | `Members` | Turn a read of an archive's member into reads of the archive |
 //! | `Streams`, `Auto` | Decide what to fetch ahead: within a file; across files |
 //! | `Warming` | Fetches whole files that no one waits for |
 //! | `Checker` | Checks files that have no chunk hashes |
@@ -27,7 +28,9 @@ mod fetch;
 pub mod figures;
 mod flight;
 mod format;
+mod inflate;
 mod land;
+mod members;
 mod parked;
 pub mod parquet;
 mod pass;
@@ -60,6 +63,7 @@ use self::content::{Content, length};
 use self::contents::{Contents, LargeFile, Resolved};
 use self::fetch::{Fetcher, Route};
 use self::land::Lander;
+use self::members::Members;
 use self::pass::Passes;
 use self::streams::Streams;
 use self::tasks::Tasks;
@@ -77,6 +81,7 @@ pub struct Reader {
     contents: Arc<Contents>,
     fetcher: Arc<Fetcher>,
     checker: Arc<Checker>,
+    members: Members,
     streams: Streams,
     auto: Arc<Auto>,
     prefetcher: Prefetcher,
@@ -107,6 +112,7 @@ impl Reader {
         let fetcher = Fetcher::new(origin, cache.clone(), contents.clone(), passes, lander, tasks.clone());
         let checker = Checker::new(cache.clone(), fetcher.clone(), tasks.clone(), verify);
         tasks.spawn(checker.clone().check_when_whole(arrivals, contents.clone()));
+        let members = Members::new(index.clone());
         let warming = Arc::new(Warming {
             index,
             cache: cache.clone(),
@@ -118,6 +124,7 @@ impl Reader {
             streams: Streams::new(warming.clone(), tasks.clone(), options.readahead),
             auto: Auto::new(warming.clone(), tasks.clone(), options.prefetch == Prefetch::Auto),
             prefetcher: Prefetcher::new(warming, tasks.clone(), has_drive, options.consistency),
+            members,
             cache,
             verify,
             contents,
@@ -140,6 +147,7 @@ impl Reader {
         len: usize,
         reply: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
+        self.members.find(self, target).is_none().then_some(())?;
         let (file, started) = (self.contents.resolve(target)?, Instant::now());
         let (hit, range) = (self.hit(&file)?, clip(&file, offset, len));
         if range.is_empty() {
@@ -157,6 +165,13 @@ impl Reader {
 
     /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
     pub async fn read(&self, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
+        match self.members.find(self, target) {
+            Some(member) => Box::pin(member.read(offset, len)).await,
+            None => self.read_object(target, offset, len).await,
+        }
+    }
+
+    async fn read_object(&self, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
         let file = self.contents.resolve(target).ok_or(ReadError::NoObject)?;
         let range = clip(&file, offset, len);
         if range.is_empty() {
@@ -180,6 +195,7 @@ impl Reader {
 
     /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
     pub async fn backing(&self, target: &Target) -> Option<File> {
+        self.members.find(self, target).is_none().then_some(())?;
         let Resolved::Large(file) = self.contents.resolve(target)? else { return None };
         self.checker.ensure_not_condemned(&file.content).ok()?;
         let view = self.trusted(file.content.entry);

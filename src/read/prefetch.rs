@@ -143,7 +143,7 @@ impl Prefetcher {
     }
 
     fn item_of(&self, file: &Entry) -> Option<Item> {
-        self.warming.index.object(file.id).map(|object| self.warming.contents.item(&object))
+        self.warming.contents.listed(file.id).map(|content| content.entry)
     }
 
     /// The files and directories at `paths`, in order, without those that another of them includes.
@@ -155,8 +155,12 @@ impl Prefetcher {
     ) -> Result<Arc<[Entry]>, PrefetchError> {
         let resolve = |path: String| async move {
             tokio::task::consume_budget().await;
-            match self.warming.index.resolve(&path, since).await {
-                Ok(Some(entry)) => Ok(entry),
+            let index = &self.warming.index;
+            match index.resolve(&path, since).await {
+                // An archive is cached as one file.
+                Ok(Some(entry)) => {
+                    Ok(index.archive_of(entry.id).and_then(|id| index.plain_entry(id)).unwrap_or(entry))
+                }
                 Ok(None) | Err(IndexError::NotADirectory | IndexError::BadName(_)) => {
                     Err(PrefetchError::NotFound(path))
                 }

@@ -1,5 +1,6 @@
 //! Every kind of source: one contract for all, and what is particular to each.
 
+mod archives;
 mod azure;
 mod azurite;
 mod contract;

@@ -40,9 +40,12 @@ fn a_change_of_one_percent_costs_under_three_each_way_and_the_base_can_go() {
 
     rig.bucket.delete_all("rev/");
     rig.proxy.reset();
-    read_all(&rig.mount("next", ""), &files);
+    let next = rig.mount("next", "");
+    read_all(&next, &files);
     let fetched = rig.proxy.bytes_down() as f64 / total;
     assert!(fetched <= 0.03, "{fetched} of the bytes were fetched");
+
+    assert_eq!(rig.warmfs(["evict", &next.arg("renamed"), "--json"]).ok().json()["bytes"], 10 * MIB);
 
     verify(&rig, &rig.url("next")).ok();
     let other = rig.node();

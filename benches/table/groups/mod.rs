@@ -1,6 +1,7 @@
 //! The rows of the table, and the code that measures them.
 
 mod accelerator;
+mod archives;
 mod cold;
 mod eviction;
 mod fleet;
@@ -23,7 +24,8 @@ pub struct Group {
 }
 
 /// The first rows of groups that take long and have absolute targets, or that it can't run, and so leave the baseline out.
-pub const WITHOUT_BASELINE: [&str; 4] = ["rw-warm", "slow-directory", "accelerator", "link-read"];
+pub const WITHOUT_BASELINE: [&str; 6] =
+    ["rw-warm", "slow-directory", "zip-cold", "tar-index", "accelerator", "link-read"];
 
 pub const ALL: &[Group] = &[
     small::FIND,
@@ -42,6 +44,8 @@ pub const ALL: &[Group] = &[
     small::WRITABLE,
     small::MIXED,
     small::SLOW_DIRECTORY,
+    archives::MEMBERS,
+    archives::INDEX,
     eviction::EPOCHS,
     formats::SAFETENSORS,
     formats::PARQUET,

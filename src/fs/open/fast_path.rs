@@ -55,6 +55,10 @@ impl FastPaths {
         let passthrough_obstacle = passthrough_obstacle
             .or((self.mount.options.cache_dirs.is_empty() && !self.mount.is_writable())
                 .then(|| "there is no disk cache".into()));
+        let prefers_no_open = self.mount.options.fast_path == FastPath::Auto && no_open_obstacle.is_none();
+        let passthrough_obstacle = passthrough_obstacle
+            .or((prefers_no_open && self.mount.index.shows_archives())
+                .then(|| "it can't serve the members of archives".into()));
         choose(
             self.mount.options.fast_path,
             no_open_obstacle,

@@ -45,11 +45,11 @@ pub enum Unread {
 pub struct Reads {
     mount: Arc<Mounted>,
     names: Arc<Namespace>,
-    reader: Reader,
+    reader: Arc<Reader>,
 }
 
 impl Reads {
-    pub fn new(mount: &Arc<Mounted>, names: &Arc<Namespace>, reader: Reader) -> Arc<Self> {
+    pub fn new(mount: &Arc<Mounted>, names: &Arc<Namespace>, reader: Arc<Reader>) -> Arc<Self> {
         Arc::new(Self { mount: mount.clone(), names: names.clone(), reader })
     }
 

@@ -12,6 +12,8 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use super::packer::Packer;
 use super::target::Target;
 use super::{Outcome, some_of, stored};
+use crate::config::Patterns;
+use crate::index::is_zip;
 use crate::manifest::{File, Head, MAX_PACKED_BYTES, Part, Status};
 use crate::origin::Origin;
 
@@ -75,12 +77,17 @@ impl Written {
 }
 
 /// Takes every file of `source` and completes the revision, or else gives the claim up.
-pub async fn assemble<S: Source>(source: S, target: Target, pack: bool) -> anyhow::Result<Outcome> {
+pub async fn assemble<S: Source>(
+    source: S,
+    target: Target,
+    pack: bool,
+    archives: &Patterns,
+) -> anyhow::Result<Outcome> {
     let (source, target) = (Arc::new(source), Arc::new(target));
     let claim = &target.claim;
     let over = target.progress.stop.child_token();
     let building = async {
-        let head = over.run_until_cancelled(build(&source, &target, pack)).await;
+        let head = over.run_until_cancelled(build(&source, &target, pack, archives)).await;
         over.cancel();
         head.unwrap_or_else(|| Err(anyhow!("interrupted; the same command resumes")))
     };
@@ -115,7 +122,12 @@ pub async fn assemble<S: Source>(source: S, target: Target, pack: bool) -> anyho
     outcome
 }
 
-async fn build<S: Source>(source: &Arc<S>, target: &Arc<Target>, pack: bool) -> anyhow::Result<Head> {
+async fn build<S: Source>(
+    source: &Arc<S>,
+    target: &Arc<Target>,
+    pack: bool,
+    archives: &Patterns,
+) -> anyhow::Result<Head> {
     let claim = &target.claim;
     let sizes = (0..source.count()).map(|number| source.size(number));
     let total_bytes = sizes.clone().sum();
@@ -123,6 +135,7 @@ async fn build<S: Source>(source: &Arc<S>, target: &Arc<Target>, pack: bool) -> 
     let mut packer = (pack || target.base.is_packed())
         .then(|| Packer::new(sizes.filter(|&size| size <= MAX_PACKED_BYTES).sum()));
     let (mut list, mut written) = (List::default(), Written::default());
+    let mut tars = BTreeMap::new();
     let may_have_rivals = S::WITHDRAWS || claim.resumed || !claim.conditional;
     for start in (0..source.count()).step_by(ROUND_FILES) {
         let numbers = start..source.count().min(start + ROUND_FILES);
@@ -131,6 +144,10 @@ async fn build<S: Source>(source: &Arc<S>, target: &Arc<Target>, pack: bool) -> 
                 written.0.insert(file.path.clone(), file.etag.clone());
             }
             target.files.add((!file.is_directory()).into());
+            // A zip has a table of its own.
+            if file.size > 0 && archives.matches(&file.path) && !is_zip(&file.path) {
+                tars.insert(file.sha256.0, file.clone());
+            }
             list.add(file, target).await?;
         }
     }
@@ -138,6 +155,8 @@ async fn build<S: Source>(source: &Arc<S>, target: &Arc<Target>, pack: bool) -> 
     if let Some(packer) = packer {
         head.packs = packer.finish(target).await?;
     }
+    target.progress.enter("indexing archives");
+    head.archives = super::archives::store_tables(tars.into_values().collect(), target).await?;
     target.progress.enter("checking");
     source.confirm(target, &written).await?;
     head.status = Status::Complete;

@@ -4,6 +4,7 @@
 //! - A complete manifest is never replaced, and no data is ever deleted.
 //! - An object that is already there counts only once its content is known to be right.
 
+mod archives;
 mod assemble;
 mod base;
 mod claim;

@@ -36,7 +36,7 @@ pub async fn publish(
     let has = |path: &str| entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).is_ok();
     let target =
         Target::for_publishing(location, (&root.to_string_lossy(), has), options, request, progress).await?;
-    assemble(Directory { root, entries }, target, request.pack).await
+    assemble(Directory { root, entries }, target, request.pack, &options.archives).await
 }
 
 /// The entries of a tree, if a revision at `location` can hold them all.

@@ -50,7 +50,7 @@ pub async fn publish_source(
     }
     let has = |path: &str| remote.objects.binary_search_by(|(own, _)| own.as_str().cmp(path)).is_ok();
     let target = Target::for_publishing(location, (&from, has), options, &request, progress).await?;
-    assemble(remote, target, request.pack).await
+    assemble(remote, target, request.pack, &options.archives).await
 }
 
 struct Remote {

@@ -55,7 +55,8 @@ pub async fn seal(
     progress.enter("hashing");
     let grouped = cache.clone().map(|cache| (cache.group(store.identity(), &location.prefix), cache));
     let target = Target::new(store.clone(), claim, listing, progress);
-    let outcome = assemble(Prefix { objects, cache: grouped }, target, request.pack).await?;
+    let outcome =
+        assemble(Prefix { objects, cache: grouped }, target, request.pack, &options.archives).await?;
     if let Some(cache) = cache {
         // Opening an index saves it. If that fails, the next mount only has to fetch the manifest.
         let options = Options { access: Access::Ro, ..options.clone() };
