@@ -173,7 +173,11 @@ async fn open(
     let began = Instant::now();
     loop {
         let error = match crate::fs::open(&spec.source, &spec.options, cache.clone(), siblings).await {
-            Ok(fs) => return Ok(fs),
+            Ok(fs) => {
+                let notices = fs.index().notices().into_iter().filter(|_| fs.index().is_offline());
+                notices.for_each(|text| on_event(Event::Notice(text)));
+                return Ok(fs);
+            }
             Err(error) => error,
         };
         if let Some(read_only) = spec.read_only.take_if(|_| error.is_read_only()) {

@@ -33,6 +33,8 @@ pub enum FsError {
     TooLarge,
     #[error("the mount is read-only")]
     ReadOnly,
+    #[error("a revision cannot be changed")]
+    WriteOnce,
     #[error("no such handle")]
     BadHandle,
     /// The kernel answers this by looking the name up again.
@@ -66,7 +68,7 @@ pub enum OpenError {
     #[error("there are no objects under {0}; check the prefix, or mount it with -o rw to write there")]
     Empty(Location),
     #[error("{0} is a sealed revision and cannot be mounted rw; use ro or overlay")]
-    Sealed(Location),
+    Sealed(String),
     #[error("verify=require needs a complete manifest, and {0} has none; `warmfs seal` writes one")]
     Unverifiable(Location),
     #[error(
@@ -93,7 +95,7 @@ pub enum OpenError {
 impl OpenError {
     /// Whether the same mount could work as `ro`.
     pub fn is_read_only(&self) -> bool {
-        matches!(self, Self::Sealed(_) | Self::Unwritable(..))
+        matches!(self, Self::Sealed(_) | Self::Index(IndexError::Sealed(_)) | Self::Unwritable(..))
     }
 
     /// Whether the same mount could work later.

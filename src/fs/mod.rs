@@ -107,6 +107,8 @@ pub struct MountStatus {
     pub revision: Option<Revision>,
     /// The one that the origin is pinned to.
     pub commit: Option<String>,
+    /// What goes unchecked that a user may take for checked.
+    pub notices: Vec<String>,
     pub uploads: Owed,
 }
 
@@ -122,6 +124,7 @@ impl Default for MountStatus {
             index: IndexStats::default(),
             revision: None,
             commit: None,
+            notices: Vec::new(),
             uploads: Owed::default(),
         }
     }
@@ -199,6 +202,7 @@ impl Fs {
             index: self.mount.index.stats(),
             revision: self.mount.index.revision().cloned(),
             commit: self.commit.clone(),
+            notices: self.mount.index.notices(),
             uploads: self.owed(),
         }
     }
@@ -265,6 +269,7 @@ impl Fs {
 
     pub async fn setattr(&self, id: NodeId, change: AttrChange) -> Result<Attr> {
         self.mount.writer()?;
+        self.names.admit_change(id)?;
         let node = Use::of(&self.names.tree, id)?;
         let _turn = node.turn.lock().await;
         if let Some(size) = change.size {

@@ -27,6 +27,12 @@ impl Mounted {
         self.options.writers == Writers::Many && self.options.access == Access::Rw
     }
 
+    /// To be called before `path` is changed. An overlay's changes never reach the store.
+    pub fn admit_change(&self, path: &str) -> Result<()> {
+        let is_admitted = self.options.access != Access::Rw || self.index.admit_change(path);
+        is_admitted.then_some(()).ok_or(FsError::WriteOnce)
+    }
+
     pub fn writer(&self) -> Result<&Arc<Writer>> {
         self.writer.as_ref().ok_or(FsError::ReadOnly)
     }

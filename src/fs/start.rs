@@ -80,7 +80,10 @@ async fn over(
         Access::Rw | Access::Overlay if index.shows_archives() => {
             return Err(OpenError::Archives(location.clone()));
         }
-        Access::Rw if is_sealed => return Err(OpenError::Sealed(location.clone())),
+        Access::Rw if is_sealed => {
+            let above = index.revision().and_then(|revision| revision.above.clone());
+            return Err(OpenError::Sealed(above.unwrap_or_else(|| location.to_string())));
+        }
         Access::Rw => match sink.impatient(PATIENCE).probe().await {
             // `close` can't report a refused upload, so the mount must.
             Err(error @ StoreError::Denied { .. }) => {

@@ -23,7 +23,7 @@ pub fn errno(error: &FsError) -> Errno {
         FsError::NotUtf8 => return Errno::EILSEQ,
         FsError::Reserved => return Errno::EINVAL,
         FsError::TooLarge => return Errno::EFBIG,
-        FsError::ReadOnly => return Errno::EROFS,
+        FsError::ReadOnly | FsError::WriteOnce => return Errno::EROFS,
         FsError::BadHandle => return Errno::EBADF,
         FsError::Stale | FsError::Index(IndexError::Replaced) => return Errno::ESTALE,
         FsError::NoOpen => return Errno::ENOSYS,

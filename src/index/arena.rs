@@ -44,11 +44,11 @@ struct Backing {
 }
 
 impl Arena {
-    /// Backed by a file in `dir`, and beginning with the bytes of `image`.
-    pub fn new(dir: Option<&Path>, image: Option<Image>) -> Result<Self> {
+    /// Backed by a file in `dir`, and beginning with the bytes of `image`. `room` is a power of two.
+    pub fn new(dir: Option<&Path>, image: Option<Image>, room: u64) -> Result<Self> {
         let len = image.as_ref().map_or(0, Image::arena_bytes);
         // Only addresses are reserved here; `ulimit -v` may allow fewer than we ask for.
-        let mut capacity = MAX_BYTES;
+        let mut capacity = if len > room / 2 { MAX_BYTES } else { room };
         let start = loop {
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
             // SAFETY: a new mapping, at an address that the kernel picks.
@@ -172,6 +172,11 @@ impl Arena {
                 .is_some_and(|file| map(libc::MAP_SHARED, file.as_raw_fd(), offset as i64));
         if !on_drive && !map(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) {
             return Err(IndexError::Full(io::Error::last_os_error().to_string()));
+        }
+        if extent == 0 && self.capacity < MAX_BYTES {
+            // A mount may have thousands of these, most of them a few pages long.
+            // SAFETY: advice about our own mapping.
+            unsafe { libc::madvise(self.start.cast(), EXTENT_BYTES as usize, libc::MADV_NOHUGEPAGE) };
         }
         backing.mapped[extent as usize] = true;
         Ok(())

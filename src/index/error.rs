@@ -15,6 +15,8 @@ pub enum IndexError {
          it again, or mount what is there with -o allow_pending"
     )]
     Pending(Location),
+    #[error("{0} is a sealed revision and cannot be mounted rw, at any depth; use ro or overlay")]
+    Sealed(Location),
     #[error("the store's listing of {prefix:?} cannot be trusted: {problem}")]
     BadListing { prefix: String, problem: &'static str },
     #[error("cannot read the archive {key}: {cause}")]
@@ -34,6 +36,16 @@ pub enum IndexError {
     BadName(String),
     #[error("the mount is closing")]
     Closed,
+}
+
+impl IndexError {
+    /// Whether a manifest would fail in the same way if it were asked for again.
+    pub(super) fn is_lasting(&self) -> bool {
+        matches!(
+            self,
+            Self::Manifest(_) | Self::Store(StoreError::Denied { .. } | StoreError::Refused { .. })
+        )
+    }
 }
 
 impl From<ManifestError> for IndexError {

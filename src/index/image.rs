@@ -210,7 +210,7 @@ pub fn fuzz(bytes: &[u8]) {
 pub fn read_everything(image: &[u8]) -> anyhow::Result<Vec<String>> {
     let mut file = tempfile::tempfile()?;
     file.write_all(image)?;
-    let tree = Tree::new(None, Some(Image::open(file, None)?))?;
+    let tree = Tree::new(None, Some(Image::open(file, None)?), MAX_BYTES)?;
     let (mut keys, mut dirs) = (Vec::new(), vec![super::NodeId::ROOT]);
     while let Some(dir) = dirs.pop() {
         let Some((listing, _)) = tree.listing(dir)? else { continue };

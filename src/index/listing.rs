@@ -76,6 +76,8 @@ pub struct Listing {
     /// Its offset in the arena, or for one on the heap a number beyond all offsets.
     id: u64,
     heap: Option<Arc<Vec<u32>>>,
+    /// What the mount adds to its entries' ids.
+    base: u64,
 }
 
 impl Listing {
@@ -86,21 +88,39 @@ impl Listing {
     /// `None` only past the end.
     pub fn get(&self, position: usize) -> Option<(&str, Entry)> {
         let record = (position < self.len()).then(|| self.record(position))?.ok()?;
-        Some((record.name, self.nodes.entry(&record).ok()?))
+        Some((record.name, self.shown(self.nodes.entry(&record).ok()?)))
     }
 
     pub fn find(&self, name: &str) -> Option<Entry> {
-        self.nodes.entry(&self.search(name).ok()??).ok()
+        Some(self.shown(self.nodes.entry(&self.search(name).ok()??).ok()?))
+    }
+
+    /// With an archive as a file.
+    pub(super) fn plain_entry(&self, position: usize) -> Result<Entry> {
+        Ok(self.shown(self.nodes.plain_entry(&self.record(position)?)?))
+    }
+
+    fn shown(&self, entry: Entry) -> Entry {
+        Entry { id: NodeId(self.base + entry.id.0), ..entry }
+    }
+
+    pub(super) fn in_part(self, base: u64) -> Self {
+        Self { base, ..self }
+    }
+
+    pub(super) fn empty(nodes: &Arc<Nodes>, dir: NodeId) -> Self {
+        let (summary, heap) = (Summary::default(), Some(Arc::default()));
+        Self { nodes: nodes.clone(), dir, summary, id: u64::MAX, heap, base: 0 }
     }
 
     /// Listings of one directory with equal ids have the same entries.
-    pub fn id(&self) -> u64 {
-        self.id
+    pub fn id(&self) -> (u64, u64) {
+        (self.base, self.id)
     }
 
     pub(super) fn read(nodes: &Arc<Nodes>, dir: NodeId, offset: u64) -> Result<Self> {
         let summary = Summary::decode(nodes.arena.bytes(offset, SUMMARY_BYTES as u64)?);
-        Ok(Self { nodes: nodes.clone(), dir, summary, id: offset, heap: None })
+        Ok(Self { nodes: nodes.clone(), dir, summary, id: offset, heap: None, base: 0 })
     }
 
     /// Appends a listing to the arena, and returns its offset.
@@ -114,7 +134,7 @@ impl Listing {
     /// A listing on the heap that takes this one's place.
     pub(super) fn successor(&self, summary: Summary, slots: Vec<u32>) -> Self {
         let id = self.id.max(MAX_BYTES) + 1;
-        Self { nodes: self.nodes.clone(), dir: self.dir, summary, id, heap: Some(Arc::new(slots)) }
+        Self { nodes: self.nodes.clone(), dir: self.dir, summary, id, heap: Some(Arc::new(slots)), base: 0 }
     }
 
     /// Its offset in the arena, to which it is copied if need be.

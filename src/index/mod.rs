@@ -6,9 +6,10 @@
 //!
 //! | Part | Modules |
 //! |---|---|
-//! | What is known | `arena`, `record`, `version`, `listing`, `tree`, `commit`, `builder` |
+//! | What is known of one prefix | `prefix`, `arena`, `record`, `version`, `listing`, `tree`, `commit`, `builder` |
 //! | Asking the store | `fetch`, `heat`, `source`, `scan`, `plan`, `keyspace`, `walk`, `refresh` |
-//! | Manifests and saved indexes | `open`, `sealed`, `image`, `shelf` |
+//! | Manifests and saved indexes | `opening`, `sealed`, `image`, `shelf` |
+//! | Revisions above and below the mount | `open`, `part`, `revisions` |
 //! | Archives as directories | `archive` |
 
 mod archive;
@@ -24,9 +25,13 @@ mod keyspace;
 mod listing;
 mod node;
 mod open;
+mod opening;
+mod part;
 mod plan;
+mod prefix;
 mod record;
 mod refresh;
+mod revisions;
 mod scan;
 mod sealed;
 mod shelf;
@@ -35,31 +40,35 @@ mod tree;
 mod version;
 mod walk;
 
-use std::sync::Arc;
+use std::borrow::Cow;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 pub use archive::{Extent, Method, ReadFiles, Zipped, is_zip, scan as scan_archive};
-use error::blocking;
 pub use error::{IndexError, Result};
 #[cfg(any(test, fuzzing))]
 pub use image::fuzz;
 pub use listing::Listing;
-use node::is_showable;
 pub use node::{Entry, Kind, NodeId};
+use part::Part;
 pub use plan::PAGE_KEYS;
-use record::Record;
-use tree::{Stamp, Tree};
+use revisions::{Revisions, Standing};
 pub use walk::Walk;
 
+use crate::manifest::MANIFEST_NAME;
 use crate::origin::ObjectRef;
+use crate::path::split;
 
-/// The manifest found under the prefix.
+/// The manifest found at or above the prefix.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Revision {
     /// Lower-case hex.
     pub manifest_sha256: String,
-    /// False only under `allow_pending`; the tree then comes from LIST.
+    /// If not, the tree comes from LIST.
     pub complete: bool,
+    /// The revision's source, if the mount is of a directory in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub above: Option<String>,
 }
 
 /// Totals of what has been listed so far.
@@ -96,133 +105,138 @@ pub struct Placement {
 }
 
 pub struct Index {
-    tree: Arc<Tree>,
-    fetcher: fetch::Fetcher,
-    /// Absent unless the mount shows some.
-    archives: Option<Arc<archive::Archives>>,
-    revision: Option<Revision>,
-    is_empty_prefix: bool,
-    refreshing: tokio::sync::Mutex<()>,
-    shelf: shelf::Shelf,
-    saving: open::Saving,
-    saves: tokio_util::task::TaskTracker,
+    /// What shows at the root.
+    own: Arc<Part>,
+    /// Those below the root. None is looked for in a revision.
+    revisions: Revisions,
+    notices: open::Notices,
+    is_offline: bool,
 }
 
 impl Index {
     /// Whether the prefix held no object at all when it was opened.
     pub fn is_empty_prefix(&self) -> bool {
-        self.is_empty_prefix
+        self.own.prefix.is_empty
     }
 
     pub fn revision(&self) -> Option<&Revision> {
-        self.revision.as_ref()
+        self.own.prefix.revision.as_ref()
     }
 
-    fn is_sealed(&self) -> bool {
-        self.revision.as_ref().is_some_and(|revision| revision.complete)
+    /// What goes unchecked that a user may take for checked.
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.all()
     }
 
-    fn stamp(&self, since: Option<Instant>) -> Option<Stamp> {
-        since.filter(|_| !self.is_sealed()).map(|since| self.tree.stamp(since))
+    /// Whether it was opened from a saved index because the store did not answer.
+    pub fn is_offline(&self) -> bool {
+        self.is_offline
     }
 
-    fn need(&self, since: Option<Instant>) -> Stamp {
-        self.stamp(since).unwrap_or(Stamp::ANY)
+    /// The part that has `id`, and its id there.
+    fn part(&self, id: NodeId) -> Option<(Cow<'_, Arc<Part>>, NodeId)> {
+        let part = match Part::number_of(id) {
+            0 => Cow::Borrowed(&self.own),
+            number => Cow::Owned(self.revisions.part(number)?),
+        };
+        let inner = part.inner(id);
+        Some((part, inner))
     }
 
-    fn record(&self, id: NodeId) -> Option<Record<'_>> {
-        self.tree.nodes.contains(id).then(|| self.tree.nodes.get(id))?.ok()
+    /// The same for the entries of `dir`. `None` for a pending revision, which shows none.
+    fn inside(&self, dir: NodeId, standing: Standing) -> Option<(Cow<'_, Arc<Part>>, NodeId)> {
+        match standing {
+            Standing::Plain => self.part(dir),
+            Standing::Pending => None,
+            Standing::Sealed(part) => {
+                let top = part.top;
+                Some((Cow::Owned(part), top))
+            }
+        }
+    }
+
+    /// A directory counts as plain until its manifest has been read.
+    fn last_inside(&self, dir: NodeId) -> Option<(Cow<'_, Arc<Part>>, NodeId)> {
+        self.inside(dir, self.revisions.standing(dir, None).unwrap_or(Standing::Plain))
     }
 
     pub fn entry(&self, id: NodeId) -> Option<Entry> {
-        self.tree.nodes.entry(&self.record(id)?).ok()
+        let (part, inner) = self.part(id)?;
+        Some(Entry { id, ..part.prefix.tree.nodes.entry(&part.prefix.record(inner)?).ok()? })
     }
 
     /// The same, but an archive is a file.
     pub fn plain_entry(&self, id: NodeId) -> Option<Entry> {
-        self.tree.nodes.plain_entry(&self.record(id)?).ok()
+        let (part, inner) = self.part(id)?;
+        Some(Entry { id, ..part.prefix.tree.nodes.plain_entry(&part.prefix.record(inner)?).ok()? })
     }
 
     /// The root is its own parent.
     pub fn parent(&self, id: NodeId) -> Option<NodeId> {
-        let parent = self.record(id)?.parent.max(NodeId::ROOT);
-        Some(self.archives.as_ref().map_or(parent, |archives| archives.shown_as(parent)))
+        let (part, inner) = self.part(id)?;
+        Some(if id == NodeId::ROOT { id } else { part.outer(part.prefix.parent(inner)?) })
     }
 
     pub fn shows_archives(&self) -> bool {
-        self.archives.is_some()
+        self.own.prefix.archives.is_some()
     }
 
     /// Gives the index a way to read archives, and enters the one that is the whole source.
-    pub async fn attach(&self, files: std::sync::Weak<dyn ReadFiles>) -> Result<()> {
-        let Some(archives) = &self.archives else { return Ok(()) };
-        archives.attach(files);
-        match archives.source() {
-            Some(source) => archives.enter(source).await,
-            None => Ok(()),
-        }
+    pub async fn attach(&self, files: Weak<dyn ReadFiles>) -> Result<()> {
+        self.revisions.attach(files.clone());
+        self.own.prefix.attach(files).await
     }
 
     /// The archive that `id` is, or lies in.
     pub fn archive_of(&self, id: NodeId) -> Option<NodeId> {
-        self.archives.as_ref()?.holder(id)
+        let (part, inner) = self.shows_archives().then(|| self.part(id))??;
+        Some(part.outer(part.prefix.archive_of(inner)?))
     }
 
     /// `None` unless `id` is a member of an archive.
     pub fn extent(&self, id: NodeId) -> Option<Extent> {
-        self.archives.as_ref()?.extent(id)
-    }
-
-    /// The directory that has the listing of `dir`. `None` for an archive that has not been entered.
-    fn listed_as(&self, dir: NodeId) -> Option<NodeId> {
-        self.archives.as_ref().map_or(Some(dir), |archives| archives.listed_as(dir))
-    }
-
-    async fn enter(&self, dir: NodeId) -> Result<NodeId> {
-        if let (None, Some(archives)) = (self.listed_as(dir), &self.archives) {
-            archives.enter(dir).await?;
-        }
-        self.listed_as(dir).ok_or(IndexError::NotADirectory)
+        let (part, inner) = self.shows_archives().then(|| self.part(id))??;
+        part.prefix.extent(inner).map(|extent| Extent { archive: part.outer(extent.archive), ..extent })
     }
 
     pub fn path(&self, id: NodeId) -> Option<String> {
-        let mut path = self.tree.nodes.key(self.record(id)?.id).ok()?;
+        let (part, inner) = self.part(id)?;
+        let mut path = part.seat.shown(part.prefix.tree.nodes.key(part.prefix.record(inner)?.id).ok()?)?;
         path.truncate(path.trim_end_matches('/').len());
         Some(path)
     }
 
     /// The object behind a file or symlink.
     pub fn object(&self, id: NodeId) -> Option<ObjectRef> {
-        let record = self.record(id).filter(|record| record.kind != Kind::Dir)?;
-        self.tree.nodes.object(&record, &self.fetcher.source.prefix).ok()
+        self.part(id).and_then(|(part, inner)| part.prefix.object(inner))
     }
 
     /// Empty without a manifest.
     pub fn placement(&self, id: NodeId) -> Placement {
-        let record = self.record(id).filter(|record| record.kind != Kind::Dir && self.is_sealed());
-        record
-            .and_then(|record| self.tree.nodes.placement(&record, &self.fetcher.source.prefix).ok())
-            .unwrap_or_default()
+        self.part(id).map(|(part, inner)| part.prefix.placement(inner)).unwrap_or_default()
     }
 
     /// `None` if [`Index::lookup`] is needed; `Some(None)` if there is no such name.
     pub fn try_lookup(&self, dir: NodeId, name: &str, since: Option<Instant>) -> Option<Option<Entry>> {
-        self.known(self.listed_as(dir)?, name, self.need(since)).ok()?
-    }
-
-    fn known(&self, dir: NodeId, name: &str, need: Stamp) -> Result<Option<Option<Entry>>> {
-        if is_showable(name) { self.tree.answer(dir, name, need) } else { Ok(Some(None)) }
+        let Some((part, dir)) = self.inside(dir, self.revisions.standing(dir, since)?) else {
+            return Some(None);
+        };
+        Some(part.prefix.try_lookup(dir, name, since)?.map(|entry| part.shown(entry)))
     }
 
     pub async fn lookup(&self, dir: NodeId, name: &str, since: Option<Instant>) -> Result<Option<Entry>> {
-        let since = self.stamp(since).map(|since| since.min(self.tree.now()));
-        let dir = self.enter(dir).await?;
-        loop {
-            match self.known(dir, name, since.unwrap_or(Stamp::ANY))? {
-                Some(answer) => return Ok(answer),
-                None => self.fetch(dir, Some(name), since).await?,
+        let look = async |inside: Option<(Cow<'_, Arc<Part>>, NodeId)>| match inside {
+            Some((part, dir)) => Ok(part.prefix.lookup(dir, name, since).await?.map(|it| part.shown(it))),
+            None => Ok::<_, IndexError>(None),
+        };
+        // The answer mostly brings the whole listing, and so tells whether there is a manifest.
+        if let None | Some(Standing::Plain) = self.revisions.standing(dir, None) {
+            let plain = look(self.part(dir)).await?;
+            if let Standing::Plain = self.revisions.enter(dir, since).await? {
+                return Ok(plain);
             }
         }
+        look(self.inside(dir, self.revisions.enter(dir, since).await?)).await
     }
 
     /// Looks up each part of `path` in turn, without following symlinks.
@@ -237,57 +251,53 @@ impl Index {
 
     /// `None` if [`Index::list`] is needed.
     pub fn try_list(&self, dir: NodeId, since: Option<Instant>) -> Option<Listing> {
-        self.tree
-            .fresh_listing(self.listed_as(dir)?, self.need(since))
-            .ok()?
-            .filter(|listing| self.tree.is_sound(listing))
+        match self.inside(dir, self.revisions.standing(dir, since)?) {
+            Some((part, dir)) => Some(part.prefix.try_list(dir, since)?.in_part(part.base)),
+            None => Some(Listing::empty(&self.own.prefix.tree.nodes, dir)),
+        }
     }
 
     /// When the request for the directory's last listing began.
     pub fn listed_at(&self, dir: NodeId) -> Option<Instant> {
-        Some(self.tree.instant(self.tree.listing(self.listed_as(dir)?).ok()??.1))
+        self.part(dir).and_then(|(part, inner)| part.prefix.listed_at(inner))
     }
 
     /// A directory that isn't in the store is empty. If the future is dropped, the fetch goes on.
     pub async fn list(&self, dir: NodeId, since: Option<Instant>) -> Result<Listing> {
-        let since = self.stamp(since).map(|since| since.min(self.tree.now()));
-        let dir = self.enter(dir).await?;
-        loop {
-            match self.tree.fresh_listing(dir, since.unwrap_or(Stamp::ANY))? {
-                Some(listing) if self.tree.is_sound(&listing) => return Ok(listing),
-                Some(listing) => {
-                    let tree = self.tree.clone();
-                    return blocking(move || tree.check(&listing).map(|()| listing)).await;
-                }
-                None => self.fetch(dir, None, since).await?,
+        let list = async |inside: Option<(Cow<'_, Arc<Part>>, NodeId)>| match inside {
+            Some((part, dir)) => Ok(part.prefix.list(dir, since).await?.in_part(part.base)),
+            None => Ok::<_, IndexError>(Listing::empty(&self.own.prefix.tree.nodes, dir)),
+        };
+        if let None | Some(Standing::Plain) = self.revisions.standing(dir, None) {
+            let plain = list(self.part(dir)).await?;
+            if let Standing::Plain = self.revisions.enter(dir, since).await? {
+                return Ok(plain);
             }
         }
-    }
-
-    async fn fetch(&self, dir: NodeId, name: Option<&str>, since: Option<Stamp>) -> Result<()> {
-        if !self.is_sealed() {
-            return self.fetcher.fetch(dir, name, since).await;
-        }
-        // Only a directory from `dir_at` lacks a listing here, and the revision has nothing in it.
-        let tree = self.tree.clone();
-        blocking(move || tree.commit(dir, commit::Draft::default(), tree.now(), commit::Policy::Keep)).await
+        list(self.inside(dir, self.revisions.enter(dir, since).await?)).await
     }
 
     /// The id of any directory path, in the store or not. Sends no request and makes nothing visible.
     pub fn dir_at(&self, path: &str) -> Result<NodeId> {
         path.split('/').filter(|name| !name.is_empty()).try_fold(NodeId::ROOT, |parent, name| {
-            if !is_showable(name) {
-                return Err(IndexError::BadName(name.into()));
-            }
-            let known =
-                || self.try_lookup(parent, name, None).flatten().filter(|entry| entry.kind == Kind::Dir);
-            match self.archives.as_ref().and_then(|_| known()) {
-                Some(dir) => Ok(dir.id),
-                // The path was found in an earlier version of the archive.
-                None if self.archive_of(parent).is_some() => Err(IndexError::Replaced),
-                None => self.tree.dir(parent, name),
-            }
+            let inside = self.last_inside(parent).or_else(|| self.part(parent));
+            let (part, parent) = inside.ok_or(IndexError::NotADirectory)?;
+            Ok(part.outer(part.prefix.dir_in(parent, name)?))
         })
+    }
+
+    /// To be asked before `path` is changed in the store. False at or in a revision that has been entered.
+    ///
+    /// A manifest that this mount writes seals nothing here: the rest of a copy may be yet to come.
+    pub fn admit_change(&self, path: &str) -> bool {
+        let (dir, name) = split(path);
+        if self.revisions.holds(path) {
+            return false;
+        }
+        if name == MANIFEST_NAME {
+            self.revisions.keep_plain(dir);
+        }
+        true
     }
 
     /// What isn't listed yet is scanned in parallel, ahead of the walk.
@@ -297,23 +307,16 @@ impl Index {
 
     /// Sends no request. Takes time in proportion to the directories below `dir`, except at the root.
     pub fn known_totals(&self, dir: NodeId) -> Totals {
-        let (summary, complete) = self.tree.totals_under(dir).unwrap_or_default();
+        let (summary, complete) =
+            self.last_inside(dir).map(|(part, dir)| part.totals(dir)).unwrap_or_default();
         Totals { bytes: summary.bytes, complete }
     }
 
     /// Straight after `open` this covers at least the first page of keys.
     pub fn stats(&self) -> IndexStats {
-        let (mut totals, mut complete) = self.tree.totals_under(NodeId::ROOT).unwrap_or_default();
-        match &self.archives {
-            Some(archives) if archives.source().is_some() => (totals, complete) = (archives.totals(), true),
-            Some(archives) => totals.hidden += archives.totals().hidden,
-            None => {}
-        }
-        if !complete {
-            totals.add(&self.fetcher.unfinished());
-        }
+        let (totals, complete) = self.own.prefix.all_totals(self.own.totals(self.own.top));
         let listing::Summary { files, dirs, hidden, small_files, bytes, small_bytes } = totals;
-        let index_bytes = self.tree.nodes.arena.len();
+        let index_bytes = self.own.prefix.tree.nodes.arena.len() + self.revisions.index_bytes();
         IndexStats {
             files,
             bytes,
@@ -324,6 +327,26 @@ impl Index {
             complete,
             index_bytes,
         }
+    }
+
+    /// Lists again all that is known below `dir`. Returns each name that was added, removed or replaced,
+    /// also by an earlier call that failed.
+    pub async fn refresh(&self, dir: NodeId) -> Result<Vec<(NodeId, String)>> {
+        if Part::number_of(dir) != 0 {
+            return Ok(Vec::new());
+        }
+        let prefix = &self.own.prefix;
+        let mut changes = prefix.refresh(dir).await?;
+        // All that is in a directory changes with its manifest.
+        let resealed = changes.iter().filter(|(dir, name)| name == MANIFEST_NAME && *dir != NodeId::ROOT);
+        let resealed: Vec<_> = resealed.filter_map(|(dir, _)| prefix.record(*dir)).collect();
+        changes.extend(resealed.iter().map(|dir| (dir.parent, dir.name.to_owned())));
+        Ok(changes)
+    }
+
+    /// Stops all scans and saves what later mounts can use.
+    pub async fn close(&self) {
+        self.own.prefix.close().await;
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// A file's id names one object version, and stays valid after the object is replaced. A directory's
-/// id names its path. Ids are far below 2^62 and are never reused within a mount.
+/// id names its path. Ids are below 2^62 and are never reused within a mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub u64);
 

@@ -1,60 +1,40 @@
-//! Opening and closing: finds the manifest, and takes the index from the cheapest place that has it.
+//! Opening a mount's index: finds the revision that the prefix is, or lies in.
 //!
-//! In order: this machine's saved index, the shared tier, the manifest or a listing. The store is always
-//! asked first, so a saved index shows nothing to credentials that the store refuses.
+//! The store is always asked first, so a saved index shows nothing to credentials that the store refuses.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio_util::task::TaskTracker;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
 
-use super::archive::{Archives, Tables};
-use super::error::{IndexError, Result, blocking};
-use super::fetch::Fetcher;
-use super::image::Subject;
-use super::plan::{UNLIMITED, Want};
-use super::record::encode_file;
-use super::scan::Scan;
-use super::shelf::Shelf;
-use super::source::Source;
-use super::tree::{Stamp, Tree};
-use super::version::Version;
-use super::{Index, Kind, NodeId, Revision, sealed};
-use crate::cache::{Blob, BlobLease, SharedTier};
-use crate::config::{Access, Consistency, IndexMode, Location, Options};
-use crate::manifest::{self, Head, MANIFEST_NAME, PartsAt};
-use crate::origin::{ListRequest, Listed, Origin, StoreError};
+use super::error::{IndexError, Result};
+use super::opening::{Found, Opening};
+use super::part::{Part, Seat};
+use super::prefix::Prefix;
+use super::revisions::Revisions;
+use super::{Index, Kind, NodeId, Revision};
+use crate::cache::SharedTier;
+use crate::config::{Access, Location, Options};
+use crate::origin::{Listed, Origin};
 
-const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// The first page tells whether the prefix is empty and how large its files are. It is not essential.
-const FIRST_PAGE_WAIT: Duration = Duration::from_secs(5);
-/// After this a node stops waiting for another's listing, and lists for itself.
-const SHARED_LISTING_WAIT: Duration = Duration::from_secs(60);
-const SHARED_LISTING_LIFETIME: Duration = Duration::from_secs(60 * 60);
-const SHARED_REVISION_LIFETIME: Duration = Duration::from_secs(7 * 24 * 60 * 60);
-/// A mount that doesn't ask for `index=reuse` saves its listing only if that takes no time to speak of.
-const UNASKED_SAVE_BYTES: u64 = 32 << 20;
-/// How many pages are listed at the mount, before anyone has asked; fewer where they will expire.
-const FIRST_PAGES: u64 = 128;
-const FIRST_EXPIRING_PAGES: u64 = 32;
+/// The log has the rest.
+const MOST_NOTICES: usize = 20;
 
-/// When a listing is saved for `index=reuse`.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Saving {
-    Never,
-    IfSmall,
-    Always,
-}
+#[derive(Clone, Default)]
+pub struct Notices(Arc<Mutex<Vec<String>>>);
 
-struct Opening<'a> {
-    store: Arc<dyn Origin>,
-    location: &'a Location,
-    options: &'a Options,
-    shared: Option<Arc<SharedTier>>,
-    shelf: Shelf,
-    /// Saves that `close` waits for.
-    saves: TaskTracker,
+impl Notices {
+    pub fn add(&self, text: String) {
+        let known = &mut *self.0.lock();
+        if !known.contains(&text) {
+            tracing::warn!("{text}");
+            known.extend((known.len() < MOST_NOTICES).then_some(text));
+        }
+    }
+
+    pub fn all(&self) -> Vec<String> {
+        self.0.lock().clone()
+    }
 }
 
 impl Index {
@@ -65,31 +45,25 @@ impl Index {
         options: &Options,
         shared: Option<Arc<SharedTier>>,
     ) -> Result<Arc<Self>> {
-        let opening = Opening::new(store, location, options, shared);
-        let Some(listed) = opening.find_manifest().await? else { return opening.open_listing(None).await };
-        if !listed.etag.is_empty()
-            && let Some((tree, Some(manifest_sha256))) =
-                opening.load(opening.shelf.subject(Some(&listed.etag))).await
-        {
-            return Ok(Arc::new(opening.finish(tree, Some(Revision { manifest_sha256, complete: true }))));
-        }
-        match manifest::probe(&*opening.store, location).await? {
-            Some((Some(head), fetched)) if head.is_complete() => {
-                // Only LIST gives a time to the millisecond, as a plain mount of the same keys shows it.
-                let manifest = if fetched.etag == listed.etag { listed } else { fetched };
-                opening.open_revision(head, manifest).await
+        let (opening, notices) = (Opening::new(store, location, options, shared), Notices::default());
+        let (own, is_offline) = match opening.find().await {
+            Ok(Found::Complete(prefix)) => (whole(*prefix), false),
+            Ok(Found::Pending { revision, .. }) if options.allow_pending => {
+                (whole(opening.open_listing(Some(revision)).await?), false)
             }
-            Some((Some(head), _)) if options.allow_pending => {
-                opening
-                    .open_listing(Some(Revision {
-                        manifest_sha256: head.sha256.to_string(),
-                        complete: false,
-                    }))
-                    .await
+            Ok(Found::Pending { .. }) => return Err(IndexError::Pending(location.clone())),
+            Ok(Found::Nothing) => (look_above(&opening, &notices).await?, false),
+            Err(IndexError::Store(cause)) if cause.is_unreachable() && options.access != Access::Rw => {
+                let Some(part) = saved(&opening).await else { return Err(cause.into()) };
+                notices.add(format!(
+                    "{location} was mounted as this machine last saw it, and only cached files can be read until \
+                     the store answers: {cause}"
+                ));
+                (part, true)
             }
-            Some((Some(_), _)) => Err(IndexError::Pending(location.clone())),
-            Some((None, _)) | None => opening.open_listing(None).await,
-        }
+            Err(error) => return Err(error),
+        };
+        Ok(Self::of(own, opening, notices, is_offline))
     }
 
     /// For a source that is one archive, which lies directly in `dir`. [`Index::attach`] reads it.
@@ -101,221 +75,72 @@ impl Index {
     ) -> Result<Arc<Self>> {
         let options = &Options { archives: Default::default(), ..options.clone() };
         let opening = Opening::new(store, dir, options, shared);
-        let mut index = opening.finish(Tree::new(opening.shelf.dir(), None)?, None);
-        let (name, mut record) = (&archive.key[dir.prefix.len()..], Vec::new());
-        if name.len() > 255 {
-            return Err(IndexError::BadName(name.into()));
-        }
-        encode_file(&mut record, NodeId::ROOT, Kind::File, name, &Version::of(archive))?;
-        index.archives = Some(opening.archives(&index.tree, None, Some(index.tree.nodes.add(&record)?)));
-        index.saving = Saving::Never;
-        Ok(Arc::new(index))
+        Ok(Self::of(whole(opening.open_archive(archive)?), opening, Notices::default(), false))
     }
 
-    /// Stops all scans and saves what `index=reuse` needs.
-    pub async fn close(&self) {
-        let source = &self.fetcher.source;
-        source.stop.cancel();
-        source.progress.notify_waiters();
-        self.saves.close();
-        self.saves.wait().await;
-        self.save_listing().await;
-    }
-
-    async fn save_listing(&self) {
-        let (tree, shelf, saving) = (self.tree.clone(), self.shelf.clone(), self.saving);
-        if saving == Saving::Never || shelf.dir().is_none() || !tree.state.read().is_unsaved {
-            return;
-        }
-        let is_small = tree.state.read().unlisted == 0 && tree.nodes.arena.len() <= UNASKED_SAVE_BYTES;
-        if saving == Saving::Always || is_small {
-            save_and_share(tree, shelf.subject(None), None, shelf, None).await;
-        } else {
-            shelf.clear();
-        }
+    fn of(own: Part, opening: Opening, notices: Notices, is_offline: bool) -> Arc<Self> {
+        let own = Arc::new(own);
+        let revisions = Revisions::new(own.clone(), opening, notices.clone());
+        Arc::new(Self { own, revisions, notices, is_offline })
     }
 }
 
-impl<'a> Opening<'a> {
-    fn new(
-        store: Arc<dyn Origin>,
-        location: &'a Location,
-        options: &'a Options,
-        shared: Option<Arc<SharedTier>>,
-    ) -> Self {
-        let commit = store.commit().map(|commit| format!("@{commit}")).unwrap_or_default();
-        let source = format!("{}{commit}/{}", store.identity(), location.prefix);
-        let shelf = Shelf::new(options.cache_dirs.first(), source);
-        Self { store, location, options, shared, shelf, saves: TaskTracker::new() }
-    }
+fn whole(prefix: Prefix) -> Part {
+    Part::at_root(prefix, Seat::default(), NodeId::ROOT)
+}
 
-    fn archives(&self, tree: &Tree, revision: Option<&Revision>, source: Option<NodeId>) -> Arc<Archives> {
-        let revision =
-            revision.filter(|it| it.complete).map(|it| (self.location.clone(), it.manifest_sha256.clone()));
-        let dir = self.shelf.dir().map(|dir| dir.join("archives"));
-        let tables = Tables::new(self.store.clone(), self.shared.clone(), dir, revision);
-        Archives::new(tree.nodes.clone(), &self.location.prefix, tables, source)
-    }
+/// The directory of the revision that `opening` is for. `None` if its manifest has no such directory.
+fn top_in(revision: &Prefix, opening: &Opening) -> Option<NodeId> {
+    opening.seat.inner.split_terminator('/').try_fold(NodeId::ROOT, |dir, name| {
+        Some(revision.try_lookup(dir, name, None)?.filter(|entry| entry.kind == Kind::Dir)?.id)
+    })
+}
 
-    /// Looks for `_SUCCESS.json` with LIST, so that a plain prefix costs no GET and no HEAD.
-    async fn find_manifest(&self) -> Result<Option<Listed>> {
-        let store = self.store.impatient(FIRST_REQUEST_TIMEOUT);
-        let key = format!("{}{MANIFEST_NAME}", self.location.prefix);
-        let request = ListRequest { prefix: key.clone(), delimiter: true, ..ListRequest::default() };
-        match store.list(&request).await {
-            Ok(page) => match page.objects.into_iter().find(|object| object.key == key) {
-                None if page.next.is_some() => Ok(store.stat(&key).await?),
-                found => Ok(found),
+/// The nearest revision that holds the prefix, or else its listing.
+async fn look_above(own: &Opening, notices: &Notices) -> Result<Part> {
+    let above = own.above();
+    let manifests = join_all(above.iter().map(Opening::find_manifest)).await;
+    let (mut doubt, mut pending): (Option<String>, Option<Revision>) = (None, None);
+    for (opening, manifest) in above.iter().zip(manifests) {
+        let source = &opening.location;
+        let found = match manifest {
+            Ok(Some(listed)) => opening.read(listed).await,
+            other => other.map(|_| Found::Nothing),
+        };
+        match found {
+            Ok(Found::Nothing) => continue,
+            Ok(Found::Complete(prefix)) => match top_in(&prefix, opening) {
+                Some(top) => return Ok(Part::at_root(*prefix, opening.seat.clone(), top)),
+                None if own.options.access == Access::Rw => return Err(IndexError::Sealed(source.clone())),
+                None => {
+                    doubt = Some(format!("it lies in the revision {source}, whose manifest doesn't list it"))
+                }
             },
-            // A directory bucket takes no such prefix.
-            Err(StoreError::Refused { .. }) => Ok(store.stat(&key).await?),
-            // A revision can be read without leave to list.
-            Err(denied @ StoreError::Denied { .. }) => {
-                store.stat(&key).await.ok().flatten().map(Some).ok_or(denied.into())
+            Ok(Found::Pending { revision, is_whole }) if is_whole || own.options.allow_pending => {
+                pending = Some(revision)
             }
-            Err(cause) => Err(cause.into()),
-        }
-    }
-
-    async fn load(&self, subject: Subject) -> Option<(Tree, Option<String>)> {
-        let shelf = self.shelf.clone();
-        blocking(move || Ok(shelf.load(&subject))).await.ok()?
-    }
-
-    /// The index that another node has shared as `name`; else, if this node is to share it, the lease.
-    async fn ask_fleet(&self, name: &str, subject: Subject) -> std::result::Result<Tree, Option<BlobLease>> {
-        let (Some(tier), Ok(file)) =
-            (self.shared.as_ref().filter(|tier| tier.is_up()), self.shelf.scratch().map(Arc::new))
-        else {
-            return Err(None);
-        };
-        if let Blob::Missing(lease) =
-            tier.blob(&format!("index-1 {} {name}", subject.source), file.clone()).await
-        {
-            return Err(Some(lease));
-        }
-        let (shelf, copy) = (self.shelf.clone(), file.try_clone().map_err(|_| None)?);
-        let read = blocking(move || Ok(shelf.read(copy, None, &subject).ok().flatten())).await;
-        let (tree, _) = read.ok().flatten().ok_or(None)?;
-        let shelf = self.shelf.clone();
-        if shelf.dir().is_some() {
-            self.saves.spawn_blocking(move || shelf.keep(&file));
-        }
-        Ok(tree)
-    }
-
-    async fn open_revision(self, head: Head, manifest: Listed) -> Result<Arc<Index>> {
-        let (subject, sha256) = (self.shelf.subject(Some(&manifest.etag)), head.sha256.to_string());
-        let revision = Some(Revision { manifest_sha256: sha256.clone(), complete: true });
-        let lease = match self.ask_fleet(&sha256, subject.clone()).await {
-            Ok(tree) => return Ok(Arc::new(self.finish(tree, revision))),
-            Err(lease) => lease,
-        };
-        let parts_at = PartsAt::Store { store: self.store.clone(), prefix: self.location.prefix.clone() };
-        let index = self.finish(Tree::new(self.shelf.dir(), None)?, revision);
-        sealed::build(index.tree.clone(), head, manifest, parts_at).await?;
-        self.saves.spawn(save_and_share(index.tree.clone(), subject, Some(sha256), self.shelf, lease));
-        Ok(Arc::new(index))
-    }
-
-    async fn open_listing(self, revision: Option<Revision>) -> Result<Arc<Index>> {
-        let (options, subject) = (self.options, self.shelf.subject(None));
-        let reuses = options.index == IndexMode::Reuse;
-        let mut tree = if reuses { self.load(subject.clone()).await.map(|saved| saved.0) } else { None };
-        let mut lease = None;
-        if options.access == Access::Rw {
-            // This mount's own writes would be missing from it.
-            self.shelf.clear();
-        } else if reuses && tree.is_none() {
-            match tokio::time::timeout(SHARED_LISTING_WAIT, self.ask_fleet("listing", subject)).await {
-                Ok(Ok(shared)) => tree = Some(shared),
-                Ok(Err(granted)) => lease = granted,
-                Err(_) => {}
+            Ok(Found::Pending { .. }) => return Err(IndexError::Pending(source.clone())),
+            Err(error) if error.is_lasting() => {
+                doubt.get_or_insert(format!("cannot tell whether {source} is a revision: {error}"));
+                continue;
             }
+            Err(error) => return Err(error),
         }
-        if let Some(tree) = tree {
-            return Ok(Arc::new(self.finish(tree, revision)));
-        }
-        let mut index = self.finish(Tree::new(self.shelf.dir(), None)?, revision);
-        let (source, sweep) = (index.fetcher.source.clone(), index.fetcher.sweep(Stamp::ANY)?);
-        let pages = match options.consistency {
-            _ if lease.is_some() => UNLIMITED,
-            Consistency::Snapshot => FIRST_PAGES,
-            Consistency::Ttl | Consistency::Open => FIRST_EXPIRING_PAGES,
-        };
-        sweep.want(Want::under("", pages));
-        let first_page = sweep.rested_or(|| sweep.has_begun() && sweep.has_keys());
-        tokio::time::timeout(FIRST_PAGE_WAIT, first_page).await.unwrap_or(Ok(()))?;
-        index.is_empty_prefix = !sweep.has_keys() && !sweep.is_pending("");
-        if index.is_empty_prefix {
-            // The next mount must find out for itself, or it would not refuse a mistyped prefix.
-            index.saving = Saving::Never;
-            self.shelf.clear();
-        } else if index.saving == Saving::Always {
-            self.saves.spawn(save_when_whole(source, sweep, self.shelf, lease));
-        }
-        Ok(Arc::new(index))
+        break;
     }
-
-    fn finish(&self, tree: Tree, revision: Option<Revision>) -> Index {
-        let (tree, options) = (Arc::new(tree), self.options);
-        let source = Source::new(self.store.clone(), self.location.prefix.clone(), tree.clone());
-        let saving = match options.index {
-            _ if options.access == Access::Rw || revision.as_ref().is_some_and(|found| found.complete) => {
-                Saving::Never
-            }
-            IndexMode::Fresh => Saving::IfSmall,
-            IndexMode::Reuse => Saving::Always,
-        };
-        let archives = (!options.archives.is_empty()).then(|| {
-            _ = tree.nodes.archives.set(options.archives.clone());
-            self.archives(&tree, revision.as_ref(), None)
-        });
-        Index {
-            tree,
-            archives,
-            fetcher: Fetcher::new(source, options),
-            revision,
-            is_empty_prefix: false,
-            refreshing: tokio::sync::Mutex::new(()),
-            shelf: self.shelf.clone(),
-            saving,
-            saves: self.saves.clone(),
-        }
+    if let Some(doubt) = doubt {
+        notices.add(format!("nothing in {} is checked against a manifest above it: {doubt}", own.location));
     }
+    own.open_listing(pending).await.map(whole)
 }
 
-/// Saves and shares a listing as soon as it is whole: a node may be killed, and others are waiting.
-async fn save_when_whole(source: Arc<Source>, sweep: Arc<Scan>, shelf: Shelf, mut lease: Option<BlobLease>) {
-    let tree = source.tree.clone();
-    loop {
-        let mut progress = pin!(source.progress.notified());
-        progress.as_mut().enable();
-        let is_sweeping = sweep.is_working_on("");
-        if tree.state.read().unlisted == 0 {
-            break;
-        }
-        lease = lease.filter(|_| is_sweeping);
-        if source.stop.run_until_cancelled(progress).await.is_none() {
-            return;
+/// A revision never changes, so its saved index is good without the store.
+async fn saved(own: &Opening) -> Option<Part> {
+    for opening in [own].into_iter().chain(&own.above()) {
+        if let Some(prefix) = opening.load_last_revision().await {
+            let top = top_in(&prefix, opening)?;
+            return Some(Part::at_root(prefix, opening.seat.clone(), top));
         }
     }
-    save_and_share(tree, shelf.subject(None), None, shelf, lease).await;
-}
-
-async fn save_and_share(
-    tree: Arc<Tree>,
-    subject: Subject,
-    manifest_sha256: Option<String>,
-    shelf: Shelf,
-    lease: Option<BlobLease>,
-) {
-    if shelf.dir().is_none() && lease.is_none() {
-        return;
-    }
-    let lifetime = if manifest_sha256.is_some() { SHARED_REVISION_LIFETIME } else { SHARED_LISTING_LIFETIME };
-    let image = blocking(move || Ok(shelf.save(&tree, subject, manifest_sha256))).await;
-    if let (Ok(Some(image)), Some(lease)) = (image, lease) {
-        lease.publish(Arc::new(image), lifetime).await;
-    }
+    None
 }

@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::arena::{Arena, WORD_BYTES};
 use super::error::{IndexError, Result};
+use super::part::Seat;
 use super::version::Version;
 use super::{Entry, Kind, NodeId, Placement};
 use crate::config::Patterns;
@@ -34,8 +35,13 @@ pub struct Nodes {
     pub arena: Arena,
     /// The time of a directory that is shown before it has been listed.
     mounted: u64,
-    /// The files that show as directories.
-    pub archives: OnceLock<Patterns>,
+    pub archives: OnceLock<Shown>,
+}
+
+/// The files that show as directories, by their paths in the mount.
+pub struct Shown {
+    pub patterns: Patterns,
+    pub seat: Seat,
 }
 
 #[derive(Clone, Copy)]
@@ -165,10 +171,16 @@ impl Nodes {
 
     /// A member of another archive is none.
     pub fn is_archive(&self, record: &Record) -> bool {
-        let Some(patterns) = self.archives.get().filter(|_| record.kind == Kind::File) else { return false };
+        let Some(Shown { patterns, seat }) = self.archives.get().filter(|_| record.kind == Kind::File) else {
+            return false;
+        };
         patterns.may_match(record.name)
             && self.version(record).is_ok_and(|version| !version.is_member())
-            && self.key(record.id).is_ok_and(|path| patterns.matches(&path))
+            && self
+                .key(record.id)
+                .ok()
+                .and_then(|key| seat.shown(key))
+                .is_some_and(|path| patterns.matches(&path))
     }
 
     /// As the mount shows it.
@@ -193,7 +205,7 @@ impl Nodes {
         Ok(Entry { id: record.id, kind: record.kind, size: record.size(), mtime })
     }
 
-    /// The path below the mount, with a `/` after each directory's name.
+    /// The path below the prefix, with a `/` after each directory's name.
     pub fn key(&self, id: NodeId) -> Result<String> {
         let mut parts = Vec::with_capacity(8);
         let mut next = id;

@@ -2,20 +2,20 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
+use super::NodeId;
 use super::builder::Reach;
 use super::commit::Policy;
 use super::error::{Result, blocking};
 use super::plan::{PAGE_KEYS, Want};
+use super::prefix::Prefix;
 use super::scan::Scan;
 use super::tree::Stamp;
-use super::{Index, NodeId};
 
 const REQUESTS_AT_ONCE: usize = 16;
 const SPARE_PAGES: u64 = 16;
 
-impl Index {
-    /// Lists again all that is known below `dir`. Returns each name that was added, removed or replaced,
-    /// also by an earlier call that failed.
+impl Prefix {
+    /// See [`super::Index::refresh`].
     pub async fn refresh(&self, dir: NodeId) -> Result<Vec<(NodeId, String)>> {
         if self.is_sealed() || self.archive_of(dir).is_some() {
             return Ok(Vec::new());

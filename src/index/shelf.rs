@@ -9,6 +9,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::arena::MAX_BYTES;
 use super::image::{self, Image, ImageError, Subject};
 use super::tree::Tree;
 use crate::manifest::Digest;
@@ -28,13 +29,34 @@ pub struct Shelf {
     /// `None` without a cache directory that can be used.
     dir: Option<PathBuf>,
     source: String,
+    /// How large its tree may grow.
+    room: u64,
 }
 
 impl Shelf {
     pub fn new(cache_dir: Option<&PathBuf>, source: String) -> Self {
         let dir = cache_dir.map(|cache_dir| cache_dir.join("index"));
         let dir = dir.filter(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok());
-        Self { dir, source }
+        Self { dir, source, room: MAX_BYTES }
+    }
+
+    /// The place of another prefix's, in the same directory.
+    pub fn of(&self, source: String) -> Self {
+        Self { source, ..self.clone() }
+    }
+
+    pub fn with_room(&self, room: u64) -> Self {
+        Self { room, ..self.clone() }
+    }
+
+    pub fn new_tree(&self, image: Option<Image>) -> super::Result<Tree> {
+        Tree::new(self.dir(), image, self.room)
+    }
+
+    /// What the index that lies here is of.
+    pub fn last_subject(&self) -> Option<Subject> {
+        let image = Image::open(File::open(self.path()?).ok()?, None).ok()?;
+        Some(image.header.subject).filter(|subject| subject.source == self.source)
     }
 
     pub fn dir(&self) -> Option<&Path> {
@@ -82,7 +104,7 @@ impl Shelf {
             return Ok(None);
         }
         let (manifest_sha256, arena_bytes) = (image.header.manifest_sha256.clone(), image.arena_bytes());
-        let tree = Tree::new(self.dir(), Some(image)).map_err(|_| ImageError::Damaged)?;
+        let tree = self.new_tree(Some(image)).map_err(|_| ImageError::Damaged)?;
         if arena_bytes <= CHECKED_AT_ONCE_BYTES {
             tree.nodes.arena.bytes(0, arena_bytes).map_err(|_| ImageError::Damaged)?;
         }

@@ -54,7 +54,7 @@ pub struct State {
     pub loose: Loose,
     pub relisted: FxHashMap<NodeId, Listing>,
     pub answers: FxHashMap<NodeId, FxHashMap<Box<str>, Answer>>,
-    checked: FxHashSet<u64>,
+    checked: FxHashSet<(u64, u64)>,
     pub totals: Summary,
     /// Directories that are shown but have no listing.
     pub unlisted: u64,
@@ -102,10 +102,10 @@ impl Loose {
 }
 
 impl Tree {
-    /// Empty, or as `image` holds it. Its memory is backed by a file in `dir`.
-    pub fn new(dir: Option<&Path>, image: Option<Image>) -> Result<Self> {
+    /// Empty, or as `image` holds it. Its memory is backed by a file in `dir`, and can grow to `room` bytes.
+    pub fn new(dir: Option<&Path>, image: Option<Image>, room: u64) -> Result<Self> {
         let header = image.as_ref().map(|image| image.header.clone());
-        let nodes = Arc::new(Nodes::new(Arena::new(dir, image)?)?);
+        let nodes = Arc::new(Nodes::new(Arena::new(dir, image, room)?)?);
         let mut state = State { unlisted: 1, ..State::default() };
         let mut clock = 0;
         if let Some(header) = header {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::error::Result;
+use super::part::Part;
 use super::plan::{UNLIMITED, Want};
 use super::scan::Scan;
 use super::{Entry, Index, Kind, Listing, NodeId};
@@ -38,11 +39,11 @@ impl Walk {
                 self.stack.pop();
                 continue;
             }
-            let record = listing.record(*position)?;
+            let entry = listing.plain_entry(*position)?;
             *position += 1;
-            match record.kind {
-                Kind::File => return self.index.tree.nodes.plain_entry(&record).map(Some),
-                Kind::Dir => self.entering = Some(record.id),
+            match entry.kind {
+                Kind::File => return Ok(Some(entry)),
+                Kind::Dir => self.entering = Some(entry.id),
                 Kind::Symlink => {}
             }
         }
@@ -52,10 +53,11 @@ impl Walk {
         if let Some(listing) = self.index.try_list(dir, self.since) {
             return Ok(listing);
         }
-        let need = self.index.need(self.since);
-        if self.sweep.is_none() && self.index.tree.fresh_listing(dir, need)?.is_none() {
-            let (sweep, path) = (self.index.fetcher.sweep(need)?, self.index.tree.nodes.key(self.top)?);
-            sweep.want(Want { from: self.index.tree.nodes.key(dir)?, ..Want::under(&path, UNLIMITED) });
+        let prefix = &self.index.own.prefix;
+        let (need, is_listed) = (prefix.need(self.since), Part::number_of(dir) == 0 && !prefix.is_sealed());
+        if is_listed && self.sweep.is_none() && prefix.tree.fresh_listing(dir, need)?.is_none() {
+            let (sweep, path) = (prefix.fetcher.sweep(need)?, prefix.tree.nodes.key(self.top)?);
+            sweep.want(Want { from: prefix.tree.nodes.key(dir)?, ..Want::under(&path, UNLIMITED) });
             self.sweep = Some((sweep, path));
         }
         self.index.list(dir, self.since).await

@@ -54,6 +54,12 @@ pub struct Holder {
     pub lease_seconds: u64,
 }
 
+impl Holder {
+    pub fn is_sealing(&self) -> bool {
+        self.command == "seal"
+    }
+}
+
 /// A parsed `_SUCCESS.json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Head {

@@ -169,7 +169,7 @@ fn reuse_trusts_the_last_listing_until_refresh() {
     rig.proxy.reset();
     let mount = mount.remount();
     assert_eq!(walk(mount.path()), first);
-    assert_eq!((data_listings(&rig), rig.proxy.total()), (0, 2));
+    assert_eq!((data_listings(&rig), rig.proxy.total()), (0, 3));
 
     rig.warmfs(["refresh", &mount.arg("")]).ok();
     let mount = mount.remount();

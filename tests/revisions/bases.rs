@@ -107,7 +107,8 @@ fn a_named_revision_is_the_only_one_that_mounts() {
     let hash = published(&rig, &sample(1), &[])["manifest_sha256"].as_str().unwrap().to_owned();
     rig.mount("rev", &format!("revision={}", hash.to_uppercase())).unmount();
     rig.refused_mount(&rig.url("rev"), &format!("revision={}", "0".repeat(64))).fails(1, &hash);
-    rig.refused_mount(&rig.url("rev/a"), &format!("revision={hash}")).fails(1, "has no complete manifest");
+    rig.bucket.put("plain/file", "x");
+    rig.refused_mount(&rig.url("plain"), &format!("revision={hash}")).fails(1, "has no complete manifest");
     rig.refused_mount(&rig.url("rev"), "revision=main").fails(2, "64 hex digits");
 }
 

@@ -1,6 +1,7 @@
 //! Revisions: `publish`, `seal`, `verify`, and mounts of what they make.
 
 mod bases;
+mod depths;
 mod manifests;
 mod mounting;
 mod publishing;

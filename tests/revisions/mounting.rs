@@ -8,7 +8,7 @@ use rig::{Action, Bucket, Mount};
 use super::*;
 
 #[track_caller]
-fn assert_refused(mount: &Mount, name: &str) {
+pub fn assert_refused(mount: &Mount, name: &str) {
     assert_eq!(
         fs::read(mount.join(name)).map(|bytes| bytes.len()).unwrap_err().raw_os_error(),
         Some(libc::EIO)

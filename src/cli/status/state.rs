@@ -43,8 +43,10 @@ fn mount(f: &mut fmt::Formatter, report: &MountReport) -> fmt::Result {
     row(f, "fast path", format!("{}: {}", fs.fast_path, fs.fast_path_reason))?;
     if let Some(revision) = &fs.revision {
         let pending = if revision.complete { "" } else { " (pending)" };
-        row(f, "manifest", format!("{}{pending}", revision.manifest_sha256))?;
+        let above = revision.above.as_ref().map(|source| format!(", of {source}")).unwrap_or_default();
+        row(f, "manifest", format!("{}{pending}{above}", revision.manifest_sha256))?;
     }
+    fs.notices.iter().try_for_each(|notice| row(f, "notice", notice))?;
     if let Some(commit) = &fs.commit {
         row(f, "commit", commit)?;
     }

@@ -121,6 +121,7 @@ impl Edits {
                 Some(Some(child)) => return Ok(Made::Present(child)),
                 Some(None) => {}
             }
+            self.mount.admit_change(&path)?;
             admitted?;
             let within = tree.touch(&probe.dir).state.lock().owner;
             let now = if kind == Kind::Dir { tree.times.tick(&path) } else { SystemTime::now() };
@@ -176,6 +177,7 @@ impl Edits {
             let tree = &mut *self.names.tree.lock();
             let Some(child) = self.names.resolve(tree, &probe) else { continue };
             let child = child.ok_or(FsError::NotFound)?;
+            self.mount.admit_change(&path)?;
             self.check_removable(tree, &path, child.kind(), view.as_ref())?;
             admitted?;
             let (site, node) = (tree.site(&path, false), tree.node(&path, child));
@@ -254,7 +256,9 @@ impl Edits {
                 None => {}
             }
             for (path, child) in &subtree {
-                self.check_name(&rebase(path, &old_path, &new_path), child.kind())?;
+                let moved = rebase(path, &old_path, &new_path);
+                self.check_name(&moved, child.kind())?;
+                self.mount.admit_change(path).and_then(|()| self.mount.admit_change(&moved))?;
             }
             admitted?;
             if let (Some(watches), Some((_, top))) = (self.fresh.watches(), subtree.first()) {

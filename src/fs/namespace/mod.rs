@@ -261,6 +261,12 @@ impl Namespace {
         }
     }
 
+    /// To be called before a node is changed, or opened for that.
+    pub fn admit_change(&self, id: NodeId) -> Result<()> {
+        let path = self.tree.lock().path_of(id);
+        path.map_or(Ok(()), |path| self.mount.admit_change(&path))
+    }
+
     pub fn getattr(&self, id: NodeId) -> Result<Attr> {
         self.attr(&self.child(id)?)
     }

@@ -95,6 +95,7 @@ impl Handles {
         let node = Use::of(&self.names.tree, id)?;
         let shared = Arc::clone(&node);
         if mode.write || mode.truncate {
+            self.names.admit_change(id)?;
             self.let_close_finish(&node).await;
         }
         if mode.truncate {

@@ -52,6 +52,8 @@ pub struct Archives {
     tables: Arc<Tables>,
     /// The archive that is the whole source, if one is. Its top is the root.
     source: Option<NodeId>,
+    /// What the mount adds to these ids.
+    base: u64,
     files: OnceLock<Weak<dyn ReadFiles>>,
     /// Of each archive that has been entered: its top, or why it is damaged.
     entered: RwLock<FxHashMap<NodeId, Arc<OnceCell<Result<NodeId>>>>>,
@@ -60,10 +62,16 @@ pub struct Archives {
 }
 
 impl Archives {
-    pub fn new(nodes: Arc<Nodes>, prefix: &str, tables: Tables, source: Option<NodeId>) -> Arc<Self> {
+    pub fn new(
+        nodes: Arc<Nodes>,
+        prefix: &str,
+        tables: Tables,
+        source: Option<NodeId>,
+        base: u64,
+    ) -> Arc<Self> {
         let (files, entered, totals) = Default::default();
         let (prefix, tables, scans) = (prefix.into(), Arc::new(tables), Semaphore::new(SCANS_AT_ONCE));
-        Arc::new(Self { nodes, prefix, tables, source, files, entered, totals, scans })
+        Arc::new(Self { nodes, prefix, tables, source, base, files, entered, totals, scans })
     }
 
     pub fn attach(&self, files: Weak<dyn ReadFiles>) {
@@ -130,7 +138,8 @@ impl Archives {
         let _turn = self.scans.acquire().await;
         let object = self.nodes.object(&self.nodes.get(archive)?, &self.prefix)?;
         let files = self.files.get().and_then(Weak::upgrade).ok_or(IndexError::Closed)?;
-        let (table, archives) = (self.tables.get(archive, &object, files).await?, self.clone());
+        let shown = NodeId(self.base + archive.0);
+        let (table, archives) = (self.tables.get(shown, &object, files).await?, self.clone());
         blocking(move || {
             let nodes = &archives.nodes;
             let top = if archives.source.is_some() { NodeId::ROOT } else { nodes.add_dir(archive, "")? };

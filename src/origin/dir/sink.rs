@@ -219,12 +219,14 @@ fn place(tree: &Tree, key: &str, places: &Places, fence: &Fence) -> Outcome<Obje
     let handle =
         File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(&places.staged);
     let (handle, path) = (unless_absent(handle)?.ok_or_else(gone)?, path_of(key));
+    let tries = std::cell::Cell::new(0);
     let rename = |from: &std::path::Path| loop {
+        tries.set(tries.get() + 1);
         check(fence)?;
         tree.make_way(&path)?;
         match tree.place(from, &path) {
             // The directory has just gone with its last file.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && tries.get() < 100 => {
                 unless_absent(fs::symlink_metadata(from))?.ok_or_else(gone)?;
             }
             outcome => return Outcome::Ok(outcome?),

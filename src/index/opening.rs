@@ -1,0 +1,377 @@
+//! Opening and closing one prefix's index, which comes from the cheapest place that has it.
+//!
+//! In order: this machine's saved index, the shared tier, the manifest or a listing.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::task::TaskTracker;
+
+use super::archive::{Archives, Tables};
+use super::error::{IndexError, Result, blocking};
+use super::fetch::Fetcher;
+use super::image::Subject;
+use super::part::Seat;
+use super::plan::{UNLIMITED, Want};
+use super::prefix::Prefix;
+use super::record::{Shown, encode_file};
+use super::scan::Scan;
+use super::shelf::Shelf;
+use super::source::Source;
+use super::tree::{Stamp, Tree};
+use super::version::Version;
+use super::{Kind, NodeId, Revision, sealed};
+use crate::cache::{Blob, BlobLease, SharedTier};
+use crate::config::{Access, Consistency, IndexMode, Location, Options};
+use crate::manifest::{self, Head, MANIFEST_NAME, PartsAt};
+use crate::origin::{ListRequest, Listed, Origin, StoreError};
+
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The first page tells whether the prefix is empty and how large its files are. It is not essential.
+const FIRST_PAGE_WAIT: Duration = Duration::from_secs(5);
+/// After this a node stops waiting for another's listing, and lists for itself.
+const SHARED_LISTING_WAIT: Duration = Duration::from_secs(60);
+const SHARED_LISTING_LIFETIME: Duration = Duration::from_secs(60 * 60);
+const SHARED_REVISION_LIFETIME: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// A mount that doesn't ask for `index=reuse` saves its listing only if that takes no time to speak of.
+const UNASKED_SAVE_BYTES: u64 = 32 << 20;
+/// How many pages are listed at the mount, before anyone has asked; fewer where they will expire.
+const FIRST_PAGES: u64 = 128;
+const FIRST_EXPIRING_PAGES: u64 = 32;
+/// The addresses that a revision below the mount may take. The most that a mount enters fit in 47 bits.
+const ROOM_BELOW: u64 = 8 << 30;
+
+/// When a listing is saved for `index=reuse`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Saving {
+    Never,
+    IfSmall,
+    Always,
+}
+
+/// What a prefix's `_SUCCESS.json` makes of it.
+pub enum Found {
+    /// There is none, or it is someone else's.
+    Nothing,
+    Pending {
+        revision: Revision,
+        /// Whether all its files are there, as they are under `seal`.
+        is_whole: bool,
+    },
+    Complete(Box<Prefix>),
+}
+
+#[derive(Clone)]
+pub struct Opening {
+    store: Arc<dyn Origin>,
+    pub location: Location,
+    pub options: Arc<Options>,
+    pub seat: Seat,
+    /// See [`super::part::Part::base`].
+    base: u64,
+    shared: Option<Arc<SharedTier>>,
+    shelf: Shelf,
+    /// Saves that `close` waits for.
+    saves: TaskTracker,
+}
+
+impl Prefix {
+    /// Stops all scans and saves what `index=reuse` needs.
+    pub async fn close(&self) {
+        let source = &self.fetcher.source;
+        source.stop.cancel();
+        source.progress.notify_waiters();
+        self.saves.close();
+        self.saves.wait().await;
+        self.save_listing().await;
+    }
+
+    async fn save_listing(&self) {
+        let (tree, shelf, saving) = (self.tree.clone(), self.shelf.clone(), self.saving);
+        if saving == Saving::Never || shelf.dir().is_none() || !tree.state.read().is_unsaved {
+            return;
+        }
+        let is_small = tree.state.read().unlisted == 0 && tree.nodes.arena.len() <= UNASKED_SAVE_BYTES;
+        if saving == Saving::Always || is_small {
+            save_and_share(tree, shelf.subject(None), None, shelf, None).await;
+        } else {
+            shelf.clear();
+        }
+    }
+}
+
+fn shelf_name(store: &dyn Origin, location: &Location) -> String {
+    let commit = store.commit().map(|commit| format!("@{commit}")).unwrap_or_default();
+    format!("{}{commit}/{}", store.identity(), location.prefix)
+}
+
+impl Opening {
+    pub fn new(
+        store: Arc<dyn Origin>,
+        location: &Location,
+        options: &Options,
+        shared: Option<Arc<SharedTier>>,
+    ) -> Self {
+        let shelf = Shelf::new(options.cache_dirs.first(), shelf_name(&*store, location));
+        let (location, options, saves) = (location.clone(), Arc::new(options.clone()), TaskTracker::new());
+        Self { store, location, options, seat: Seat::default(), base: 0, shared, shelf, saves }
+    }
+
+    fn at(&self, prefix: String, seat: Seat) -> Self {
+        let location = Location { prefix, ..self.location.clone() };
+        Self { shelf: self.shelf.of(shelf_name(&*self.store, &location)), location, seat, ..self.clone() }
+    }
+
+    /// For each prefix above this one, the nearest first. None where the origin has hashes of its own.
+    pub fn above(&self) -> Vec<Self> {
+        let prefix = &self.location.prefix;
+        let ends = prefix.rmatch_indices('/').map(|(slash, _)| slash + 1).chain([0]).skip(1);
+        let one = |end| self.at(prefix[..end].into(), Seat { inner: prefix[end..].into(), outer: "".into() });
+        ends.filter(|_| self.store.commit().is_none()).map(one).collect()
+    }
+
+    /// For the directory `seat.outer`.
+    pub fn below(&self, seat: Seat, base: u64) -> Self {
+        let opening = self.at(format!("{}{}", self.location.prefix, seat.outer), seat);
+        Self { base, shelf: opening.shelf.with_room(ROOM_BELOW), ..opening }
+    }
+
+    pub async fn find(&self) -> Result<Found> {
+        match self.find_manifest().await? {
+            Some(listed) => self.read(listed).await,
+            None => Ok(Found::Nothing),
+        }
+    }
+
+    /// `listed` is the prefix's `_SUCCESS.json`.
+    pub async fn read(&self, listed: Listed) -> Result<Found> {
+        if !listed.etag.is_empty()
+            && let Some(prefix) = self.load_revision(self.shelf.subject(Some(&listed.etag))).await
+        {
+            return Ok(Found::Complete(Box::new(prefix)));
+        }
+        Ok(match manifest::probe(&*self.store, &self.location).await? {
+            Some((Some(head), fetched)) if head.is_complete() => {
+                // Only LIST gives a time to the millisecond, as a plain mount of the same keys shows it.
+                let manifest = if fetched.etag == listed.etag { listed } else { fetched };
+                Found::Complete(Box::new(self.open_revision(head, manifest).await?))
+            }
+            Some((Some(head), _)) => Found::Pending {
+                revision: self.revision(head.sha256.to_string(), false),
+                is_whole: head.holder.is_some_and(|holder| holder.is_sealing()),
+            },
+            Some((None, _)) | None => Found::Nothing,
+        })
+    }
+
+    fn revision(&self, manifest_sha256: String, complete: bool) -> Revision {
+        let above = (!self.seat.inner.is_empty()).then(|| self.location.to_string());
+        Revision { manifest_sha256, complete, above }
+    }
+
+    async fn load_revision(&self, subject: Subject) -> Option<Prefix> {
+        let (tree, manifest_sha256) = self.load(subject).await?;
+        Some(self.finish(tree, Some(self.revision(manifest_sha256?, true))))
+    }
+
+    /// The revision that this machine last saw here. Sends no request.
+    pub async fn load_last_revision(&self) -> Option<Prefix> {
+        let shelf = self.shelf.clone();
+        self.load_revision(blocking(move || Ok(shelf.last_subject())).await.ok()??).await
+    }
+
+    /// `archive` lies directly in the prefix.
+    pub fn open_archive(&self, archive: &Listed) -> Result<Prefix> {
+        let mut prefix = self.finish(self.shelf.new_tree(None)?, None);
+        let (name, mut record) = (&archive.key[self.location.prefix.len()..], Vec::new());
+        if name.len() > 255 {
+            return Err(IndexError::BadName(name.into()));
+        }
+        encode_file(&mut record, NodeId::ROOT, Kind::File, name, &Version::of(archive))?;
+        prefix.archives = Some(self.archives(&prefix.tree, None, Some(prefix.tree.nodes.add(&record)?)));
+        prefix.saving = Saving::Never;
+        Ok(prefix)
+    }
+
+    fn archives(&self, tree: &Tree, revision: Option<&Revision>, source: Option<NodeId>) -> Arc<Archives> {
+        let revision =
+            revision.filter(|it| it.complete).map(|it| (self.location.clone(), it.manifest_sha256.clone()));
+        let dir = self.shelf.dir().map(|dir| dir.join("archives"));
+        let tables = Tables::new(self.store.clone(), self.shared.clone(), dir, revision);
+        Archives::new(tree.nodes.clone(), &self.location.prefix, tables, source, self.base)
+    }
+
+    /// Looks for `_SUCCESS.json` with LIST, so that a plain prefix costs no GET and no HEAD.
+    pub async fn find_manifest(&self) -> Result<Option<Listed>> {
+        let store = self.store.impatient(FIRST_REQUEST_TIMEOUT);
+        let key = format!("{}{MANIFEST_NAME}", self.location.prefix);
+        let request = ListRequest { prefix: key.clone(), delimiter: true, ..ListRequest::default() };
+        match store.list(&request).await {
+            Ok(page) => match page.objects.into_iter().find(|object| object.key == key) {
+                None if page.next.is_some() => Ok(store.stat(&key).await?),
+                found => Ok(found),
+            },
+            // A directory bucket takes no such prefix.
+            Err(StoreError::Refused { .. }) => Ok(store.stat(&key).await?),
+            // A revision can be read without leave to list.
+            Err(denied @ StoreError::Denied { .. }) => {
+                store.stat(&key).await.ok().flatten().map(Some).ok_or(denied.into())
+            }
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    async fn load(&self, subject: Subject) -> Option<(Tree, Option<String>)> {
+        let shelf = self.shelf.clone();
+        blocking(move || Ok(shelf.load(&subject))).await.ok()?
+    }
+
+    /// The index that another node has shared as `name`; else, if this node is to share it, the lease.
+    async fn ask_fleet(&self, name: &str, subject: Subject) -> std::result::Result<Tree, Option<BlobLease>> {
+        let (Some(tier), Ok(file)) =
+            (self.shared.as_ref().filter(|tier| tier.is_up()), self.shelf.scratch().map(Arc::new))
+        else {
+            return Err(None);
+        };
+        if let Blob::Missing(lease) =
+            tier.blob(&format!("index-1 {} {name}", subject.source), file.clone()).await
+        {
+            return Err(Some(lease));
+        }
+        let (shelf, copy) = (self.shelf.clone(), file.try_clone().map_err(|_| None)?);
+        let read = blocking(move || Ok(shelf.read(copy, None, &subject).ok().flatten())).await;
+        let (tree, _) = read.ok().flatten().ok_or(None)?;
+        let shelf = self.shelf.clone();
+        if shelf.dir().is_some() {
+            self.saves.spawn_blocking(move || shelf.keep(&file));
+        }
+        Ok(tree)
+    }
+
+    async fn open_revision(&self, head: Head, manifest: Listed) -> Result<Prefix> {
+        let (subject, sha256) = (self.shelf.subject(Some(&manifest.etag)), head.sha256.to_string());
+        let revision = Some(self.revision(sha256.clone(), true));
+        // A walk through a library of small revisions would push every other index off the shelf.
+        let is_worth_saving = self.base == 0 || !head.parts.is_empty();
+        let mut lease = None;
+        if is_worth_saving {
+            match self.ask_fleet(&sha256, subject.clone()).await {
+                Ok(tree) => return Ok(self.finish(tree, revision)),
+                Err(granted) => lease = granted,
+            }
+        }
+        let parts_at = PartsAt::Store { store: self.store.clone(), prefix: self.location.prefix.clone() };
+        let prefix = self.finish(self.shelf.new_tree(None)?, revision);
+        sealed::build(prefix.tree.clone(), head, manifest, parts_at).await?;
+        if is_worth_saving {
+            let shelf = self.shelf.clone();
+            self.saves.spawn(save_and_share(prefix.tree.clone(), subject, Some(sha256), shelf, lease));
+        }
+        Ok(prefix)
+    }
+
+    pub async fn open_listing(&self, revision: Option<Revision>) -> Result<Prefix> {
+        let (options, subject) = (&self.options, self.shelf.subject(None));
+        let reuses = options.index == IndexMode::Reuse;
+        let mut tree = if reuses { self.load(subject.clone()).await.map(|saved| saved.0) } else { None };
+        let mut lease = None;
+        if options.access == Access::Rw {
+            // This mount's own writes would be missing from it.
+            self.shelf.clear();
+        } else if reuses && tree.is_none() {
+            match tokio::time::timeout(SHARED_LISTING_WAIT, self.ask_fleet("listing", subject)).await {
+                Ok(Ok(shared)) => tree = Some(shared),
+                Ok(Err(granted)) => lease = granted,
+                Err(_) => {}
+            }
+        }
+        if let Some(tree) = tree {
+            return Ok(self.finish(tree, revision));
+        }
+        let mut prefix = self.finish(self.shelf.new_tree(None)?, revision);
+        let (source, sweep) = (prefix.fetcher.source.clone(), prefix.fetcher.sweep(Stamp::ANY)?);
+        let pages = match options.consistency {
+            _ if lease.is_some() => UNLIMITED,
+            Consistency::Snapshot => FIRST_PAGES,
+            Consistency::Ttl | Consistency::Open => FIRST_EXPIRING_PAGES,
+        };
+        sweep.want(Want::under("", pages));
+        let first_page = sweep.rested_or(|| sweep.has_begun() && sweep.has_keys());
+        tokio::time::timeout(FIRST_PAGE_WAIT, first_page).await.unwrap_or(Ok(()))?;
+        prefix.is_empty = !sweep.has_keys() && !sweep.is_pending("");
+        if prefix.is_empty {
+            // The next mount must find out for itself, or it would not refuse a mistyped prefix.
+            prefix.saving = Saving::Never;
+            self.shelf.clear();
+        } else if prefix.saving == Saving::Always {
+            self.saves.spawn(save_when_whole(source, sweep, self.shelf.clone(), lease));
+        }
+        Ok(prefix)
+    }
+
+    fn finish(&self, tree: Tree, revision: Option<Revision>) -> Prefix {
+        let (tree, options) = (Arc::new(tree), &*self.options);
+        let source = Source::new(self.store.clone(), self.location.prefix.clone(), tree.clone());
+        let saving = match options.index {
+            _ if options.access == Access::Rw || revision.as_ref().is_some_and(|found| found.complete) => {
+                Saving::Never
+            }
+            IndexMode::Fresh => Saving::IfSmall,
+            IndexMode::Reuse => Saving::Always,
+        };
+        let archives = (!options.archives.is_empty()).then(|| {
+            _ = tree
+                .nodes
+                .archives
+                .set(Shown { patterns: options.archives.clone(), seat: self.seat.clone() });
+            self.archives(&tree, revision.as_ref(), None)
+        });
+        Prefix {
+            tree,
+            archives,
+            fetcher: Fetcher::new(source, options),
+            revision,
+            is_empty: false,
+            refreshing: tokio::sync::Mutex::new(()),
+            shelf: self.shelf.clone(),
+            saving,
+            saves: self.saves.clone(),
+        }
+    }
+}
+
+/// Saves and shares a listing as soon as it is whole: a node may be killed, and others are waiting.
+async fn save_when_whole(source: Arc<Source>, sweep: Arc<Scan>, shelf: Shelf, mut lease: Option<BlobLease>) {
+    let tree = source.tree.clone();
+    loop {
+        let mut progress = pin!(source.progress.notified());
+        progress.as_mut().enable();
+        let is_sweeping = sweep.is_working_on("");
+        if tree.state.read().unlisted == 0 {
+            break;
+        }
+        lease = lease.filter(|_| is_sweeping);
+        if source.stop.run_until_cancelled(progress).await.is_none() {
+            return;
+        }
+    }
+    save_and_share(tree, shelf.subject(None), None, shelf, lease).await;
+}
+
+async fn save_and_share(
+    tree: Arc<Tree>,
+    subject: Subject,
+    manifest_sha256: Option<String>,
+    shelf: Shelf,
+    lease: Option<BlobLease>,
+) {
+    if shelf.dir().is_none() && lease.is_none() {
+        return;
+    }
+    let lifetime = if manifest_sha256.is_some() { SHARED_REVISION_LIFETIME } else { SHARED_LISTING_LIFETIME };
+    let image = blocking(move || Ok(shelf.save(&tree, subject, manifest_sha256))).await;
+    if let (Ok(Some(image)), Some(lease)) = (image, lease) {
+        lease.publish(Arc::new(image), lifetime).await;
+    }
+}
