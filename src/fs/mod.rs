@@ -258,7 +258,9 @@ impl Fs {
             // The kernel's idea that there is no such name was out of date.
             Made::Present(_) => Err(FsError::Stale),
             Made::New(node) => {
-                // No one else can know the node yet, so there is no need for its turn.
+                // Until it has its handle the draft looks closed, and `tend_drafts` would publish it empty.
+                // No one can have the turn before there is a draft.
+                let _turn = node.turn.try_lock();
                 self.drafts.install(&node, file, 0, mode.append)?;
                 let opened = self.handles.add_handle(Use::of(&self.names.tree, node.id)?, mode, true, None);
                 self.drafts.end_draft_if_closed(&node);

@@ -129,8 +129,9 @@ impl Drafts {
         Ok(())
     }
 
-    /// Makes `file` the node's draft. `is_edit` counts only if it had none.
+    /// Makes `file` the node's draft. `is_edit` counts only if it had none. The caller has the node's turn.
     pub fn install(&self, node: &Arc<Node>, file: Arc<SpoolFile>, floor: u64, is_edit: bool) -> Result<()> {
+        debug_assert!(node.turn.try_lock().is_err(), "a draft was begun without its node's turn");
         let tree = &mut *self.names.tree.lock();
         tree.enlist(node)?;
         let state = &mut *node.state.lock();
