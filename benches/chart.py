@@ -20,18 +20,17 @@ WIDTH, NAMES_END, BARS_START, BAR_WIDTH, LINE = 720, 260, 268, 380, 20
 
 
 def seconds_by_row(markdown: str) -> dict[str, dict[str, float]]:
-    """A row's later targets are on lines of their own, with no name. The first table counts."""
+    """A row's later targets are on lines of their own, with no name."""
     rows: dict[str, dict[str, float]] = {}
     current: dict[str, float] = {}
     for line in markdown.splitlines():
         cells = [cell.strip() for cell in line.split("|")]
-        if len(cells) < 9 or not re.fullmatch(r"[\d.]+ s( \(.*\))?", cells[3]):
+        if len(cells) < 9 or not re.fullmatch(r"([\d.]+ s( \(.*\))?)?", cells[3]):
             continue
         if cells[1]:
             current = rows.setdefault(cells[1].strip("`"), {})
         for name, time in re.findall(r"(\S+) ([\d.]+) s", f"warmfs {cells[3]}, {cells[4]}"):
-            if name != "baseline":
-                current.setdefault(name, float(time))
+            current.setdefault(name, float(time))
     return rows
 
 

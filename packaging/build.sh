@@ -47,7 +47,7 @@ stage() {
     "$binary" generate completions fish | install -D -m 644 /dev/stdin "$share/fish/vendor_completions.d/warmfs.fish"
 
     install -D -m 644 LICENSE "$share/doc/warmfs/copyright"
-    cp -r docs/. packaging/{kubernetes,monitoring,slurm} "$share/doc/warmfs/"
+    cp -r docs/. packaging/{helm,kubernetes,monitoring,slurm} "$share/doc/warmfs/"
 }
 
 build_tarball() {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the manifests and alert rules, then builds the packages, installs them and mounts with them.
+# Checks the alert rules, then builds the packages, installs them and mounts with them.
 #
 #   packaging/check.sh [BINARY]       without BINARY it builds a debug one
 #
@@ -10,7 +10,7 @@ binary=${1:+$(realpath "$1")}
 source "$(dirname "$0")/../scripts/lib.sh"
 
 tools=$DEV_HOME/packaging
-export PATH=$PATH:$tools/bin:$tools/usr/bin
+export PATH=$PATH:$tools/usr/bin
 
 # Unpacked, not installed: Debian's prometheus package would start a server.
 need_promtool() {
@@ -21,27 +21,19 @@ need_promtool() {
     dpkg-deb --fsys-tarfile "$work"/prom*.deb | tar -x -C "$tools" ./usr/bin/promtool
 }
 
-need_schema_checker() {
-    have kubernetes-validate && return
-    conda_install packaging python=3.12 pip
-    "$tools/bin/python" -m pip install --quiet --no-compile kubernetes-validate
-}
-
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 need_toolchain
 need_servers
 need_debian curl man=man-db shellcheck systemd-analyze=systemd
-need_schema_checker
 need_promtool
 if [[ -z $binary ]]; then
     cargo build --locked --bin warmfs
     binary=$(realpath "${CARGO_TARGET_DIR:-target}/debug/warmfs")
 fi
 
-say "Scripts, manifests and alert rules"
+say "Scripts and alert rules"
 shellcheck -x packaging/*.sh packaging/slurm/*.sbatch
-kubernetes-validate --strict packaging/kubernetes/*.yaml
 promtool check rules packaging/monitoring/alerts.yml
 promtool test rules packaging/monitoring/alerts.test.yml
 

@@ -13,17 +13,12 @@ designed=(
     '::(fifo|socket|block|char)$                                  no FIFOs, sockets or devices'
     '^mk(fifo|nod)::(changed_time|uid_gid|permission_bits)        no FIFOs, sockets or devices'
     '^open::(socket_error|fifo_nonblock_wronly)$                  no FIFOs, sockets or devices'
-    '^link::(share_metadata|remove_link|changed_ctime_success)::  no hard links'
-    '^unlink::(update_ctime_success|unchanged_ctime_failed)::     no hard links'
-    '^rename::(preserve_metadata|to_multiply_linked)::            no hard links'
+    '^link::(share_metadata|remove_link|changed_ctime_success)::  a hard link is a copy'
+    '^unlink::(update_ctime_success|unchanged_ctime_failed)::     a hard link is a copy'
+    '^rename::(preserve_metadata|to_multiply_linked)::            a hard link is a copy'
     '^rename::updates_link_parent$                                the link count of a directory is 1'
     '::enametoolong_path$                                         a key has at most 1,024 bytes'
 )
-
-# need_crate NAME VERSION
-need_crate() {
-    have "$1" || cargo install --root "$DEV_HOME/conformance" "$1@$2"
-}
 
 clean_up() {
     umount -icl "$mnt" 2>/dev/null || true
@@ -132,7 +127,6 @@ run_pjdfstest() {
 }
 
 (($#)) || set -- fsx pjdfstest
-export PATH=$PATH:$DEV_HOME/conformance/bin
 for suite; do
     case $suite in
     fsx) need_debian curl && need_crate fsx 0.3.2 ;;

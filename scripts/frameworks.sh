@@ -12,7 +12,7 @@
 # shellcheck source=scripts/lib.sh
 source "$(dirname "$0")/lib.sh"
 
-need_debian rsync fusermount3=fuse3
+need_debian git rsync fusermount3=fuse3
 need_servers
 need_python
 if [[ -z ${WARMFS-} ]]; then

@@ -50,6 +50,11 @@ need_toolchain() {
     [[ -c /dev/fuse ]] || die "there is no /dev/fuse: run 'modprobe fuse', or give the container that device"
 }
 
+# first_build DIRECTORY TEXT: says TEXT unless warmfs has been built in that directory of the target directory.
+first_build() {
+    [[ -x ${CARGO_TARGET_DIR:-target}/$1/warmfs ]] || say "$2"
+}
+
 # cargo_as_root SUBCOMMAND ARGS...: builds as this user, and runs the tests or benchmarks as root.
 # Passthrough, tmpfs drives, mounts as another user and dropping the kernel's caches all need root.
 cargo_as_root() {
@@ -121,8 +126,8 @@ need_python() {
     PYTHON=$DEV_HOME/python/bin/python
     [[ -x $PYTHON ]] || conda_install python python=3.12 pip pytorch-cpu 'torchvision=*=cpu*'
     # Each is MODULE[=PACKAGE]. Without an extra, jax is the CPU build.
-    local wanted=(accelerate av boto3 datasets h5py jax lightning lmdb mypy orbax=orbax-checkpoint pyarrow
-        pytest ruff safetensors tensorboard transformers webdataset)
+    local wanted=(accelerate av boto3 datasets deltalake h5py jax lance=pylance lightning lmdb mypy orbax=orbax-checkpoint
+        pyarrow pytest ruff safetensors tensorboard transformers webdataset zarr)
     local packages=("${wanted[@]#*=}")
     "$PYTHON" -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' \
         "${wanted[@]%%=*}" && return
@@ -140,4 +145,10 @@ need_warmfs() {
     [[ -x $WARMFS ]] || die "WARMFS is not a program: $WARMFS"
     WARMFS=$(realpath "$WARMFS")
     export WARMFS
+}
+
+# need_crate NAME VERSION
+need_crate() {
+    export PATH=$PATH:$DEV_HOME/conformance/bin
+    have "$1" || cargo install --root "$DEV_HOME/conformance" "$1@$2"
 }

@@ -11,4 +11,4 @@ source "$(dirname "$0")/lib.sh"
 # Most of these tests wait for a lease or a gate, so more of them can run at once than there are cores.
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-6}
 
-WARMFS_TEST_SETTING=both scripts/test.sh --test writes -- --skip two_hundred_kills "$@"
+RIG_SETTING=both scripts/test.sh --test writes -- --skip two_hundred_kills "$@"

@@ -26,7 +26,7 @@ for store; do
     *) die "no such store: $store" ;;
     esac
     say "Testing on $store"
-    WARMFS_TEST_STORE=$store scripts/test.sh --test stores --test reads --test writes -- "${tests[@]}" ||
+    RIG_STORE=$store scripts/test.sh --test stores --test reads --test writes -- "${tests[@]}" ||
         failed+=("$store")
 done
 

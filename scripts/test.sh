@@ -10,5 +10,7 @@ source "$(dirname "$0")/lib.sh"
 need_toolchain
 need_servers
 need_azurite
+need_conda servers grpcurl
 need_debian mkfs.ext4=e2fsprogs zip
+first_build debug "On two cores the first build takes about 20 minutes, and all the tests as long again"
 cargo_as_root test --no-fail-fast "$@"

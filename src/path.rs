@@ -18,3 +18,9 @@ pub fn is_within(path: &str, dir: &str) -> bool {
 pub fn rebase(path: &str, from: &str, to: &str) -> String {
     format!("{to}{}", path.strip_prefix(from).unwrap_or_default())
 }
+
+/// The prefixes above one that ends in `/`, from the empty one down.
+pub fn prefixes_above(prefix: &str) -> impl Iterator<Item = &str> {
+    let ends = std::iter::once(0).chain(prefix.match_indices('/').map(|(slash, _)| slash + 1));
+    ends.map(|end| &prefix[..end]).filter(move |it| *it != prefix)
+}

@@ -58,7 +58,7 @@ fn use_served_store(rig: &Rig, printed: &Value) {
     for (name, value) in printed["export"].as_object().unwrap() {
         rig.set_env(name, value.as_str().unwrap());
     }
-    rig.set_env("WARMFS_TEST_COPY_LIMIT", MIB.to_string());
+    rig.set_env("WARMFS_COPY_LIMIT", MIB.to_string());
     let endpoint = format!("endpoint={}", printed["export"]["AWS_ENDPOINT_URL"].as_str().unwrap());
     let dir = rig.dir("source");
     (0..1100)

@@ -92,7 +92,8 @@ fn soak(world: &Arc<World>, length: Duration) -> [Series; 2] {
             break;
         }
         if Instant::now() < end {
-            let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).expect("a live daemon");
+            let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.server_pid().expect("a server")))
+                .expect("a live daemon");
             descriptors.push(open.count() as u64);
             memory.push(daemon.memory("RssAnon") / MIB as u64);
         }

@@ -12,7 +12,7 @@ use crate::Args;
 use crate::bare::Prototype;
 use crate::datasets::Dataset;
 use crate::peers::Peer;
-use crate::row::{LOCAL, WARMFS};
+use crate::row::{BASELINE, LOCAL, RESTART_OFF, WARMFS};
 use crate::sheet::Sheet;
 
 const BUCKET: &str = "bench";
@@ -83,10 +83,14 @@ pub fn drop_kernel_caches() {
 
 /// Runs s5cmd through a machine's proxy.
 pub fn s5cmd(machine: &Rig, from: &str, to: &str) {
+    finish(s5cmd_command(machine, from, to));
+}
+
+pub fn s5cmd_command(machine: &Rig, from: &str, to: &str) -> Command {
     let mut command = machine.program("s5cmd");
     command.args(["--endpoint-url", &machine.proxy.url(), "--log", "error"]);
     command.args(["cp", "--concurrency", "16", "--part-size", "16", from, to]);
-    finish(command);
+    command
 }
 
 /// Removing outputs while the server is down is far quicker than one DELETE for each.
@@ -148,7 +152,11 @@ impl Bench {
 
     /// The binary whose turn it is.
     pub fn binary(&self) -> &Path {
-        self.args.baseline.as_ref().filter(|_| self.sheet.is_for_baseline.get()).unwrap_or(&self.args.warmfs)
+        self.args
+            .baseline
+            .as_ref()
+            .filter(|_| self.sheet.other.get() == Some(BASELINE))
+            .unwrap_or(&self.args.warmfs)
     }
 
     /// `columns`, starting one further on in each round.
@@ -158,13 +166,13 @@ impl Bench {
 
     /// The same for warmfs, which comes first, and columns that compare it with itself. The baseline needs none of those.
     pub fn beside_itself<T: Copy>(&self, columns: &[T]) -> Vec<T> {
-        self.in_turn(if self.sheet.is_for_baseline.get() { &columns[..1] } else { columns })
+        self.in_turn(if self.sheet.is_for_other() { &columns[..1] } else { columns })
     }
 
     /// This round's turns of warmfs, s5cmd and the peers, less those that the arguments leave out.
     pub fn turns(&self) -> Vec<Turn> {
         let mut columns = vec![Turn::Warmfs];
-        if !self.sheet.is_for_baseline.get() {
+        if !self.sheet.is_for_other() {
             columns.extend((!self.args.skips("s5cmd")).then_some(Turn::S5cmd));
             let has_peers = self.args.peer_rounds.is_none_or(|rounds| self.round.get() < rounds);
             columns.extend(self.peers.iter().copied().filter(|_| has_peers).map(Turn::Peer));
@@ -174,7 +182,7 @@ impl Bench {
 
     /// Those of `all` that are to be measured in this turn, for any of `rows`.
     pub fn prototypes(&self, rows: &[&str], all: &[Prototype]) -> Vec<Prototype> {
-        let is_due = self.wants(rows) && !self.args.skips("bare") && !self.sheet.is_for_baseline.get();
+        let is_due = self.wants(rows) && !self.args.skips("bare") && !self.sheet.is_for_other();
         if is_due { self.in_turn(all) } else { Vec::new() }
     }
 
@@ -187,6 +195,9 @@ impl Bench {
 
     pub fn unhedged_machine(&self, link: Link) -> Rig {
         let machine = Rig::new(self.binary(), self.bucket.clone());
+        if self.sheet.other.get() == Some(RESTART_OFF) {
+            machine.set_env("WARMFS_RESTART", "off");
+        }
         machine.proxy.stop_logging();
         machine.proxy.set_link(link);
         machine

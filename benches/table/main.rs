@@ -48,6 +48,12 @@ struct Args {
     /// An earlier release, to be measured in turns with it
     #[arg(long, value_name = "PATH")]
     baseline: Option<PathBuf>,
+    /// Fewer rounds for the earlier release
+    #[arg(long, value_name = "ROUNDS")]
+    baseline_rounds: Option<u16>,
+    /// Rounds in which warmfs is also measured with restart=off
+    #[arg(long, value_name = "ROUNDS", default_value_t = 0)]
+    restart_off_rounds: u16,
     /// Options added to every warmfs mount
     #[arg(short, long, default_value = "", hide_default_value = true)]
     options: String,
@@ -79,11 +85,15 @@ fn matches(pattern: &str, row: &Row) -> bool {
 fn measure(bench: &Bench, group: &groups::Group) {
     let has_baseline =
         bench.args.baseline.is_some() && !groups::WITHOUT_BASELINE.contains(&group.rows[0].name);
-    let binaries = &[false, true][..1 + usize::from(has_baseline)];
+    let can_be_off = !groups::WITHOUT_RESTART_OFF.contains(&group.rows[0].name);
     for round in 0..bench.args.rounds {
         bench.round.set(round);
-        for is_baseline in bench.in_turn(binaries) {
-            bench.sheet.is_for_baseline.set(is_baseline);
+        let mut turns = vec![None];
+        let is_due = bench.args.baseline_rounds.is_none_or(|rounds| round < rounds);
+        turns.extend((has_baseline && is_due).then_some(Some(row::BASELINE)));
+        turns.extend((can_be_off && round < bench.args.restart_off_rounds).then_some(Some(row::RESTART_OFF)));
+        for other in bench.in_turn(&turns) {
+            bench.sheet.other.set(other);
             (group.run)(bench);
         }
     }

@@ -4,11 +4,12 @@ use crate::bare::Prototype;
 use crate::peers::Peer;
 use crate::sheet::Sheet;
 
-pub const HEADER: &str = "| Row | Work | warmfs | Against | Ratio | Target | Result | Peak / heap, MiB |\n\
-                          |---|---|---|---|---|---|---|---|";
+pub const HEADER: &str = "| Row | Work | warmfs | Against | Ratio | Target | Result | Baseline | `restart=off` | \
+                          Peak/heap, MiB |\n|---|---|---|---|---|---|---|---|---|---|";
 
 pub const WARMFS: &str = "warmfs";
 pub const BASELINE: &str = "baseline";
+pub const RESTART_OFF: &str = "restart=off";
 pub const LOCAL: &str = "local";
 pub const S5CMD: &str = "s5cmd";
 
@@ -62,35 +63,42 @@ impl Row {
 
     /// One line for each target.
     pub fn markdown(&self, sheet: &Sheet, failed: bool) -> String {
-        let mut lines = String::new();
-        let names_baseline = self.targets.iter().any(|target| matches!(target, Target::Time(_, [BASELINE])));
-        let baseline = (!names_baseline).then_some(&Target::Beside(&[BASELINE]));
-        let own = self.targets.iter().chain(baseline).filter_map(|target| self.cells(WARMFS, target, sheet));
+        let (mut lines, mut last) = (String::new(), String::new());
+        let own = self.targets.iter().filter_map(|target| self.cells(WARMFS, target, sheet));
         for [own, against, ratio, goal, result] in own.chain(self.prototypes_cells(sheet)) {
             let result = if failed { "**failed**" } else { &result };
+            let own = if std::mem::replace(&mut last, own.clone()) == own { "" } else { &own };
             let middle = format!("{own} | {against} | {ratio} | {goal} | {result}");
             lines += &if lines.is_empty() {
-                let memory = sheet.memory(self.name).map(|used| format!("{} / {}", used.peak, used.heap));
-                format!("| `{}` | {} | {middle} | {} |\n", self.name, self.work, memory.unwrap_or_default())
+                let memory = sheet.memory(self.name).map(|used| format!("{}/{}", used.peak, used.heap));
+                let [baseline, off] = [BASELINE, RESTART_OFF].map(|other| self.against_itself(other, sheet));
+                format!(
+                    "| `{}` | {} | {middle} | {baseline} | {off} | {} |\n",
+                    self.name,
+                    self.work,
+                    memory.unwrap_or_default()
+                )
             } else {
-                format!("| | | {middle} | |\n")
+                format!("||| {middle} ||||\n")
             };
         }
         lines
     }
 
+    /// warmfs's time over that of another warmfs, and the least and the most that their samples allow.
+    fn against_itself(&self, other: &str, sheet: &Sheet) -> String {
+        let of = |column| sheet.median(self.name, column).zip(sheet.spread(self.name, column));
+        let Some(((own, ours), (theirs, spread))) = of(WARMFS).zip(of(other)) else { return String::new() };
+        format!("{:.2} ({:.2}-{:.2})", own / theirs, ours.0 / spread.1, ours.1 / spread.0)
+    }
+
     /// How the prototypes that were measured fare against the first target.
     fn prototypes_cells(&self, sheet: &Sheet) -> impl Iterator<Item = [String; 5]> {
-        Prototype::FOR_LARGE_FILES.map(Prototype::column).into_iter().filter_map(|column| {
+        Prototype::SHOWN.map(Prototype::column).into_iter().filter_map(|column| {
             sheet.median(self.name, column)?;
-            let [own, against, ratio, goal, result] = self.cells(column, self.targets.first()?, sheet)?;
-            Some([
-                format!("*{column}* {own}"),
-                against,
-                ratio,
-                goal,
-                format!("*{column}: {}*", result.trim_matches('*')),
-            ])
+            let [own, _, ratio, _, result] = self.cells(column, self.targets.first()?, sheet)?;
+            let result = format!("*{}*", result.trim_matches('*'));
+            Some([format!("*{column}* {own}"), String::new(), ratio, String::new(), result])
         })
     }
 
@@ -108,11 +116,11 @@ impl Row {
             Target::AtMost(bound, unit) | Target::AtLeast(bound, unit) => {
                 let is_most = matches!(target, Target::AtMost(..));
                 let met = median(unit).map(|value| if is_most { value <= bound } else { value >= bound });
-                let before = median(&format!("{BASELINE} {unit}"))
-                    .map(|value| format!("{BASELINE} {}", figure(value)));
+                let shown = |other| Some(format!("{other} {}", figure(median(&format!("{other} {unit}"))?)));
+                let others: Vec<_> = [BASELINE, RESTART_OFF].into_iter().filter_map(shown).collect();
                 let goal = format!("at {} {bound}", if is_most { "most" } else { "least" });
                 let own = with_spread(unit, unit).unwrap_or_default();
-                return Some([own, before.unwrap_or_default(), String::new(), goal, result(met)]);
+                return Some([own, others.join(", "), String::new(), goal, result(met)]);
             }
         };
         let mut others: Vec<_> =

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rig::{MIB, Mount};
 
-use crate::row::{BASELINE, WARMFS};
+use crate::row::WARMFS;
 
 /// What a daemon may use beyond `ram_cache`.
 const OVERHEAD_MIB: u64 = 150;
@@ -22,18 +22,22 @@ pub struct Memory {
 
 #[derive(Default)]
 pub struct Sheet {
-    /// While set, samples are the earlier release's.
-    pub is_for_baseline: Cell<bool>,
+    /// While set, samples are those of this other warmfs: the earlier release, or one with `restart=off`.
+    pub other: Cell<Option<&'static str>>,
     samples: RefCell<BTreeMap<(String, String), Vec<f64>>>,
     memory: RefCell<BTreeMap<String, Memory>>,
 }
 
 impl Sheet {
+    pub fn is_for_other(&self) -> bool {
+        self.other.get().is_some()
+    }
+
     pub fn add(&self, row: &str, column: &str, value: f64) {
-        let column = &match (self.is_for_baseline.get(), column) {
-            (false, column) => column.to_owned(),
-            (true, WARMFS) => BASELINE.to_owned(),
-            (true, column) => format!("{BASELINE} {column}"),
+        let column = &match (self.other.get(), column) {
+            (None, column) => column.to_owned(),
+            (Some(other), WARMFS) => other.to_owned(),
+            (Some(other), column) => format!("{other} {column}"),
         };
         eprintln!("    {row:<16} {column:<16} {value:.3}");
         self.samples.borrow_mut().entry((row.to_owned(), column.to_owned())).or_default().push(value);
@@ -63,11 +67,8 @@ impl Sheet {
         let ram_cache = mount.status()["cache"]["ram_limit_bytes"].as_u64().expect("its limit") / 3 * 8;
         let mut memory = self.memory.borrow_mut();
         let mut unrecorded = Memory::default();
-        let most = if self.is_for_baseline.get() {
-            &mut unrecorded
-        } else {
-            memory.entry(row.to_owned()).or_default()
-        };
+        let most =
+            if self.is_for_other() { &mut unrecorded } else { memory.entry(row.to_owned()).or_default() };
         most.peak = most.peak.max(mib(mount.daemon.memory("VmHWM")));
         most.heap = most.heap.max(mib(mount.daemon.memory("RssAnon")));
         most.ram_cache = mib(ram_cache);
@@ -88,7 +89,7 @@ impl Sheet {
         let result = crate::row::verdict(peak <= bound);
         format!(
             "| `memory` | Daemon memory under the loads above; closest to its bound in `{row}` | {peak} MiB | \
-             `ram_cache` {ram_cache} MiB | | at most {bound} MiB | {result} | {peak} / {heap} |\n"
+             `ram_cache` {ram_cache} MiB | | at most {bound} MiB | {result} ||| {peak}/{heap} |\n"
         )
     }
 }

@@ -12,6 +12,8 @@ tests:
       - {series: 'warmfs_cache_drive_recent_latency_micros{node="sick"}', values: 4100x90}
       - {series: 'warmfs_cache_drive_usual_latency_micros{node="sick"}', values: 2000x90}
       - {series: 'warmfs_read_hash_failures_total{node="sick"}', values: 0x85 1x4}
+      - {series: 'warmfs_restarts_total{node="sick"}', values: 0+1x90}
+      - {series: 'warmfs_restarts_total{node="well"}', values: 0x60 2x29}
       - {series: 'warmfs_mount_uploads_spool_bytes{node="well"}', values: 79x90}
       - {series: 'warmfs_mount_uploads_spool_capacity_bytes{node="well"}', values: 100x90}
       - {series: 'warmfs_mount_uploads_oldest_seconds{node="well"}', values: 60x90}
@@ -25,4 +27,4 @@ tests:
       - expr: count by (node) (ALERTS{alertstate="firing"})
         eval_time: 90m
         exp_samples:
-          - {labels: '{node="sick"}', value: 6}
+          - {labels: '{node="sick"}', value: 7}

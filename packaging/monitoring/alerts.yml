@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: "Uploads from {{ $labels.mount }} keep failing; warmfs status names them and the cause."
 
+      - alert: WarmfsServerDying
+        expr: increase(warmfs_restarts_total[1h]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The server keeps being replaced; warmfs status gives the cause."
+
       - alert: WarmfsCacheThrashing
         expr: increase(warmfs_cache_evicted_bytes_total[1h]) > warmfs_cache_disk_limit_bytes
         for: 15m

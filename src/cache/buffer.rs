@@ -10,7 +10,7 @@ use memmap2::MmapMut;
 use parking_lot::Mutex;
 
 const MAPPED_MIN: usize = 64 << 10;
-/// Enough to spare a stream its page faults, and small beside the daemon's fixed allowance.
+/// Spare buffers up to this total save a stream its page faults, and add little to the daemon's memory.
 const SPARE_MAX_BYTES: usize = 32 << 20;
 
 static SPARE: Mutex<Spare> = Mutex::new(Spare { maps: VecDeque::new(), bytes: 0 });

@@ -28,7 +28,8 @@ impl Sum {
     const PRESENT: u32 = 1;
     const VERIFIED: u32 = 2;
 
-    /// Salted, so that sound bytes of another object or another place don't pass.
+    /// The sum is salted with the key and the grain's number, so that intact bytes from another object or offset
+    /// fail.
     fn of(key: Key, grain: u64, bytes: &[u8]) -> Self {
         let salt = (key.short() ^ grain).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         Self((crc32_iscsi(bytes) ^ salt as u32) << 2 | Self::PRESENT)

@@ -42,6 +42,18 @@ impl std::fmt::Display for Key {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Group(pub(super) u64);
 
+impl Group {
+    pub fn of(store_identity: &str, prefix: &str) -> Self {
+        Self(Key::of(&[store_identity.as_bytes(), prefix.as_bytes()]).short())
+    }
+}
+
+impl std::fmt::Display for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
 /// One version of one object, as the cache knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Item {
@@ -50,7 +62,7 @@ pub struct Item {
     pub(super) group: Group,
     sha256: Option<Key>,
     strict: bool,
-    /// For one that is named by its hash: its name as an object.
+    /// For an item that is named by its hash: the key that it would have by its object's name.
     object_key: Option<Key>,
 }
 
@@ -78,7 +90,7 @@ impl Item {
         Self { key, object_key: Some(named.key), ..named }
     }
 
-    /// The same under the object's own name, if that is not this one's.
+    /// The item under its object's name, if this one is named by its hash.
     pub(super) fn as_object(&self) -> Option<Self> {
         self.object_key.map(|key| Self { key, object_key: None, ..*self })
     }

@@ -1,4 +1,4 @@
-//! The RAM, disk and shared tiers. `docs/cache.md` describes the layout and the eviction policy.
+//! The RAM, disk and shared tiers. `docs/formats.md` has the layout, and `docs/reading.md` the eviction policy.
 //!
 //! - The cache never fails a read: whatever goes wrong in a tier is a miss.
 //! - A block that the disk admits is not also kept in RAM, since the page cache has it.
@@ -24,14 +24,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use buffer::Buffer;
+pub use disk::{Cleared, check_dir, visit};
 pub use item::{Fill, Group, Item, SMALL_MAX};
 pub use ram::Permit;
-pub use shared::{Blob, BlobLease, SharedTier};
+pub use shared::{Parcel, ParcelLease, SharedTier};
 pub use status::{CacheStatus, DriveStatus, SharedStatus};
 
-use crate::config::Options;
+use crate::config::{Location, Options};
 use disk::Disk;
-use item::Key;
 use ram::{Budget, Ram};
 
 #[derive(Debug, thiserror::Error)]
@@ -80,10 +80,15 @@ impl Cache {
         Ok(Arc::new(Self { block_size, ram: Ram::new(share), budget: Budget::new(share), disk, shared }))
     }
 
+    /// Takes new `cache_size`, `cache_high` and `cache_low`.
+    pub fn set_limits(&self, options: &Options) {
+        self.disk.set_limits(options);
+    }
+
     /// The group of a mounted prefix. From now on its data is not idle, for any daemon.
-    pub fn group(&self, store_identity: &str, prefix: &str) -> Group {
-        let group = Group(Key::of(&[store_identity.as_bytes(), prefix.as_bytes()]).short());
-        self.disk.attach(group);
+    pub fn group(&self, store_identity: &str, location: &Location) -> Group {
+        let group = Group::of(store_identity, &location.prefix);
+        self.disk.attach(group, &location.to_string());
         group
     }
 
@@ -133,7 +138,8 @@ impl Cache {
         self.disk.ask(&item, move || question(&cache)).await
     }
 
-    /// Runs a blocking method that changes the object. A drive that is stuck is left to it.
+    /// Runs a blocking method that changes the object. If the drive is stuck, this returns and the change stays
+    /// queued.
     pub async fn change(self: &Arc<Self>, item: Item, change: impl FnOnce(&Self) + Send + 'static) {
         let cache = self.clone();
         self.disk.change(&item, move || change(&cache)).await;

@@ -22,7 +22,10 @@ pub struct CacheStatus {
 pub struct DriveStatus {
     pub path: PathBuf,
     pub bytes: u64,
+    /// The least of those of the daemons that use it.
     pub limit_bytes: u64,
+    /// Says so if their limits differ.
+    pub notice: Option<String>,
     pub pinned_bytes: u64,
     /// Why the drive is passed over at the moment.
     pub problem: Option<String>,

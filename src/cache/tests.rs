@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -33,7 +34,10 @@ impl Bench {
 
     fn open_prefix(&self, prefix: &str) -> (Arc<Cache>, Group) {
         let cache = Cache::open(&self.options).unwrap();
-        let group = cache.group("store", prefix);
+        let group = cache.group(
+            "store",
+            &Location { prefix: prefix.into(), ..Location::from_str("s3://bucket").unwrap() },
+        );
         (cache, group)
     }
 
@@ -256,11 +260,11 @@ async fn an_upload_is_adopted_renamed_and_given_up_for_the_spool() {
     let (cache, group) = bench.open();
     let spooled = bench.dir.path().join("spooled");
     for size in [5000, 3 * MIB + 1] {
-        let (draft, last) = (item(group, 1, size), item(group, 2, size));
+        let (temporary, last) = (item(group, 1, size), item(group, 2, size));
         fs::write(&spooled, content(&last)).unwrap();
-        assert!(cache.adopt(&draft, &spooled) && !spooled.exists());
-        cache.rekey(&draft, &last);
-        assert!(has(&cache, &last) && !has(&cache, &draft));
+        assert!(cache.adopt(&temporary, &spooled) && !spooled.exists());
+        cache.rekey(&temporary, &last);
+        assert!(has(&cache, &last) && !has(&cache, &temporary));
         assert_eq!(cache.whole_file(&last).is_some(), !last.is_small());
     }
     assert!(bench.allocated().abs_diff(cache.status().disk_bytes) < 32 << 10);

@@ -4,6 +4,8 @@
 
 mod batch;
 mod bench;
+mod cache;
+mod csi;
 mod demo;
 mod diff;
 mod doctor;
@@ -14,15 +16,18 @@ mod interrupt;
 mod mount;
 mod prefetch;
 mod progress;
+mod prune;
 mod publish;
 mod recover;
 mod refresh;
 mod run;
 mod seal;
 mod selection;
+mod set;
 mod status;
 mod sync;
 mod unmount;
+mod upgrade;
 mod verify;
 
 use std::fmt::Display;
@@ -30,6 +35,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser};
 
 use crate::config::{ConfigError, Options, Settings};
@@ -55,6 +61,10 @@ enum Command {
     Batch(batch::Args),
     /// Show what the store holds now under a path
     Refresh(refresh::Args),
+    /// Change limits, the cache's size or the log level of a running mount
+    Set(set::Args),
+    /// Hand a mount over to this binary, while programs go on using it
+    Upgrade(upgrade::Args),
     /// Upload a directory or a source as a write-once revision, with the SHA-256 of every file
     Publish(publish::Args),
     /// Make the objects under a prefix a write-once revision
@@ -65,6 +75,13 @@ enum Command {
     Diff(diff::Args),
     /// Upload what a dead mount left in its spool
     Recover(recover::Args),
+    /// List or clear the disk cache, with or without a mount
+    #[command(subcommand)]
+    Cache(cache::Command),
+    /// Keep the newest whole checkpoints, and delete or move the rest
+    Prune(prune::Args),
+    /// Serve volumes to Kubernetes pods, as a CSI node driver
+    Csi(csi::Args),
     Doctor(doctor::Args),
     Bench(bench::Args),
     Demo(demo::Args),
@@ -74,6 +91,16 @@ enum Command {
     #[command(hide = true)]
     Daemon {
         mount_point: std::path::PathBuf,
+    },
+    /// What a daemon runs as its child, labelled in the same way.
+    #[command(hide = true)]
+    Server {
+        mount_point: std::path::PathBuf,
+    },
+    /// What `csi` runs for a volume, labelled with its directory.
+    #[command(hide = true)]
+    CsiWorker {
+        dir: std::path::PathBuf,
     },
 }
 
@@ -89,16 +116,23 @@ impl Command {
             Self::Evict(args) => evict::run(args),
             Self::Batch(args) => batch::run(args),
             Self::Refresh(args) => refresh::run(args),
+            Self::Set(args) => set::run(args),
+            Self::Upgrade(args) => upgrade::run(args),
             Self::Publish(args) => publish::run(args),
             Self::Seal(args) => seal::run(args),
             Self::Verify(args) => verify::run(args),
             Self::Diff(args) => diff::run(args),
             Self::Recover(args) => recover::run(args),
+            Self::Cache(command) => cache::run(command),
+            Self::Prune(args) => prune::run(args),
+            Self::Csi(args) => csi::run(args),
+            Self::CsiWorker { .. } => block_on_this_thread(crate::csi::work())?.map(|()| ExitCode::SUCCESS),
             Self::Doctor(args) => doctor::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),
             Self::Daemon { .. } => mount::run_daemon(),
+            Self::Server { .. } => crate::daemon::server::run(runtime).map(|()| ExitCode::SUCCESS),
         }
     }
 }
@@ -174,10 +208,18 @@ pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
 
 /// Runs `work` on a new runtime, and doesn't wait for the blocking tasks that it leaves behind.
 fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
-    let runtime = runtime()?;
+    Ok(finish_on(runtime()?, work))
+}
+
+/// The same on this thread alone, for a keeper.
+fn block_on_this_thread<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
+    Ok(finish_on(tokio::runtime::Builder::new_current_thread().enable_all().build()?, work))
+}
+
+fn finish_on<T>(runtime: tokio::runtime::Runtime, work: impl Future<Output = T>) -> T {
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
-    Ok(outcome)
+    outcome
 }
 
 /// The whole command line, for man pages and completions.
@@ -185,11 +227,24 @@ pub fn command() -> clap::Command {
     Command::command()
 }
 
+/// Exits on a mistake.
+fn parse(args: &[std::ffi::OsString]) -> Command {
+    Command::try_parse_from(args).unwrap_or_else(|mut error| {
+        if let (ErrorKind::UnknownArgument, Some(flag)) = (error.kind(), error.get(ContextKind::InvalidArg))
+            && let Some(option) = crate::config::option_for_flag(&flag.to_string())
+        {
+            let hint = format!("that is an option, not a flag: use -o {option}");
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![hint.into()]));
+        }
+        error.exit()
+    })
+}
+
 pub fn main() -> ExitCode {
     // SAFETY: no thread has been started yet.
     unsafe { crate::config::supply_home() };
     let args: Vec<_> = std::env::args_os().collect();
-    helper::run(&args).unwrap_or_else(|| Command::parse_from(args).run()).unwrap_or_else(|error| {
+    helper::run(&args).unwrap_or_else(|| parse(&args).run()).unwrap_or_else(|error| {
         crate::daemon::say(format_args!("{error:#}"));
         ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
     })

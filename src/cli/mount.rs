@@ -78,7 +78,7 @@ impl Order {
 
     fn serve(&self, ground: Ground, on_event: impl Fn(Event), cancelled: impl Future) -> anyhow::Result<()> {
         let launch = Launch::new(self.plan()?, self.mount_point.clone())?;
-        super::block_on(daemon::serve(launch, ground, on_event, cancelled))?
+        super::block_on_this_thread(daemon::keeper::keep(launch, ground, on_event, cancelled))?
     }
 
     pub fn in_background(&self, report: Report) -> anyhow::Result<ExitCode> {
@@ -102,10 +102,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 pub fn run_daemon() -> anyhow::Result<ExitCode> {
     let (parent, order) = Parent::attach::<Order>()?;
-    let served = order.serve(Ground::Background, |event| parent.tell(Ok(event)), parent.gone());
+    // An error is the last word.
+    let tell = |message: Result<Event, String>| parent.tell(&message);
+    let served = order.serve(Ground::Background, |event| tell(Ok(event)), parent.gone());
     served.inspect_err(|error| {
         tracing::error!("{error:#}");
-        parent.tell(Err(format!("{error:#}")));
+        tell(Err(format!("{error:#}")));
     })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -22,7 +22,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     process::prepare();
     let bar = Bar::spinner("Uploading");
     let tick = move || bar.note(Size(crate::origin::figures::WRITTEN_BYTES.get()).to_string());
-    let recovered = super::block_on(every(PROGRESS_INTERVAL, tick, crate::write::recover(&options)))??;
+    let earlier = crate::write::set_aside_files(&options.spool_dir);
+    let mut recovered = super::block_on(every(PROGRESS_INTERVAL, tick, crate::write::recover(&options)))??;
+    recovered.set_aside_earlier = earlier;
     args.report.print(&recovered)?;
     recovered.problems().for_each(logging::say);
     Ok(if recovered.is_whole() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

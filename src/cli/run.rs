@@ -12,7 +12,8 @@ use super::mount::{Screen, Tree};
 use super::{Report, Usage};
 use crate::config::Access;
 use crate::control::MountTable;
-use crate::daemon::{self, Account, Child, Job, Launch};
+use crate::daemon::keeper::{Account, Child, Job};
+use crate::daemon::{self, Launch};
 
 #[derive(clap::Args)]
 #[command(
@@ -59,8 +60,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let child = Child { program: words.next().unwrap_or_default(), args: words.collect(), account };
 
     let screen = Screen::new(&order.mount_point, Report::default());
-    let report =
-        super::block_on(Job { launch, child, seal: args.seal }.run(move |event| screen.show(event)))?;
+    let report = super::block_on_this_thread(
+        Job { launch, child, seal: args.seal }.run(move |event| screen.show(event)),
+    )?;
     report.error.iter().for_each(daemon::say);
     if let Some(mut file) = report_file {
         writeln!(file, "{}", serde_json::to_string_pretty(&report)?).context("cannot write the report")?;

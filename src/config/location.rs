@@ -24,7 +24,7 @@ impl Scheme {
 }
 
 /// Displays as `scheme://bucket/prefix`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Location {
     pub scheme: Scheme,
     /// A bucket, a container, or a repository with its revision. Empty for a directory.
@@ -34,6 +34,12 @@ pub struct Location {
 }
 
 impl Location {
+    /// The same repository at that commit, if there is one.
+    pub fn at_commit(self, commit: Option<&str>) -> Self {
+        let repository = self.bucket.split('@').next().unwrap_or_default();
+        Self { bucket: commit.map_or(self.bucket.clone(), |commit| format!("{repository}@{commit}")), ..self }
+    }
+
     /// Where a `file://` source is.
     pub fn directory(&self) -> Option<std::path::PathBuf> {
         (self.scheme == Scheme::File).then(|| format!("/{}", self.prefix).into())

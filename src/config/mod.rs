@@ -3,6 +3,7 @@
 //! - Text becomes [`Settings`], whose names are checked; layers of settings become [`Options`].
 //! - No error and no `Debug` output holds a password.
 
+mod change;
 mod error;
 mod file;
 mod host;
@@ -19,6 +20,7 @@ mod tests;
 mod units;
 mod values;
 
+pub use change::CHANGEABLE;
 pub use error::ConfigError;
 pub use host::{boot_id, host_name, supply_home};
 pub use location::{Location, MAX_KEY_BYTES, Scheme};
@@ -26,6 +28,6 @@ pub use options::*;
 pub use patterns::Patterns;
 pub use plan::{MountPlan, MountSpec};
 pub use reference::{options_help, options_markdown};
-pub use settings::Settings;
+pub use settings::{Settings, option_for_flag};
 pub use table::secret_variables;
 pub use units::{Size, parse_duration, parse_size};

@@ -20,7 +20,7 @@ pub struct Connection {
 }
 
 /// A size in bytes, or as a share of something that its user names.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Amount {
     Bytes(u64),
     Fraction(f64),
@@ -59,17 +59,22 @@ choices! {
     Fsync { Local, Remote }
     Writers { One, Many }
     UploadChecksum { Auto, Crc32, Md5, Off }
+    AttributeLevel { Basic, Full, Off }
     FastPath { Auto, NoOpen, Passthrough, Off }
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[serde(default = "Options::defaults")]
 pub struct Options {
     pub access: Access,
     pub connection: Connection,
     /// Empty for `cache_dir=none`.
+    #[serde(with = "super::change")]
     pub cache_dirs: Vec<PathBuf>,
     /// Over all drives together; a fraction is of free space plus what the cache holds.
     pub cache_size: Amount,
+    /// Keeps this daemon's entries apart from those of other credentials. Only the CSI driver sets it.
+    pub cache_scope: Option<String>,
     pub cache_high: f64,
     pub cache_low: f64,
     pub ram_cache: u64,
@@ -85,6 +90,7 @@ pub struct Options {
     pub archives: Patterns,
     pub prefetch: Prefetch,
     pub verify: Verify,
+    #[serde(with = "super::change")]
     pub spool_dir: PathBuf,
     /// A fraction is of the drive.
     pub spool_size: Option<Amount>,
@@ -102,6 +108,11 @@ pub struct Options {
     pub read_limit: Option<u64>,
     pub upload_limit: Option<u64>,
     pub timeout: Duration,
+    /// Whether a slow read is sent a second time.
+    pub hedge: bool,
+    /// The largest object that one request copies.
+    pub copy_limit: u64,
+    pub attributes: AttributeLevel,
     /// A URL that may hold a password.
     pub shared_cache: Option<String>,
     /// For `shared_cache=s3://`: `shared_endpoint`, `shared_region`, `shared_profile` and so on.
@@ -121,8 +132,12 @@ pub struct Options {
     pub dir_mode: u16,
     pub allow_other: bool,
     pub fast_path: FastPath,
+    /// Whether a dead server is replaced.
+    pub restart: bool,
     pub metrics: Option<SocketAddr>,
+    #[serde(with = "super::change")]
     pub log_level: tracing::Level,
+    #[serde(with = "super::change")]
     pub log_file: Option<PathBuf>,
     /// Generic mount flags that the kernel should see, such as `noexec`.
     pub kernel_flags: Vec<String>,
@@ -143,6 +158,11 @@ impl std::fmt::Debug for Options {
 }
 
 impl Options {
+    /// What stands for an origin's `identity` in the keys of every cache and saved index.
+    pub fn cache_name(&self, identity: &str) -> String {
+        self.cache_scope.as_ref().map_or(identity.into(), |scope| format!("{scope} {identity}"))
+    }
+
     /// Placeholders. The defaults are in the table, which is applied over these.
     pub(super) fn blank() -> Self {
         Self {
@@ -150,6 +170,7 @@ impl Options {
             connection: Connection::default(),
             cache_dirs: Vec::new(),
             cache_size: Amount::Bytes(0),
+            cache_scope: None,
             cache_high: 0.0,
             cache_low: 0.0,
             ram_cache: 0,
@@ -176,6 +197,9 @@ impl Options {
             read_limit: None,
             upload_limit: None,
             timeout: Duration::ZERO,
+            hedge: false,
+            copy_limit: 0,
+            attributes: AttributeLevel::Off,
             shared_cache: None,
             shared_connection: Connection::default(),
             shared_write: false,
@@ -191,6 +215,7 @@ impl Options {
             dir_mode: 0,
             allow_other: false,
             fast_path: FastPath::Auto,
+            restart: false,
             metrics: None,
             log_level: tracing::Level::WARN,
             log_file: None,

@@ -8,8 +8,21 @@ use std::str::FromStr;
 use super::MAX_KEY_BYTES;
 
 /// Patterns with `*`, `?` and `[abc]`, written joined by `:`.
-#[derive(Clone, Debug, Default)]
-pub struct Patterns(Vec<PathPattern>);
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct Patterns(Vec<PathPattern>, String);
+
+impl From<String> for Patterns {
+    fn from(text: String) -> Self {
+        Self::new(&text)
+    }
+}
+
+impl From<Patterns> for String {
+    fn from(patterns: Patterns) -> Self {
+        patterns.1
+    }
+}
 
 #[derive(Clone, Debug)]
 struct PathPattern {
@@ -36,7 +49,7 @@ impl Patterns {
     /// For lists that are part of the program. A user's list goes through `parse`, which names what this
     /// leaves out.
     pub fn new(text: &str) -> Self {
-        Self(each(text).flatten().collect())
+        Self(each(text).flatten().collect(), text.into())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -59,7 +72,7 @@ impl FromStr for Patterns {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        each(text).collect::<Result<_, _>>().map(Self)
+        each(text).collect::<Result<_, _>>().map(|patterns| Self(patterns, text.into()))
     }
 }
 

@@ -6,7 +6,7 @@ use super::file::ConfigFile;
 use super::host::Host;
 use super::{Access, ConfigError, Location, Options, Settings};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct MountPlan {
     /// For what the mounts share: the cache, the log and the metrics endpoint.
     pub daemon: Options,
@@ -14,7 +14,7 @@ pub struct MountPlan {
     pub mounts: Vec<MountSpec>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct MountSpec {
     /// The directory below the mount point: one safe path component.
     pub name: Option<String>,

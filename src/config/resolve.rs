@@ -13,7 +13,7 @@ use super::{Access, Amount, ConfigError, Consistency, FastPath, Fsync, Options, 
 const FEWEST_BLOCKS: u64 = 4;
 
 /// Options in the making. The fields beside `options` are those whose defaults depend on others.
-pub(super) struct Draft {
+pub(super) struct Resolving {
     pub options: Options,
     pub consistency: Option<Consistency>,
     pub cache_low: Option<f64>,
@@ -31,14 +31,14 @@ impl Options {
 
     /// `layers` come strongest first.
     pub(super) fn resolve_on(host: &Host, layers: &[&Settings]) -> Result<Self, ConfigError> {
-        let options = Draft::of(host, layers)?.finish(host)?;
+        let options = Resolving::of(host, layers)?.finish(host)?;
         check_mount(&options)?;
         Ok(options)
     }
 
     /// For what a daemon's mounts share. Each mount may still settle a contradiction in its own way.
     pub(super) fn resolve_shared(host: &Host, layers: &[&Settings]) -> Result<Self, ConfigError> {
-        Draft::of(host, layers)?.finish(host)
+        Resolving::of(host, layers)?.finish(host)
     }
 
     /// The defaults, with cache and spool under `dir`, whatever the environment holds.
@@ -54,7 +54,15 @@ impl Options {
     }
 }
 
-impl Draft {
+impl Settings {
+    /// These over the defaults. Fails only if a value is wrong whatever the other options are.
+    pub fn alone(&self) -> Result<Options, ConfigError> {
+        Resolving::of(&Host { variables: Default::default(), ..Host::this() }, &[self])
+            .map(|resolving| resolving.options)
+    }
+}
+
+impl Resolving {
     fn of(host: &Host, layers: &[&Settings]) -> Result<Self, ConfigError> {
         let options = Options {
             cache_dirs: vec![host.cache_dir()],
@@ -64,7 +72,7 @@ impl Draft {
             ..Options::blank()
         };
         let home = host.home();
-        let mut draft = Self {
+        let mut resolving = Self {
             options,
             consistency: None,
             cache_low: None,
@@ -75,13 +83,28 @@ impl Draft {
         };
         for opt in table::all() {
             if let Unset::Is(text) = opt.default {
-                (opt.set)(&mut draft, text)
+                (opt.set)(&mut resolving, text)
                     .map_err(|reason| ConfigError::Value { name: opt.name, reason })?;
             }
         }
-        draft.apply(&Settings::from_environment(host)?)?;
-        layers.iter().rev().try_for_each(|layer| draft.apply(layer))?;
-        Ok(draft)
+        resolving.apply(&Settings::from_environment(host)?)?;
+        layers.iter().rev().try_for_each(|layer| resolving.apply(layer))?;
+        Ok(resolving)
+    }
+
+    /// `options` with `layer` over them.
+    pub fn change(options: &Options, layer: &Settings) -> Result<Options, ConfigError> {
+        let mut resolving = Self {
+            options: options.clone(),
+            consistency: Some(options.consistency),
+            cache_low: Some(options.cache_low).filter(|_| !layer.has("cache_high")),
+            ram_cache: Some(Amount::Bytes(options.ram_cache)),
+            password: None,
+            home: None,
+            base: None,
+        };
+        resolving.apply(layer)?;
+        resolving.finish(&Host::this())
     }
 
     fn apply(&mut self, layer: &Settings) -> Result<(), ConfigError> {

@@ -63,6 +63,11 @@ impl Settings {
         self.entries.iter().any(|setting| setting.opt.name == name)
     }
 
+    /// Those of warmfs's own options.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|setting| setting.opt.name)
+    }
+
     /// The AWS chain is weaker still. The store reads it, for whatever the options leave unset.
     pub(super) fn from_environment(host: &Host) -> Result<Self, ConfigError> {
         let mut settings = Self::default();
@@ -150,6 +155,13 @@ fn is_generic(name: &str) -> bool {
         || name.starts_with("x_")
         || KERNEL_FLAGS.iter().any(|(flag, _)| *flag == name)
         || PASSED_OVER.split_whitespace().any(|known| known == name)
+}
+
+/// The option that a flag such as `--cache-dir` was meant to be.
+pub fn option_for_flag(flag: &str) -> Option<String> {
+    let name = flag.trim_start_matches('-').replace('-', "_");
+    let opt = table::all().find(|opt| opt.name == name)?;
+    Some(if opt.value.is_empty() { name } else { format!("{name}={}", opt.value) })
 }
 
 fn nearest(name: &str) -> Option<&'static str> {

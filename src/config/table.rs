@@ -1,7 +1,7 @@
 //! The table of options. Parsing, defaults, `--help`, the docs and the nearest-name hint read it.
 
 use super::Access;
-use super::resolve::Draft;
+use super::resolve::Resolving;
 use super::values::{self, choice, patterns, switch, unless};
 
 pub(super) struct Opt {
@@ -10,7 +10,7 @@ pub(super) struct Opt {
     pub value: &'static str,
     pub default: Unset,
     pub help: &'static str,
-    pub set: fn(&mut Draft, &str) -> Result<(), String>,
+    pub set: fn(&mut Resolving, &str) -> Result<(), String>,
 }
 
 /// What holds when an option isn't given.
@@ -58,17 +58,17 @@ pub fn secret_variables() -> impl Iterator<Item = String> {
 
 /// A row: name, value, default, the field that it sets with how the text is read, and help.
 macro_rules! opt {
-    ($name:literal, $value:literal, $default:expr, $($field:ident).+ = |$draft:pat_param, $text:ident| $parse:expr,
+    ($name:literal, $value:literal, $default:expr, $($field:ident).+ = |$resolving:pat_param, $text:ident| $parse:expr,
      $help:literal) => {
         Opt {
             name: $name,
             value: $value,
             default: $default,
             help: $help,
-            set: |draft, $text| {
-                let $draft = &*draft;
+            set: |resolving, $text| {
+                let $resolving = &*resolving;
                 let parsed: Result<_, String> = $parse;
-                draft.$($field).+ = parsed?;
+                resolving.$($field).+ = parsed?;
                 Ok(())
             },
         }
@@ -82,15 +82,16 @@ pub(super) static SECTIONS: &[Section] = &[
     Section { title: "Writing", daemon_wide: false, options: WRITING },
     Section { title: "Cache", daemon_wide: true, options: CACHE },
     Section { title: "Shared cache", daemon_wide: true, options: SHARED },
+    Section { title: "Daemon", daemon_wide: true, options: DAEMON },
     Section { title: "Monitoring", daemon_wide: true, options: MONITORING },
 ];
 
 const ACCESS: &[Opt] = &[
-    opt! { "ro", "", Is("on"), options.access = |draft, text| draft.access(Access::Ro, switch(text)?),
+    opt! { "ro", "", Is("on"), options.access = |resolving, text| resolving.access(Access::Ro, switch(text)?),
     "Mount read-only." },
-    opt! { "rw", "", Is("off"), options.access = |draft, text| draft.access(Access::Rw, switch(text)?),
+    opt! { "rw", "", Is("off"), options.access = |resolving, text| resolving.access(Access::Rw, switch(text)?),
     "Take writes and upload them." },
-    opt! { "overlay", "", Is("off"), options.access = |draft, text| draft.access(Access::Overlay, switch(text)?),
+    opt! { "overlay", "", Is("off"), options.access = |resolving, text| resolving.access(Access::Overlay, switch(text)?),
     "Take writes but keep them on this node, for loaders that put caches beside the data." },
     opt! { "uid", "USER", Means("the caller"), options.uid = |_, text| values::user(text),
     "The owner of every file, by number or name." },
@@ -100,6 +101,9 @@ const ACCESS: &[Opt] = &[
     "Permissions of files, in octal." },
     opt! { "dir_mode", "MODE", Is("0755"), options.dir_mode = |_, text| values::mode(text),
     "Permissions of directories, in octal." },
+    opt! { "attributes", "basic|full|off", Is("basic"), options.attributes = |_, text| choice(text),
+    "What is stored and shown beside the bytes. `basic`: the execute bit, and mtimes that a program has set. \
+    `full`: modes and owners too." },
     opt! { "allow_other", "", Is("off"), options.allow_other = |_, text| switch(text),
     "Let other users in. The kernel checks their permissions." },
     opt! { "fast_path", "auto|no_open|passthrough|off", Is("auto"), options.fast_path = |_, text| choice(text),
@@ -123,7 +127,7 @@ const STORE: &[Opt] = &[
     opt! { "requester_pays", "", Is("off"), options.connection.requester_pays = |_, text| switch(text),
     "Accept the charges of a Requester Pays bucket." },
     opt! { "ca_bundle", "FILE", Means("AWS chain"),
-    options.connection.ca_bundle = |draft, text| draft.path(text).map(Some),
+    options.connection.ca_bundle = |resolving, text| resolving.path(text).map(Some),
     "PEM certificates to trust." },
     opt! { "max_requests", "N", Is("adaptive"),
     options.max_requests = |_, text| unless("adaptive", text, |text| values::count(text, 1..=4096)),
@@ -134,6 +138,10 @@ const STORE: &[Opt] = &[
     "Bytes a second sent to the store." },
     opt! { "timeout", "DURATION", Is("2m"), options.timeout = |_, text| values::interval(text),
     "How long a request is retried before a read fails with `EIO`." },
+    opt! { "hedge", "on|off", Is("on"), options.hedge = |_, text| switch(text),
+    "Send a read again when it is much slower than others. `off` saves those requests." },
+    opt! { "copy_limit", "SIZE", Is("5000000000"), options.copy_limit = |_, text| values::size(text),
+    "The largest object that the store copies in one request. Larger ones are copied in parts." },
 ];
 
 const READING: &[Opt] = &[
@@ -161,7 +169,7 @@ const READING: &[Opt] = &[
 ];
 
 const WRITING: &[Opt] = &[
-    opt! { "spool_dir", "DIR", Means("~/.local/state/warmfs/spool"), options.spool_dir = |draft, text| draft.path(text),
+    opt! { "spool_dir", "DIR", Means("~/.local/state/warmfs/spool"), options.spool_dir = |resolving, text| resolving.path(text),
     "Where written files wait for upload. It holds their only copy: don't put it where caches get cleared." },
     opt! { "spool_size", "SIZE", Means("the drive"), options.spool_size = |_, text| values::amount(text).map(Some),
     "When the spool holds this much, writers wait for uploads. A percentage is of the drive." },
@@ -171,11 +179,12 @@ const WRITING: &[Opt] = &[
     Is("*.metadata:_SUCCESS*:latest:latest_checkpointed_iteration.txt:commit_success.txt:\
         trainer_state.json:state.json:dataset_info.json:*.index.json:checkpoint:*.index:latest_train_state.pt:\
         metadata.json:meta.pt:checkpoint_manager_snapshot.json:_delta_log/*.json:_delta_log/*.parquet:\
-        _last_checkpoint:*.metadata.json:version-hint.text"),
+        _last_checkpoint:*.metadata.json:version-hint.text:_versions/*.manifest"),
     options.commit_markers = |_, text| patterns(text),
     "Files that reach the store only after the files closed before them. Symlinks always wait." },
     opt! { "commit_pointers", "PATTERNS",
-    Is("latest*:checkpoint:checkpoint_manager_snapshot.json:_delta_log/*:*.metadata.json:version-hint.text"),
+    Is("latest*:checkpoint:checkpoint_manager_snapshot.json:_delta_log/*:*.metadata.json:version-hint.text:\
+        _versions/*"),
     options.commit_pointers = |_, text| patterns(text),
     "Those of `commit_markers` that name a checkpoint elsewhere. They stay while files beside them are replaced." },
     opt! { "live_files", "PATTERNS", Is("*.log:*.out:*.err:*.csv:*.jsonl:*tfevents*"),
@@ -203,7 +212,7 @@ const WRITING: &[Opt] = &[
 ];
 
 const CACHE: &[Opt] = &[
-    opt! { "cache_dir", "DIR", Means("~/.cache/warmfs"), options.cache_dirs = |draft, text| draft.cache_dirs_with(text),
+    opt! { "cache_dir", "DIR", Means("~/.cache/warmfs"), options.cache_dirs = |resolving, text| resolving.cache_dirs_with(text),
     "The disk cache. Repeat it to spread over several drives; `none` caches in RAM only." },
     opt! { "cache_size", "SIZE", Is("50%"), options.cache_size = |_, text| values::amount(text),
     "The limit over all drives. A percentage is of their free space plus what the cache holds." },
@@ -227,7 +236,7 @@ const SHARED: &[Opt] = &[
     "The most that a `file://` shared cache holds. Give every node the same." },
     opt! { "shared_password", "TEXT", Means("none"), password = |_, text| Ok(Some(text.into())),
     "Valkey's password. Give it as `WARMFS_SHARED_PASSWORD` or in a file: anyone can read a command line." },
-    opt! { "shared_password_file", "FILE", Means("none"), password = |draft, text| draft.first_line(text).map(Some),
+    opt! { "shared_password_file", "FILE", Means("none"), password = |resolving, text| resolving.first_line(text).map(Some),
     "A file whose first line is Valkey's password." },
     opt! { "shared_write", "", Is("off"), options.shared_write = |_, text| switch(text),
     "Also put finished uploads into the shared cache, for a restart on other nodes." },
@@ -243,15 +252,18 @@ const SHARED: &[Opt] = &[
     options.shared_connection.path_style = |_, text| switch(text).map(Some),
     "`path_style` for an `s3://` shared cache." },
     opt! { "shared_ca_bundle", "FILE", Means("the system's"),
-    options.shared_connection.ca_bundle = |draft, text| draft.path(text).map(Some),
+    options.shared_connection.ca_bundle = |resolving, text| resolving.path(text).map(Some),
     "PEM certificates to trust for the shared cache." },
 ];
+
+const DAEMON: &[Opt] = &[opt! { "restart", "on|off", Is("on"), options.restart = |_, text| switch(text),
+"Whether a server that dies is replaced, so that programs see only a pause. `upgrade` needs it." }];
 
 const MONITORING: &[Opt] = &[
     opt! { "metrics", "ADDRESS", Is("off"), options.metrics = |_, text| unless("off", text, values::address),
     "Serve Prometheus text at `/metrics` on this address, such as `127.0.0.1:9400`." },
     opt! { "log_level", "error|warn|info|debug|trace", Is("warn"), options.log_level = |_, text| values::log_level(text),
     "The least severe messages to log." },
-    opt! { "log_file", "FILE", Means("syslog"), options.log_file = |draft, text| draft.path(text).map(Some),
+    opt! { "log_file", "FILE", Means("syslog"), options.log_file = |resolving, text| resolving.path(text).map(Some),
     "Append the log to this file." },
 ];

@@ -18,12 +18,12 @@ use super::Device;
 pub struct Address(String);
 
 impl Address {
-    /// Leads to a daemon from any view of its mount.
+    /// The address by the mount's device number, which is the same in every view of the mount.
     pub fn of_device(device: Device) -> Self {
         Self(format!("warmfs/device/{}:{}", device.major, device.minor))
     }
 
-    /// Leads to a daemon from its mount point, also when that has left the mount table.
+    /// The address by the mount point, which still works after the mount has left the mount table.
     pub fn of_mount_point(path: &Path) -> Self {
         // Containers that share a network may each have a mount at this path.
         let namespace = std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default();
@@ -57,6 +57,11 @@ impl Address {
         names.dedup();
         names
     }
+}
+
+/// Another connection to the socket at the other end of `stream`.
+pub fn connect_again(stream: &UnixStream) -> Option<UnixStream> {
+    connect(str::from_utf8(stream.peer_addr().ok()?.as_abstract_name()?).ok()?).ok()
 }
 
 /// Fails where a plain connect would wait for ever: on a socket whose owner accepts nothing.

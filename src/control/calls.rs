@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Host, Place, Reporter, Served, WhenBusy};
+use super::{Call, History, Host, Place, Reporter, Served, WhenBusy};
 use crate::cache::CacheStatus;
 use crate::fs::MountStatus;
 use crate::metrics::{Figure, Snapshot};
@@ -27,7 +27,15 @@ pub const FIGURES: &[&[Figure]] = &[
 #[serde(default)]
 pub struct Status {
     pub version: String,
+    /// The keeper's process id.
     pub pid: u32,
+    /// 0 from a release that had no keeper.
+    pub server_pid: u32,
+    pub restarts_total: u64,
+    pub last_restart_cause: Option<String>,
+    /// Why the server can't be replaced, if it can't.
+    pub restart_obstacle: Option<String>,
+    pub upgrades_total: u64,
     pub mount_point: PathBuf,
     pub uptime_seconds: f64,
     pub mounts: Vec<MountReport>,
@@ -55,9 +63,16 @@ impl Host {
             mounted: !served.unmounted.is_cancelled(),
             fs: served.fs.status(),
         };
+        let History { restarts_total, last_restart_cause, restart_obstacle, upgrades_total, .. } =
+            self.steward.history();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
+            pid: self.keeper_pid,
+            server_pid: std::process::id(),
+            restarts_total,
+            last_restart_cause,
+            restart_obstacle,
+            upgrades_total,
             mount_point: self.mount_point.clone(),
             uptime_seconds: self.started.elapsed().as_secs_f64(),
             mounts: self.mounts.iter().map(report).collect(),
@@ -74,6 +89,10 @@ impl Call for GetStatus {
     const NAME: &str = "status";
     type Progress = ();
     type Reply = Status;
+
+    fn concerns(&self) -> Option<Vec<usize>> {
+        Some(Vec::new())
+    }
 
     async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<Status> {
         Ok(host.status())
@@ -109,6 +128,10 @@ impl Call for SyncPaths {
     const NAME: &str = "sync";
     type Progress = Backlog;
     type Reply = ();
+
+    fn concerns(&self) -> Option<Vec<usize>> {
+        Some(self.places.iter().map(|place| place.mount).collect())
+    }
 
     async fn answer(self, host: &Host, progress: &Reporter<Backlog>) -> anyhow::Result<()> {
         let mounts = host.all_served(&self.places)?;
@@ -146,6 +169,10 @@ impl Call for Refresh {
     const NAME: &str = "refresh";
     type Progress = ();
     type Reply = ();
+
+    fn concerns(&self) -> Option<Vec<usize>> {
+        Some(self.places.iter().map(|place| place.mount).collect())
+    }
 
     async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<()> {
         for place in &self.places {

@@ -1,16 +1,17 @@
 //! The commands' side of the socket. Every call blocks.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::de::DeserializeOwned;
 
-use super::address::Address;
+use super::address::{Address, connect_again};
 use super::wire::{self, Greeting, Line, PROTOCOL, Place, Request};
 use super::{Call, GetStatus, MountEntry, MountTable, Status};
 
@@ -46,6 +47,8 @@ pub struct Client {
     stream: BufReader<UnixStream>,
     /// 0 when the daemon is in a PID namespace that this process can't see.
     pid: i32,
+    uid: u32,
+    expects_progress: bool,
     greeting: Greeting,
     path: PathBuf,
     places: Vec<Place>,
@@ -75,7 +78,7 @@ impl Client {
                 if ![0, nix::unistd::geteuid().as_raw()].contains(&peer.uid()) && !owns_mount && !owns_dir() {
                     continue;
                 }
-                match Self::greeted(stream, peer.pid()) {
+                match Self::greeted(stream, peer.pid(), peer.uid()) {
                     Ok(mut client) => {
                         client.locate(&path, inside, &views);
                         if !client.places.is_empty() {
@@ -89,23 +92,45 @@ impl Client {
                 }
             }
         }
+        let is_unserved = |view: &&MountEntry| Address::of_device(view.device).connections().next().is_none();
         Err(first_error.unwrap_or_else(|| match inside {
             Some(entry) if entry.is_warmfs() => ClientError::NoDaemon(entry.mount_point.clone()),
+            None if views.iter().any(is_unserved) => ClientError::NoDaemon(path),
             _ => ClientError::NotMounted(path),
         }))
     }
 
-    fn greeted(stream: UnixStream, pid: i32) -> Result<Self, ClientError> {
-        let (stream, greeting) = (BufReader::new(stream), Greeting::default());
-        let mut client =
-            Self { stream, pid, greeting, path: PathBuf::new(), places: Vec::new(), views: Vec::new() };
-        client.expect_progress(true)?;
-        client.greeting = client.receive(|()| {})?;
-        client.expect_progress(false)?;
+    fn greeted(stream: UnixStream, pid: i32, uid: u32) -> Result<Self, ClientError> {
+        let (greeting, path, places, views) = Default::default();
+        let stream = BufReader::new(stream);
+        let mut client = Self { stream, pid, uid, expects_progress: false, greeting, path, places, views };
+        client.greeting = loop {
+            client.set_patience(true)?;
+            match client.receive(|()| {}) {
+                Err(ClientError::Gone(_)) if client.reconnect() => {}
+                greeting => break greeting?,
+            }
+        };
+        client.set_patience(false)?;
         match client.greeting.protocol {
             newer if newer > PROTOCOL => Err(ClientError::Newer(newer)),
             _ => Ok(client),
         }
+    }
+
+    /// Returns whether the same keeper still holds a socket, on which its next server will answer.
+    fn reconnect(&mut self) -> bool {
+        let is_same = |stream: &UnixStream| {
+            getsockopt(stream, PeerCredentials)
+                .is_ok_and(|peer| (peer.pid(), peer.uid()) == (self.pid, self.uid))
+        };
+        // The socket of a device ends with the unmount.
+        let of_mount_point = Address::of_mount_point(&self.greeting.mount_point);
+        let stream = connect_again(self.stream.get_ref())
+            .into_iter()
+            .chain(of_mount_point.connections())
+            .find(is_same);
+        stream.map(|stream| self.stream = BufReader::new(stream)).is_some()
     }
 
     /// Finds `path` among the daemon's mounts.
@@ -157,18 +182,31 @@ impl Client {
     }
 
     /// For calls that report progress: if `strictly`, a daemon that falls silent is an error.
-    pub fn expect_progress(&self, strictly: bool) -> io::Result<()> {
-        self.stream.get_ref().set_read_timeout(strictly.then_some(SILENCE_LIMIT))
+    pub fn expect_progress(&mut self, strictly: bool) -> io::Result<()> {
+        self.expects_progress = strictly;
+        self.set_patience(strictly)
+    }
+
+    fn set_patience(&self, is_limited: bool) -> io::Result<()> {
+        self.stream.get_ref().set_read_timeout(is_limited.then_some(SILENCE_LIMIT))
     }
 
     pub fn call<C: Call>(
         &mut self,
         args: &C,
-        on_progress: impl FnMut(C::Progress),
+        mut on_progress: impl FnMut(C::Progress),
     ) -> Result<C::Reply, ClientError> {
         let request = wire::encode(&Request { call: C::NAME.into(), args })?;
-        self.stream.get_mut().write_all(&request).map_err(|error| self.explain(error))?;
-        self.receive(on_progress)
+        let mut greeted = Ok(());
+        loop {
+            let sent = greeted
+                .and_then(|()| self.stream.get_mut().write_all(&request).map_err(|it| self.explain(it)));
+            match sent.and_then(|()| self.receive(&mut on_progress)) {
+                Err(ClientError::Gone(_)) if self.reconnect() => self.set_patience(self.expects_progress)?,
+                outcome => return outcome,
+            }
+            greeted = self.receive(|()| {}).map(|_: Greeting| ());
+        }
     }
 
     pub fn status(&mut self) -> Result<Status, ClientError> {
@@ -203,17 +241,11 @@ impl Client {
 
     /// Returns when the daemon, which has said that it is exiting, has done so.
     pub fn wait_for_exit(mut self) {
-        // SAFETY: pidfd_open takes no pointer, and a result that isn't negative is a new descriptor.
-        let process = unsafe {
-            let fd = libc::syscall(libc::SYS_pidfd_open, self.pid, 0) as RawFd;
-            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))
-        };
+        let process = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         // The socket closes just before the process ends, and is all there is to go by without a pidfd.
         _ = io::copy(&mut self.stream, &mut io::sink());
         if let Some(process) = process {
-            let mut exit = libc::pollfd { fd: process.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-            // SAFETY: `exit` is one valid pollfd.
-            unsafe { libc::poll(&mut exit, 1, SILENCE_LIMIT.as_millis() as i32) };
+            _ = poll(&mut [PollFd::new(&process, PollFlags::IN)], SILENCE_LIMIT.try_into().ok().as_ref());
         }
     }
 }

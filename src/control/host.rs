@@ -10,9 +10,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::wire::{Greeting, Offered, PROTOCOL, Place};
-use super::{Backlog, DetachError, Device, MountEntry, WhenBusy};
+use super::{Backlog, DetachError, Device, MountEntry, Steward, WhenBusy};
 use crate::cache::Cache;
 use crate::fs::Fs;
+use crate::handover::Handover;
 
 /// One kernel mount. It is mounted, then drains, then is closed.
 pub struct Served {
@@ -40,7 +41,12 @@ impl Served {
         let steps = tokio::task::spawn_blocking(move || {
             entry.map_or(Ok(()), |entry| entry.detach(when_busy)).inspect(|()| unmounted.cancel())
         });
-        steps.await.map_err(std::io::Error::from)?
+        // The kernel ends the connection first, and then takes seconds to drop a million inodes. The daemon may be
+        // gone by then, so the answer to a command can't wait for that.
+        self.unmounted
+            .run_until_cancelled(steps)
+            .await
+            .map_or(Ok(()), |done| done.map_err(std::io::Error::from)?)
     }
 }
 
@@ -48,6 +54,9 @@ pub struct Host {
     pub mount_point: PathBuf,
     pub mounts: Vec<Served>,
     pub cache: Arc<Cache>,
+    pub steward: Arc<dyn Steward>,
+    pub handover: Handover,
+    pub keeper_pid: u32,
     pub started: Instant,
     /// False under `warmfs run`, which lives as long as its command.
     pub exits_when_closed: bool,

@@ -1,12 +1,19 @@
 //! The calls behind `prefetch` and `evict`.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 
 use super::{Call, Host, Reporter};
-use crate::read::{EvictRequest, Evicted, PrefetchPlan, PrefetchProgress, PrefetchRequest, Shard};
+use crate::handover::{Handover, Table, Tag};
+use crate::read::{
+    EvictRequest, Evicted, PrefetchPlan, PrefetchProgress, PrefetchRequest, Prefetching, Shard,
+};
+
+/// The background prefetches, as JSON, each under a random number.
+const PREFETCHES: Table<u64, String> = Table::new(Tag::Prefetches);
 
 /// Files and directories in one mount.
 #[derive(Serialize, Deserialize)]
@@ -30,37 +37,64 @@ impl Call for Prefetch {
     type Progress = PrefetchProgress;
     type Reply = PrefetchProgress;
 
+    fn concerns(&self) -> Option<Vec<usize>> {
+        Some(self.selections.iter().map(|selection| selection.mount).collect())
+    }
+
     async fn answer(
         self,
         host: &Host,
         progress: &Reporter<PrefetchProgress>,
     ) -> anyhow::Result<PrefetchProgress> {
-        let found_files = AtomicU64::new(0);
-        let plan = async {
-            let mut plans = Vec::new();
-            for selection in self.selections {
-                let prefetcher = host.fs(selection.mount)?.prefetcher();
-                let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
-                plans.push(prefetcher.plan(request, &found_files).await?);
-            }
-            anyhow::Ok(plans)
-        };
+        let (found_files, request) =
+            (AtomicU64::new(0), self.background.then(|| serde_json::to_string(&self)));
         let found = || PrefetchProgress { files: found_files.load(Relaxed), ..PrefetchProgress::default() };
-        let plans = progress.during(plan, found).await?;
-        PrefetchPlan::ensure_room(&plans)?;
-        let jobs: Vec<_> = plans.into_iter().map(PrefetchPlan::start).collect();
+        let jobs = progress.during(self.start(host, &found_files), found).await?;
         let total = || {
             let mut total = PrefetchProgress::default();
             jobs.iter().for_each(|job| total += job.progress());
             total
         };
-        if !self.background {
+        let Some(request) = request.transpose()? else {
             progress.during(try_join_all(jobs.iter().map(|job| job.finished())), total).await?;
-        }
-        let reply = total();
-        jobs.into_iter().for_each(|job| job.detach());
+            return Ok(total());
+        };
+        let (reply, number) = (total(), fastrand::u64(..));
+        host.handover.put(PREFETCHES, &number, &request);
+        tokio::spawn(see_through(host.handover.clone(), number, jobs));
         Ok(reply)
     }
+}
+
+impl Prefetch {
+    async fn start(self, host: &Host, found_files: &AtomicU64) -> anyhow::Result<Vec<Prefetching>> {
+        let mut plans = Vec::new();
+        for selection in self.selections {
+            let request = PrefetchRequest { paths: selection.paths, pin: self.pin, shard: self.shard };
+            plans.push(host.fs(selection.mount)?.prefetcher().plan(request, found_files).await?);
+        }
+        PrefetchPlan::ensure_room(&plans)?;
+        Ok(plans.into_iter().map(PrefetchPlan::start).collect())
+    }
+}
+
+/// A job logs its own failure.
+async fn see_through(handover: Handover, number: u64, jobs: Vec<Prefetching>) {
+    join_all(jobs.iter().map(Prefetching::finished)).await;
+    handover.remove(PREFETCHES, &number);
+}
+
+/// Starts again those that the last server had in the background. What it had cached is skipped.
+pub fn resume_prefetches(host: &Arc<Host>) -> anyhow::Result<()> {
+    for (number, request) in host.handover.take(PREFETCHES)? {
+        let (host, request) = (host.clone(), serde_json::from_str::<Prefetch>(&request)?);
+        tokio::spawn(async move {
+            let jobs = request.start(&host, &AtomicU64::new(0)).await;
+            let jobs = jobs.inspect_err(|error| tracing::warn!("cannot resume a prefetch: {error:#}"));
+            see_through(host.handover.clone(), number, jobs.unwrap_or_default()).await;
+        });
+    }
+    Ok(())
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -74,6 +108,10 @@ impl Call for Evict {
     const NAME: &str = "evict";
     type Progress = ();
     type Reply = Evicted;
+
+    fn concerns(&self) -> Option<Vec<usize>> {
+        Some(self.selections.iter().map(|selection| selection.mount).collect())
+    }
 
     async fn answer(self, host: &Host, _: &Reporter<()>) -> anyhow::Result<Evicted> {
         let mut total = Evicted::default();

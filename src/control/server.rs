@@ -1,6 +1,7 @@
 //! The daemon's side of the socket.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,8 @@ use tokio::sync::mpsc;
 
 use super::address::Address;
 use super::wire::{self, Line, Request};
-use super::{Device, Evict, GetStatus, Host, Prefetch, Refresh, SyncPaths, Unmount};
+use super::{Device, Evict, GetStatus, Host, Prefetch, Refresh, Set, SyncPaths, Unmount, Upgrade};
+use crate::handover::Handover;
 
 pub const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Room for `--from-list` with tens of millions of names.
@@ -25,6 +27,11 @@ pub trait Call: Serialize + DeserializeOwned {
     const NAME: &str;
     type Progress: Serialize + DeserializeOwned;
     type Reply: Serialize + DeserializeOwned;
+
+    /// The mounts whose files a caller must own, if that is enough. Otherwise only the daemon's user and root may ask.
+    fn concerns(&self) -> Option<Vec<usize>> {
+        None
+    }
 
     async fn answer(self, host: &Host, progress: &Reporter<Self::Progress>) -> anyhow::Result<Self::Reply>;
 }
@@ -50,22 +57,35 @@ pub async fn every<T>(interval: Duration, mut tick: impl FnMut(), work: impl Fut
     }
 }
 
-/// A bound socket. Commands that connect before [`Listener::serve`] wait for it.
+/// The keeper's name for a socket.
+const SOCKET: &str = "commands";
+
+/// A bound socket, which the keeper holds too. Commands that connect before [`Listener::serve`] wait for it.
 pub struct Listener(UnixListener);
 
 impl Listener {
-    pub fn for_mount_point(path: &Path) -> io::Result<Self> {
-        Self::bind(&Address::of_mount_point(path))
+    pub fn for_mount_point(path: &Path, handover: &Handover) -> io::Result<Self> {
+        Self::bind(&Address::of_mount_point(path), handover)
     }
 
-    pub fn for_device(device: Device) -> io::Result<Self> {
-        Self::bind(&Address::of_device(device))
+    pub fn for_device(device: Device, handover: &Handover) -> io::Result<Self> {
+        Self::bind(&Address::of_device(device), handover)
     }
 
-    fn bind(address: &Address) -> io::Result<Self> {
+    fn bind(address: &Address, handover: &Handover) -> io::Result<Self> {
         let listener = address.bind()?;
         listener.set_nonblocking(true)?;
+        handover.hold(SOCKET, &listener);
         UnixListener::from_std(listener).map(Self)
+    }
+
+    pub fn inherited(handover: &Handover) -> io::Result<Self> {
+        UnixListener::from_std(OwnedFd::from(handover.file(SOCKET)?).into()).map(Self)
+    }
+
+    /// Has the keeper close its copy.
+    pub fn release(handover: &Handover) {
+        handover.release(SOCKET);
     }
 
     pub async fn serve(self, host: Arc<Host>) {
@@ -82,11 +102,10 @@ impl Listener {
 }
 
 async fn converse(stream: UnixStream, host: Arc<Host>) -> io::Result<()> {
-    let (caller, owner) = (stream.peer_cred()?.uid(), nix::unistd::geteuid().as_raw());
+    let caller = stream.peer_cred()?.uid();
     let mut stream = BufReader::new(stream);
-    if caller != 0 && caller != owner {
-        return refuse(&mut stream, format!("permission denied: this mount obeys only uid {owner} and root"))
-            .await;
+    if !is_master(caller) && !host.mounts.iter().any(|served| served.fs.belongs_to(caller)) {
+        return refuse(&mut stream, denial()).await;
     }
     send(&mut stream, &Line::<(), _>::Done(host.greeting())).await?;
     loop {
@@ -99,12 +118,14 @@ async fn converse(stream: UnixStream, host: Arc<Host>) -> io::Result<()> {
         drop(line);
         let _answering = host.answering.token();
         match call.as_str() {
-            GetStatus::NAME => answer::<GetStatus>(args, &host, &mut stream).await?,
-            SyncPaths::NAME => answer::<SyncPaths>(args, &host, &mut stream).await?,
-            Refresh::NAME => answer::<Refresh>(args, &host, &mut stream).await?,
-            Prefetch::NAME => answer::<Prefetch>(args, &host, &mut stream).await?,
-            Evict::NAME => answer::<Evict>(args, &host, &mut stream).await?,
-            Unmount::NAME => answer::<Unmount>(args, &host, &mut stream).await?,
+            GetStatus::NAME => answer::<GetStatus>(args, caller, &host, &mut stream).await?,
+            SyncPaths::NAME => answer::<SyncPaths>(args, caller, &host, &mut stream).await?,
+            Refresh::NAME => answer::<Refresh>(args, caller, &host, &mut stream).await?,
+            Prefetch::NAME => answer::<Prefetch>(args, caller, &host, &mut stream).await?,
+            Evict::NAME => answer::<Evict>(args, caller, &host, &mut stream).await?,
+            Unmount::NAME => answer::<Unmount>(args, caller, &host, &mut stream).await?,
+            Set::NAME => answer::<Set>(args, caller, &host, &mut stream).await?,
+            Upgrade::NAME => answer::<Upgrade>(args, caller, &host, &mut stream).await?,
             _ => {
                 let version = env!("CARGO_PKG_VERSION");
                 refuse(&mut stream, format!("the running daemon ({version}) has no `{call}`; mount again"))
@@ -114,13 +135,30 @@ async fn converse(stream: UnixStream, host: Arc<Host>) -> io::Result<()> {
     }
 }
 
-async fn answer<C: Call>(args: Value, host: &Host, stream: &mut BufReader<UnixStream>) -> io::Result<()> {
+fn is_master(caller: u32) -> bool {
+    caller == 0 || caller == nix::unistd::geteuid().as_raw()
+}
+
+fn denial() -> String {
+    format!("permission denied: this mount obeys only uid {} and root", nix::unistd::geteuid())
+}
+
+async fn answer<C: Call>(
+    args: Value,
+    caller: u32,
+    host: &Host,
+    stream: &mut BufReader<UnixStream>,
+) -> io::Result<()> {
     let call: C = match serde_json::from_value(args) {
         Ok(call) => call,
         Err(error) => {
             return refuse(stream, format!("the `{}` request is malformed: {error}", C::NAME)).await;
         }
     };
+    let is_callers = |mount: &usize| host.fs(*mount).is_ok_and(|fs| fs.belongs_to(caller));
+    if !is_master(caller) && !call.concerns().is_some_and(|mounts| mounts.iter().all(is_callers)) {
+        return refuse(stream, denial()).await;
+    }
     let (sender, mut reports) = mpsc::channel(1);
     let reporter = Reporter(sender);
     let mut work = std::pin::pin!(call.answer(host, &reporter));

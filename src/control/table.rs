@@ -18,7 +18,7 @@ pub struct Device {
     pub minor: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MountEntry {
     pub id: u64,
     parent: u64,
@@ -38,7 +38,7 @@ impl MountEntry {
         self.kind == "fuse.warmfs"
     }
 
-    /// Whoever mounts a descriptor for warmfs may leave the subtype out.
+    /// Also true for a plain `fuse` mount, since a helper that mounts a descriptor for warmfs may omit the subtype.
     pub(super) fn may_be_warmfs(&self) -> bool {
         self.is_warmfs() || self.kind == "fuse"
     }
@@ -124,11 +124,13 @@ impl MountTable {
         self.at(path).filter(|entry| entry.is_warmfs())
     }
 
+    pub fn all_warmfs(&self) -> impl Iterator<Item = &MountEntry> {
+        self.0.iter().filter(|entry| entry.is_warmfs() && self.at(&entry.mount_point) == Some(entry))
+    }
+
     /// The visible warmfs mounts directly below `path`.
     pub fn warmfs_below(&self, path: &Path) -> Vec<&MountEntry> {
-        let below =
-            self.0.iter().filter(|entry| entry.is_warmfs() && entry.mount_point.parent() == Some(path));
-        below.filter(|entry| self.at(&entry.mount_point) == Some(entry)).collect()
+        self.all_warmfs().filter(|entry| entry.mount_point.parent() == Some(path)).collect()
     }
 
     /// Where a mount is now. Ids and devices are both reused, so both must match.

@@ -17,16 +17,6 @@ use serde::de::DeserializeOwned;
 use super::Event;
 use crate::control::{descriptor_named, encode};
 
-/// The SDK reads these files again when credentials are refused, long after the daemon has left the
-/// caller's directory.
-const PATH_VARIABLES: [&str; 5] = [
-    "AWS_LOGIN_CACHE_DIRECTORY",
-    "AWS_CONFIG_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-];
-
 /// Runs `warmfs daemon MOUNTPOINT`, hands it `order`, and returns when it is ready or has exited.
 pub fn spawn(mount_point: &Path, order: &impl Serialize, on_event: impl Fn(Event)) -> anyhow::Result<()> {
     let (mut channel, theirs) = UnixStream::pair()?;
@@ -35,11 +25,6 @@ pub fn spawn(mount_point: &Path, order: &impl Serialize, on_event: impl Fn(Event
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
     // The caller's unit, if any, is not the daemon's to report on.
     command.env_remove("NOTIFY_SOCKET");
-    for name in PATH_VARIABLES {
-        if let Some(path) = std::env::var_os(name).filter(|path| !path.as_encoded_bytes().starts_with(b"~")) {
-            command.env(name, std::path::absolute(&path).unwrap_or(path.into()));
-        }
-    }
     withhold_descriptors(descriptor_named(mount_point));
     // SAFETY: setsid is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
@@ -90,9 +75,9 @@ impl Parent {
         Ok((Self(channel), serde_json::from_str(&line)?))
     }
 
-    /// An error is the last word. Nobody listens after [`Event::Ready`].
-    pub fn tell(&self, message: Result<Event, String>) {
-        if let Ok(line) = encode(&message) {
+    /// Nobody listens once the mount is ready.
+    pub fn tell(&self, message: &impl Serialize) {
+        if let Ok(line) = encode(message) {
             _ = (&self.0).write_all(&line);
         }
     }

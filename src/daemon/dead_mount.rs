@@ -3,18 +3,17 @@
 //! While a writable mount is up, the directory beneath it names the spool in an extended attribute. Whoever
 //! clears a dead mount finds it there, and needs neither the mount's options nor its environment.
 
-use std::ffi::{CStr, CString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use nix::errno::Errno;
+use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 
 use crate::config::MountSpec;
 use crate::control::{MountEntry, MountTable, WhenBusy};
 
-const SPOOL_ATTRIBUTE: &CStr = c"user.warmfs.spool";
+const SPOOL_ATTRIBUTE: &str = "user.warmfs.spool";
 const MARK_FORMAT: u32 = 1;
 /// The kernel answers for a dead mount at once.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
@@ -87,26 +86,15 @@ pub fn mark(point: &Path, spec: &MountSpec) {
         // An earlier mount's mark would name the wrong spool.
         return unmark(point);
     };
-    let Ok(point) = CString::new(point.as_os_str().as_bytes()) else { return };
-    // SAFETY: the strings end in NUL, and `value` is valid for its length.
-    unsafe {
-        libc::setxattr(point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr(), value.as_ptr().cast(), value.len(), 0)
-    };
+    _ = setxattr(point, SPOOL_ATTRIBUTE, &value, XattrFlags::empty());
 }
 
 pub fn unmark(point: &Path) {
-    let Ok(point) = CString::new(point.as_os_str().as_bytes()) else { return };
-    // SAFETY: the strings end in NUL.
-    unsafe { libc::removexattr(point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr()) };
+    _ = removexattr(point, SPOOL_ATTRIBUTE);
 }
 
 fn read_mark(point: &Path) -> Option<Mark> {
-    let point = CString::new(point.as_os_str().as_bytes()).ok()?;
     let mut value = vec![0; 2 * libc::PATH_MAX as usize];
-    // SAFETY: the strings end in NUL, and `value` is writable for its length.
-    let len = unsafe {
-        libc::getxattr(point.as_ptr(), SPOOL_ATTRIBUTE.as_ptr(), value.as_mut_ptr().cast(), value.len())
-    };
-    value.truncate(usize::try_from(len).ok()?);
-    serde_json::from_slice(&value).ok()
+    let len = getxattr(point, SPOOL_ATTRIBUTE, &mut value[..]).ok()?;
+    serde_json::from_slice(&value[..len]).ok()
 }

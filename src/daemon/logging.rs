@@ -6,15 +6,24 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::OnceLock;
 
 use anyhow::Context;
 use tracing::{Level, Metadata};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::reload;
 
 use super::Ground;
 use crate::config::Options;
+
+/// Set with the first [`start`].
+static SET_LEVEL: OnceLock<Box<dyn Fn(Level) + Send + Sync>> = OnceLock::new();
+
+pub fn set_level(level: Level) {
+    SET_LEVEL.get().inspect(|set| set(level));
+}
 
 pub fn start(options: &Options, ground: Ground) -> anyhow::Result<()> {
     let lines = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false);
@@ -30,7 +39,9 @@ pub fn start(options: &Options, ground: Ground) -> anyhow::Result<()> {
             lines.without_time().with_level(false).with_writer(Syslog::open()).boxed()
         }
     };
-    let own_events = Targets::new().with_target("warmfs", options.log_level);
+    let own = |level| Targets::new().with_target("warmfs", level);
+    let (own_events, filter) = reload::Layer::new(own(options.log_level));
+    _ = SET_LEVEL.set(Box::new(move |level| _ = filter.reload(own(level))));
     _ = tracing_subscriber::registry().with(lines).with(own_events).try_init();
     if ground == Ground::Background {
         std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));

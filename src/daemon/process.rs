@@ -13,6 +13,8 @@ pub struct Inherited {
 pub fn prepare() -> Inherited {
     // The spool probes for writers with leases, and a broken lease sends SIGIO. Rust ignores SIGPIPE itself.
     ignore(Signal::SIGIO);
+    // Under `ulimit -f` a write then fails instead.
+    ignore(Signal::SIGXFSZ);
     #[cfg(target_env = "gnu")]
     restrain_malloc();
     let descriptor_limits = getrlimit(Resource::RLIMIT_NOFILE).ok();
@@ -41,8 +43,10 @@ pub fn ignore(which: Signal) {
 impl Inherited {
     /// Safe between fork and exec.
     pub fn restore(self) {
-        // SAFETY: no handler is installed.
-        _ = unsafe { signal(Signal::SIGIO, SigHandler::SigDfl) };
+        for ignored in [Signal::SIGIO, Signal::SIGXFSZ] {
+            // SAFETY: no handler is installed.
+            _ = unsafe { signal(ignored, SigHandler::SigDfl) };
+        }
         if let Some((soft, hard)) = self.descriptor_limits {
             _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
         }

@@ -18,7 +18,6 @@ pub struct Attr {
     pub is_linked: bool,
 }
 
-/// Only the size ever reaches the store.
 pub struct AttrChange {
     pub mode: Option<u16>,
     pub uid: Option<u32>,
@@ -26,6 +25,8 @@ pub struct AttrChange {
     pub size: Option<u64>,
     pub atime: Option<SystemTime>,
     pub mtime: Option<SystemTime>,
+    /// The program named no time.
+    pub is_mtime_now: bool,
 }
 
 pub struct Space {
@@ -35,8 +36,14 @@ pub struct Space {
     pub files: u64,
 }
 
+/// A write moves both times, but only the mtime records it. The result must not vary with how the daemon holds the
+/// file, or with the clock: `tar` takes a new ctime for a concurrent writer.
+pub fn shown_ctime(ctime: SystemTime, mtime: SystemTime) -> SystemTime {
+    if mtime > ctime && mtime <= SystemTime::now() { mtime } else { ctime }
+}
+
 pub fn node_attr(node: &Node) -> Result<Attr> {
-    let state = node.state.lock();
+    let state = node.state();
     let (size, mtime) = match &state.draft {
         // Under passthrough only the spool file knows.
         Some(draft) => draft.file.look().map(|(stamp, mtime)| (stamp.len, mtime))?,
@@ -48,7 +55,7 @@ pub fn node_attr(node: &Node) -> Result<Attr> {
         size,
         atime: state.atime.unwrap_or(mtime),
         mtime,
-        ctime: state.ctime.max(mtime.min(SystemTime::now())),
+        ctime: shown_ctime(state.ctime, mtime),
         owner: state.owner,
         is_linked: state.path.is_some(),
     })

@@ -90,6 +90,8 @@ pub enum OpenError {
     Writer(#[from] WriterError),
     #[error(transparent)]
     Tree(#[from] FsError),
+    #[error(transparent)]
+    Handover(#[from] io::Error),
 }
 
 impl OpenError {

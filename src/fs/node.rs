@@ -1,14 +1,17 @@
 //! The heap state of one open or changed file, symlink or directory.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
-use super::Backing;
+use super::namespace::record::Unrecorded;
 use super::open::HandleId;
 use crate::config::Options;
 use crate::index::{Kind, NodeId};
+use crate::origin::Attributes;
 use crate::write::{Blob, Cause, Change, Need, Place, Publication, Site, SpoolFile};
 
 pub struct Node {
@@ -16,11 +19,35 @@ pub struct Node {
     pub kind: Kind,
     /// Held by whoever opens the file, changes its content or ends its draft.
     pub turn: tokio::sync::Mutex<()>,
-    pub state: Mutex<NodeState>,
+    state: Mutex<NodeState>,
     pub draft_ended: tokio::sync::Notify,
 }
 
-#[derive(Clone, Copy)]
+impl Node {
+    pub fn new(id: NodeId, kind: Kind, state: NodeState) -> Arc<Self> {
+        let (turn, draft_ended) = Default::default();
+        Arc::new(Self { id, kind, turn, state: Mutex::new(state), draft_ended })
+    }
+
+    pub fn state(&self) -> impl Deref<Target = NodeState> {
+        self.state.lock()
+    }
+
+    /// The state changes only under the tree's lock, which has `unrecorded`.
+    pub fn edit(&self, unrecorded: &Unrecorded) -> MutexGuard<'_, NodeState> {
+        unrecorded.nodes.borrow_mut().push(self.id);
+        self.state.lock()
+    }
+
+    /// HOT. Its draft has been written. Returns whether a handle seems closed.
+    pub fn mark_dirty(&self) -> bool {
+        let state = &mut *self.state.lock();
+        state.draft.iter_mut().for_each(|draft| draft.is_dirty = true);
+        !state.flushed.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     pub uid: u32,
     pub gid: u32,
@@ -46,13 +73,13 @@ pub struct NodeState {
     pub writers: u32,
     /// Writers that seem closed, but are not released.
     pub flushed: Vec<HandleId>,
-    /// What was around its name when that was last changed or opened for writing.
+    /// What was known of the directories above it when it was last changed or opened for writing.
     pub site: Site,
     /// Keeps an unlinked file readable through its plain handles.
     pub need: Option<Need>,
     /// Writes have gone around the kernel's page cache.
     pub has_stale_pages: bool,
-    /// For a directory that we made: when. Until then nothing was in it, so the store need not be asked.
+    /// When this mount made the directory. It was empty then, so the store need not be asked about older entries.
     pub made_at: Option<Instant>,
     pub has_marker: bool,
 }
@@ -60,6 +87,8 @@ pub struct NodeState {
 /// The spool file that takes a file's writes.
 pub struct Draft {
     pub file: Arc<SpoolFile>,
+    /// The id that its inode is getting in [`SpoolFile::hand_over`].
+    pub successor: Option<u64>,
     /// Closed versions share the bytes below this, so those must not change.
     pub floor: u64,
     /// Changed since the last snapshot. Always true while `is_direct`.
@@ -74,7 +103,8 @@ pub struct Draft {
 }
 
 pub struct Backed {
-    pub backing: Arc<dyn Backing>,
+    /// From [`super::Kernel::register_backing`].
+    pub backing: u32,
     /// Absent for a file of the cache.
     pub file: Option<Arc<SpoolFile>>,
     pub handles: u32,
@@ -84,6 +114,7 @@ impl Draft {
     pub fn new(file: Arc<SpoolFile>, floor: u64) -> Self {
         Self {
             file,
+            successor: None,
             floor,
             is_dirty: true,
             is_direct: false,
@@ -160,7 +191,7 @@ impl NodeState {
 }
 
 impl Owner {
-    /// The store keeps no owner or mode, so whatever comes from there has these.
+    /// The owner and mode of something that has no stored attributes.
     pub fn by_default(options: &Options, kind: Kind) -> Self {
         let mode = match kind {
             Kind::File => options.file_mode,
@@ -168,5 +199,21 @@ impl Owner {
             Kind::Symlink => 0o777,
         };
         Self { uid: options.uid, gid: options.gid, mode }
+    }
+
+    /// Applies stored attributes. Anyone who can write the bucket can store a mode, so setuid and a file's setgid are
+    /// dropped.
+    pub fn with(self, attributes: Attributes, kind: Kind) -> Self {
+        let mode = match kind {
+            Kind::File => attributes.mode.map(|mode| mode & 0o1777),
+            Kind::Dir => attributes.mode.map(|mode| mode & 0o7777),
+            Kind::Symlink => None,
+        };
+        let mode = match (mode.unwrap_or(self.mode), attributes.executable.filter(|_| kind == Kind::File)) {
+            (mode, Some(true)) if mode & 0o111 == 0 => mode | (mode & 0o444) >> 2,
+            (mode, Some(false)) => mode & !0o111,
+            (mode, _) => mode,
+        };
+        Self { uid: attributes.uid.unwrap_or(self.uid), gid: attributes.gid.unwrap_or(self.gid), mode }
     }
 }

@@ -4,12 +4,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::mounted::Mounted;
-use super::namespace::{Namespace, times};
+use super::namespace::{Namespace, attributes, times};
 use super::node::NodeState;
-use super::open::live;
+use super::resume::{Findings, SOURCE};
 use super::{Fs, OpenError, Result};
+use crate::attributes::{Binding, Stored, decode, segment_stem};
 use crate::cache::Cache;
-use crate::config::{Access, Location, Options, Patterns, Verify};
+use crate::config::{Access, AttributeLevel, Location, Options, Patterns, Verify};
+use crate::handover::Handover;
 use crate::index::{Index, Kind, NodeId, ReadFiles};
 use crate::origin::{self, Connected, HIDDEN_DIR, ListRequest, Listed, StoreError};
 use crate::path::split;
@@ -18,7 +20,7 @@ use crate::write::{self, Inherited, Peers, Setting, Siblings, Writer};
 
 /// A store that fails for this long at mount time is reported, not waited for.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// Compressed tars are among them so that they are refused by name.
+/// Compressed tars are included so that they can be refused with a clear message.
 const ARCHIVE_NAMES: &str = "*.tar:*.zip:*.tar.*:*.tgz";
 
 /// Connects, starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
@@ -27,20 +29,27 @@ pub async fn open(
     options: &Options,
     cache: Arc<Cache>,
     siblings: &Arc<Siblings>,
+    handover: &Handover,
 ) -> Result<Arc<Fs>, OpenError> {
-    let (connected, index) = match find_archive(location, options).await {
+    let (connected, index, prefix) = match find_archive(location, options).await {
         Some((connected, dir, archive)) => {
-            let index =
-                Index::of_archive(connected.origin.clone(), (&dir, &archive), options, cache.shared())?;
-            (connected, index)
+            let index = Index::of_archive(
+                connected.origin.clone(),
+                (&dir, &archive),
+                options,
+                cache.shared(),
+                handover,
+            )?;
+            (connected, index, dir.prefix)
         }
         None => {
             let connected = origin::connect(location, options).await?;
-            let index = Index::open(connected.origin.clone(), location, options, cache.shared()).await?;
-            (connected, index)
+            let index =
+                Index::open(connected.origin.clone(), location, options, cache.shared(), handover).await?;
+            (connected, index, location.prefix.clone())
         }
     };
-    let opened = over(index.clone(), connected, location, options, cache, siblings).await;
+    let opened = over((index.clone(), prefix), connected, location, options, cache, siblings, handover).await;
     if opened.is_err() {
         index.close().await;
     }
@@ -62,13 +71,15 @@ async fn find_archive(location: &Location, options: &Options) -> Option<(Connect
     quick.list(&below).await.map_or(true, |page| page.objects.is_empty()).then_some((connected, dir, archive))
 }
 
+/// `prefix` is that of the index.
 async fn over(
-    index: Arc<Index>,
+    (index, prefix): (Arc<Index>, String),
     Connected { origin: store, sink, connection }: Connected,
     location: &Location,
     options: &Options,
     cache: Arc<Cache>,
     siblings: &Arc<Siblings>,
+    handover: &Handover,
 ) -> Result<Arc<Fs>, OpenError> {
     let revision =
         index.revision().filter(|revision| revision.complete).map(|revision| &revision.manifest_sha256);
@@ -100,7 +111,7 @@ async fn over(
     let hidden_dir = format!("{}{HIDDEN_DIR}/", location.prefix);
     let has_no_writers = is_sealed || index.archive_of(NodeId::ROOT).is_some();
     let mut hidden = if has_no_writers { Vec::new() } else { quick.list_all(&hidden_dir).await? };
-    let (peers, commit) = (Peers::new(store.clone(), location), store.commit().map(str::to_owned));
+    let (peers, commit) = (Peers::new(store.clone(), location, handover), store.commit().map(str::to_owned));
     let (mut writer, mut inherited, mut has_changed) = (None, Vec::new(), false);
     if options.access != Access::Ro {
         let opened = write::open(Setting {
@@ -116,11 +127,13 @@ async fn over(
         (writer, inherited, has_changed) =
             opened.await.map(|(it, left, changed)| (Some(it), left, changed))?;
     }
+    let overlay = writer.as_ref().filter(|_| options.access == Access::Overlay);
+    let notices = overlay.and_then(|writer| writer.other_overlays()).into_iter().collect();
     if has_changed {
         hidden = quick.list_all(&hidden_dir).await?;
     }
     let revoker = (options.access == Access::Rw).then_some(&*sink);
-    // The index began before those writers' last steps.
+    // The index may have been listed before those writers' last uploads.
     if peers.take_stock(&hidden, revoker).await? || has_changed {
         index.refresh(NodeId::ROOT).await?;
     }
@@ -128,24 +141,62 @@ async fn over(
     let files: Arc<dyn ReadFiles> = reader.clone();
     index.attach(Arc::downgrade(&files)).await.inspect_err(|_| reader.close())?;
     let (location, options) = (location.clone(), options.clone());
-    let mount = Arc::new(Mounted { location, options, index, peers, writer, kernel: OnceLock::new() });
-    let fs = Arc::new(Fs::new(mount.clone(), connection, commit, reader));
+    writer.iter().try_for_each(|writer| writer.keep(handover))?;
+    let source =
+        Findings { prefix, commit, is_index_only: writer.is_none() && peers.incomplete_dirs().is_empty() };
+    handover.put(SOURCE, &(), &source);
+    let attributes = Stored::new(store.clone(), &location.prefix, handover)?;
+    let (kernel, handover) = (OnceLock::new(), handover.clone());
+    let mount = Arc::new(Mounted {
+        location,
+        options,
+        origin: store,
+        sink,
+        attributes,
+        index,
+        peers,
+        writer,
+        kernel,
+        handover,
+        notices,
+    });
+    let fs = Arc::new(Fs::new(mount.clone(), connection, &source, reader));
+    load_attributes(&mount, &hidden, &inherited).await?;
     times::load(&mount, &fs.names, fs.reads.reader(), &hidden, &inherited).await;
-    inherited.into_iter().for_each(|change| show(&fs.names, change));
+    inherited.into_iter().for_each(|change| show(&mount, &fs.names, change));
     fs.incomplete.hide().await?;
-    if let Some(writer) = &mount.writer {
-        writer.start(siblings);
-        writer.spawn(live::tend_drafts(mount.clone(), fs.names.clone(), fs.drafts.clone()));
-        writer.spawn(keep_up(fs.names.clone(), writer.clone()));
-    }
+    fs.start(siblings);
     Ok(fs)
 }
 
-async fn keep_up(names: Arc<Namespace>, writer: Arc<Writer>) {
+/// From the store, and from what an earlier mount has left in the spool.
+async fn load_attributes(
+    mount: &Mounted,
+    hidden: &[Listed],
+    inherited: &[Inherited],
+) -> Result<(), OpenError> {
+    let is_wanted = |change: &&Inherited| {
+        change.path.starts_with(&segment_stem()) && mount.options.attributes != AttributeLevel::Off
+    };
+    for Inherited { path, blob, .. } in inherited.iter().filter(is_wanted) {
+        if let Some(rows) = blob.as_ref().and_then(|blob| decode(&blob.local_bytes().ok()?).ok()) {
+            let mut batch = Default::default();
+            mount.attributes.add(path, &rows, &mut batch);
+            mount.handover.commit(&mut batch);
+        }
+    }
+    if mount.stores_attributes() {
+        mount.attributes.read(Some(hidden.into()), drop).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn keep_up(names: Arc<Namespace>, writer: Arc<Writer>) {
     let mut quiet_seconds = u32::MAX;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         times::save(&names, &writer);
+        attributes::save(&names, &writer, "");
         quiet_seconds = if names.tree.lock().rest() { 0 } else { quiet_seconds.saturating_add(1) };
         // A burst of files frees its memory bit by bit, and malloc would keep it.
         #[cfg(target_env = "gnu")]
@@ -157,7 +208,7 @@ async fn keep_up(names: Arc<Namespace>, writer: Arc<Writer>) {
 }
 
 /// Puts a change that an earlier mount still owed into the tree.
-fn show(names: &Namespace, Inherited { path, kind, blob, mtime }: Inherited) {
+fn show(mount: &Mounted, names: &Namespace, Inherited { path, kind, blob, mtime }: Inherited) {
     if split(&path).0 == HIDDEN_DIR {
         return;
     }
@@ -169,7 +220,11 @@ fn show(names: &Namespace, Inherited { path, kind, blob, mtime }: Inherited) {
         None => tree.hide(&path),
         Some(_) if kind == Kind::Dir => drop(tree.dir_node(&path)),
         Some(blob) => {
-            let state = NodeState::closed(&path, kind, blob, mtime, tree.default_owner(kind));
+            let version = || blob.object().as_ref().map_or(Binding::ANY, Binding::to);
+            let stored = mount.stored_attributes(|| Some(path.clone()), version);
+            let owner = tree.default_owner(kind).with(stored, kind);
+            let state = NodeState::closed(&path, kind, blob, stored.mtime().unwrap_or(mtime), owner);
+            tree.note_version(kind, &state, stored.mtime());
             let node = tree.add(kind, state);
             tree.dir_node(split(&path).0);
             tree.place(&path, node);

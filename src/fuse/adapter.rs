@@ -7,9 +7,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::SystemTime;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use fuser::{
@@ -19,11 +18,13 @@ use fuser::{
     ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use super::convert::{self, ABSENT, errno, file_attr, file_type, open_flags, open_mode};
+use super::convert::{self, ABSENT, Subject, errno, file_attr, file_type, open_flags, open_mode};
 use super::dispatch::{Dispatcher, Needs, Reply};
 use super::figures;
-use crate::fs::{Attr, AttrChange, Creator, Fs, FsError, HandleId, Io, Unread};
-use crate::index::NodeId;
+use super::links::NewLinks;
+use super::resume::Init;
+use crate::fs::{Attr, AttrChange, CallId, Creator, Fs, FsError, HandleId, Io, Opened, Unread};
+use crate::index::{Kind, NodeId};
 
 /// Ids are never reused.
 const GENERATION: Generation = Generation(0);
@@ -31,26 +32,29 @@ const GENERATION: Generation = Generation(0);
 pub struct Adapter {
     fs: Arc<Fs>,
     calls: Dispatcher,
+    new_links: Arc<NewLinks>,
     stack_depth: u32,
-    has_passthrough: Arc<AtomicBool>,
+    /// What the kernel offered, and whether passthrough was agreed on.
+    agreed: Arc<OnceLock<(Init, bool)>>,
 }
 
-/// Runs `$call` with `$fs` bound to the file system, and passes its result to `$answer`.
+/// Runs `$call` about `$subject` with `$fs` bound to the file system, and passes its result to `$answer`.
 macro_rules! call {
-    ($self:ident, $request:ident, $reply:ident, |$fs:ident| $call:expr, $answer:expr) => {{
-        let $fs = $self.fs.clone();
-        $self.calls.run(($request, Needs::NoDrive), $reply, async move { $call }, $answer)
-    }};
+    ($self:ident, $request:ident, $reply:ident, $subject:expr, |$fs:ident| $call:expr, $answer:expr) => {
+        spool_call!($self, $request, $reply, $subject, if false, |$fs| $call, $answer)
+    };
 }
 
 /// The same for a call that uses the spool, if `$needs` says so. It is answered once its changes are in the journal.
 macro_rules! spool_call {
-    ($self:ident, $request:ident, $reply:ident, $(if $needs:expr,)? |$fs:ident| $call:expr, $answer:expr) => {{
-        let ($fs, needs_spool) = ($self.fs.clone(), $self.fs.is_writable() $(&& $needs)?);
+    ($self:ident, $request:ident, $reply:ident, $subject:expr, $(if $needs:expr,)? |$fs:ident| $call:expr,
+     $answer:expr) => {{
+        let ($fs, needs_spool) = ($self.fs.clone(), $($needs &&)? $self.fs.is_writable());
+        let subject = Subject::from($subject);
         let call = async move {
-            let outcome = async { $call }.await;
+            let outcome: Result<_, FsError> = async { $call }.await;
             needs_spool.then(|| $fs.flush_journal());
-            outcome
+            outcome.map_err(|error| errno(&$fs, subject, &error))
         };
         $self.calls.run(($request, if needs_spool { Needs::Spool } else { Needs::NoDrive }), $reply, call, $answer)
     }};
@@ -62,14 +66,26 @@ impl Adapter {
         runtime: tokio::runtime::Handle,
         threads: usize,
         stack_depth: u32,
-        has_passthrough: Arc<AtomicBool>,
+        agreed: Arc<OnceLock<(Init, bool)>>,
     ) -> Self {
-        Self { calls: Dispatcher::new(runtime, fs.timeout(), threads), fs, stack_depth, has_passthrough }
+        let calls = Dispatcher::new(runtime, fs.timeout(), threads);
+        Self { calls, fs, new_links: Arc::new(NewLinks::new()), stack_depth, agreed }
     }
 
-    fn entry(&self) -> impl FnOnce(ReplyEntry, Attr) + use<> {
+    /// Wraps the answer to a call that must not be repeated. The call stays in the handover until it is answered.
+    fn once<R, T, A: FnOnce(R, T)>(&self, request: &Request, answer: A) -> impl FnOnce(R, T) + use<R, T, A> {
+        let unanswered = self.fs.unanswered(call_id(request));
+        move |reply, value| {
+            answer(reply, value);
+            drop(unanswered);
+        }
+    }
+
+    fn entry(&self, request: &Request) -> impl FnOnce(ReplyEntry, Attr) + use<> {
         let lifetime = self.fs.fresh.lifetime();
-        move |reply, attr| reply.entry(&lifetime, &file_attr(&attr), GENERATION)
+        self.once(request, move |reply: ReplyEntry, attr| {
+            reply.entry(&lifetime, &file_attr(&attr), GENERATION)
+        })
     }
 
     fn list<R: Reply>(
@@ -84,6 +100,7 @@ impl Adapter {
             self,
             request,
             reply,
+            ino,
             |fs| fs.dirs.readdir(id, HandleId(fh.0), offset).await,
             move |mut reply, snapshot| {
                 match lister
@@ -91,7 +108,7 @@ impl Adapter {
                     .entries(id, &snapshot, offset, |next, name, attr| add(&mut reply, next, name, attr))
                 {
                     Ok(()) => end(reply),
-                    Err(error) => reply.fail(errno(&error)),
+                    Err(error) => reply.fail(errno(&lister, ino.into(), &error)),
                 }
             }
         )
@@ -108,13 +125,23 @@ fn data(reply: ReplyData, bytes: Bytes) {
 
 fn found(fs: &Fs, reply: ReplyEntry, dir: NodeId, name: &str, attr: Option<Attr>) {
     match attr {
+        // Only the attributes expire at once. So a `stat` asks for the directory's mtime, and a path walk through it
+        // doesn't.
+        Some(attr) if attr.kind == Kind::Dir && fs.is_overdue(&attr) => {
+            reply.entry_with_ttls(&Duration::ZERO, &fs.fresh.lifetime(), &file_attr(&attr), GENERATION)
+        }
         Some(attr) => reply.entry(&fs.fresh.name_lifetime(dir, name, &attr), &file_attr(&attr), GENERATION),
         None => reply.entry(&fs.fresh.absence_lifetime(), &ABSENT, GENERATION),
     }
 }
 
-fn creator(owner: Owner, mode: u32) -> Creator {
-    Creator { uid: owner.uid, gid: owner.gid, mode: (mode & 0o7777) as u16 }
+/// The kernel sets the highest bit when it sends a request again.
+fn call_id(request: &Request) -> CallId {
+    CallId(request.request_id().0 & (u64::MAX >> 1))
+}
+
+fn creator(request: &Request, owner: Owner, mode: u32) -> Creator {
+    Creator { uid: owner.uid, gid: owner.gid, mode: (mode & 0o7777) as u16, call: call_id(request) }
 }
 
 impl Filesystem for Adapter {
@@ -132,7 +159,9 @@ impl Filesystem for Adapter {
             let _ = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
         }
         let passes = config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok();
-        self.has_passthrough.store(passes && config.set_max_stack_depth(self.stack_depth).is_ok(), SeqCst);
+        let _ = self
+            .agreed
+            .set((Init::of(config), passes && config.set_max_stack_depth(self.stack_depth).is_ok()));
         // Releases share this queue with readahead, and must not wait behind reads of a slow store.
         let _ = config.set_max_background(4096);
         let _ = config.set_congestion_threshold(3072);
@@ -143,8 +172,8 @@ impl Filesystem for Adapter {
         self.calls.interrupt(id)
     }
 
-    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let parent = NodeId(parent.0);
+    fn lookup(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let parent = NodeId(ino.0);
         if let Some(name) = name.to_str().filter(|it| it.len() <= 255)
             && let Some(Ok(attr)) = self.fs.names.try_lookup(parent, name)
         {
@@ -152,26 +181,48 @@ impl Filesystem for Adapter {
             return found(&self.fs, reply, parent, name, attr);
         }
         let (name, finder) = (convert::name(name), self.fs.clone());
-        let lookup = async move |fs: Arc<Fs>| match name {
+        let subject = Subject::from((ino, &name));
+        let lookup = async move |fs: &Fs| match name {
             Ok(name) => fs.lookup(parent, &name).await.map(|attr| (name, attr)),
             Err(FsError::NotUtf8) => Ok((String::new(), None)),
             Err(error) => Err(error),
         };
-        call!(self, request, reply, |fs| lookup(fs).await, move |reply, (name, attr): (String, _)| {
-            found(&finder, reply, parent, &name, attr)
-        })
+        call!(
+            self,
+            request,
+            reply,
+            subject,
+            |fs| lookup(&fs).await,
+            move |reply, (name, attr): (String, _)| { found(&finder, reply, parent, &name, attr) }
+        )
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, _: u64) {
         self.fs.forget(NodeId(ino.0));
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        figures::REQUESTS.add(1);
-        match self.fs.names.getattr(NodeId(ino.0)) {
-            Ok(attr) => reply.attr(&self.fs.fresh.attr_lifetime(&attr), &file_attr(&attr)),
-            Err(error) => reply.error(errno(&error)),
+    fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let answer =
+            |fs: &Fs, reply: ReplyAttr, attr| reply.attr(&fs.fresh.attr_lifetime(&attr), &file_attr(&attr));
+        match self.fs.known_attr(NodeId(ino.0)) {
+            Ok(attr) if self.fs.is_overdue(&attr) => {
+                let finder = self.fs.clone();
+                return call!(
+                    self,
+                    request,
+                    reply,
+                    ino,
+                    |fs| fs.recent_attr(attr.id, attr.kind).await,
+                    move |reply, attr| { answer(&finder, reply, attr) }
+                );
+            }
+            Ok(attr) => match self.new_links.take(request.pid(), attr.id) {
+                Some(id) => reply.attr(&Duration::ZERO, &file_attr(&Attr { id, ..attr })),
+                None => answer(&self.fs, reply, attr),
+            },
+            Err(error) => reply.error(errno(&self.fs, ino.into(), &error)),
         }
+        figures::REQUESTS.add(1);
     }
 
     fn setattr(
@@ -201,14 +252,22 @@ impl Filesystem for Adapter {
             size,
             atime: atime.map(convert::time),
             mtime: mtime.map(convert::time),
+            is_mtime_now: matches!(mtime, Some(TimeOrNow::Now)),
         };
-        spool_call!(self, request, reply, |fs| fs.setattr(NodeId(ino.0), change).await, move |reply, attr| {
-            reply.attr(&lifetime, &file_attr(&attr));
-        })
+        spool_call!(
+            self,
+            request,
+            reply,
+            ino,
+            |fs| fs.setattr(NodeId(ino.0), change).await,
+            move |reply, attr| {
+                reply.attr(&lifetime, &file_attr(&attr));
+            }
+        )
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        call!(self, request, reply, |fs| fs.reads.readlink(NodeId(ino.0)).await, data)
+        call!(self, request, reply, ino, |fs| fs.reads.readlink(NodeId(ino.0)).await, data)
     }
 
     fn mknod(
@@ -225,13 +284,14 @@ impl Filesystem for Adapter {
         if mode & libc::S_IFMT != libc::S_IFREG {
             return reply.error(Errno::EPERM);
         }
-        let (name, by) = (convert::name(name), creator(owner, mode));
+        let (name, by) = (convert::name(name), creator(request, owner, mode));
         spool_call!(
             self,
             request,
             reply,
+            (parent, &name),
             |fs| fs.edits.make_empty_file(NodeId(parent.0), &name?, by).await,
-            self.entry()
+            self.entry(request)
         )
     }
 
@@ -245,13 +305,14 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let (name, by) = (convert::name(name), creator(owner, mode));
+        let (name, by) = (convert::name(name), creator(request, owner, mode));
         spool_call!(
             self,
             request,
             reply,
+            (parent, &name),
             |fs| fs.edits.mkdir(NodeId(parent.0), &name?, by).await,
-            self.entry()
+            self.entry(request)
         )
     }
 
@@ -265,24 +326,56 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let (name, target) = (convert::name(name), Bytes::copy_from_slice(target.as_os_str().as_bytes()));
-        let by = creator(owner, 0o777);
+        let by = creator(request, owner, 0o777);
         spool_call!(
             self,
             request,
             reply,
+            (parent, &name),
             |fs| fs.edits.symlink(NodeId(parent.0), &name?, by, target).await,
-            self.entry()
+            self.entry(request)
+        )
+    }
+
+    fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let (name, call) = (convert::name(name), call_id(request));
+        let (new_links, thread, lifetime) = (self.new_links.clone(), request.pid(), self.fs.fresh.lifetime());
+        let answer = move |reply: ReplyEntry, attr: Attr| {
+            new_links.add(thread, attr.id, NodeId(ino.0));
+            reply.entry_with_ttls(&Duration::ZERO, &lifetime, &file_attr(&attr), GENERATION);
+        };
+        spool_call!(
+            self,
+            request,
+            reply,
+            (parent, &name),
+            |fs| fs.link(NodeId(ino.0), NodeId(parent.0), &name?, call).await,
+            self.once(request, answer)
         )
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = convert::name(name);
-        spool_call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, false).await, done)
+        let (name, call) = (convert::name(name), call_id(request));
+        spool_call!(
+            self,
+            request,
+            reply,
+            (parent, &name),
+            |fs| fs.edits.remove(NodeId(parent.0), &name?, false, call).await,
+            self.once(request, done)
+        )
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = convert::name(name);
-        spool_call!(self, request, reply, |fs| fs.edits.remove(NodeId(parent.0), &name?, true).await, done)
+        let (name, call) = (convert::name(name), call_id(request));
+        spool_call!(
+            self,
+            request,
+            reply,
+            (parent, &name),
+            |fs| fs.edits.remove(NodeId(parent.0), &name?, true, call).await,
+            self.once(request, done)
+        )
     }
 
     fn rename(
@@ -299,24 +392,25 @@ impl Filesystem for Adapter {
         if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
             return reply.error(Errno::EINVAL);
         }
-        let (from, to) = (NodeId(parent.0), NodeId(new_parent.0));
+        let (from, to, call) = (NodeId(parent.0), NodeId(new_parent.0), call_id(request));
         let (name, new_name) = (convert::name(name), convert::name(new_name));
         spool_call!(
             self,
             request,
             reply,
-            |fs| fs.edits.rename((from, &name?), (to, &new_name?), flags.is_empty()).await,
-            done
+            (parent, &name),
+            |fs| fs.edits.rename((from, &name?), (to, &new_name?), flags.is_empty(), call).await,
+            self.once(request, done)
         )
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let mode = open_mode(flags.0);
-        spool_call!(self, request, reply, if mode.write || mode.truncate, |fs| fs.handles.open_file(NodeId(ino.0), mode).await, |reply, opened| {
+        let (mode, call) = (open_mode(flags.0), call_id(request));
+        spool_call!(self, request, reply, ino, if mode.write || mode.truncate, |fs| fs.handles.open_file(NodeId(ino.0), mode, call).await, |reply, opened| {
             let (fh, flags) = (FileHandle(opened.handle.0), open_flags(&opened));
-            let Io::Passthrough(backing) = &opened.io else { return reply.opened(fh, flags) };
-            // SAFETY: `backing` keeps the id registered, and `into_raw` keeps the wrapper from closing it.
-            let id = unsafe { reply.wrap_backing(backing.id()) };
+            let Io::Passthrough(backing) = opened.io else { return reply.opened(fh, flags) };
+            // SAFETY: the handle keeps the id registered, and `into_raw` keeps the wrapper from closing it.
+            let id = unsafe { reply.wrap_backing(backing) };
             reply.opened_passthrough(fh, flags, &id);
             id.into_raw();
         })
@@ -334,23 +428,24 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, by, mode) = (convert::name(name), creator(owner, mode), open_mode(flags));
+        let (name, by, mode) = (convert::name(name), creator(request, owner, mode), open_mode(flags));
         let lifetime = self.fs.fresh.lifetime();
         spool_call!(
             self,
             request,
             reply,
+            (parent, &name),
             |fs| fs.create(NodeId(parent.0), &name?, by, mode).await,
-            move |reply, (attr, opened)| {
+            self.once(request, move |reply: ReplyCreate, (attr, opened): (Attr, Opened)| {
                 let (attr, fh, flags) = (file_attr(&attr), FileHandle(opened.handle.0), open_flags(&opened));
-                let Io::Passthrough(backing) = &opened.io else {
+                let Io::Passthrough(backing) = opened.io else {
                     return reply.created(&lifetime, &attr, GENERATION, fh, flags);
                 };
                 // SAFETY: as in `open`.
-                let id = unsafe { reply.wrap_backing(backing.id()) };
+                let id = unsafe { reply.wrap_backing(backing) };
                 reply.created_passthrough(&lifetime, &attr, GENERATION, fh, flags, &id);
                 id.into_raw();
-            }
+            })
         )
     }
 
@@ -371,7 +466,7 @@ impl Filesystem for Adapter {
         });
         match unanswered {
             Some(reply) => {
-                spool_call!(self, request, reply, if tried == Err(Unread::InSpool), |fs| fs.reads.read(id, offset, len).await, data)
+                spool_call!(self, request, reply, ino, if tried == Err(Unread::InSpool), |fs| fs.reads.read(id, offset, len).await, data)
             }
             None => figures::REQUESTS.add(1),
         }
@@ -380,7 +475,7 @@ impl Filesystem for Adapter {
     fn write(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         fh: FileHandle,
         offset: u64,
         data: &[u8],
@@ -401,6 +496,7 @@ impl Filesystem for Adapter {
             self,
             request,
             reply,
+            ino,
             |fs| fs.writes.write(handle, offset, data, by_mapping).await,
             move |reply, ()| reply.written(len)
         )
@@ -409,7 +505,7 @@ impl Filesystem for Adapter {
     fn fallocate(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         fh: FileHandle,
         offset: u64,
         len: u64,
@@ -420,17 +516,18 @@ impl Filesystem for Adapter {
             self,
             request,
             reply,
+            ino,
             |fs| fs.writes.fallocate(HandleId(fh.0), offset, len, mode).await,
             done
         )
     }
 
-    fn flush(&self, request: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+    fn flush(&self, request: &Request, ino: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         if !self.fs.is_writable() {
-            // The kernel then sends no more, which no-open alone doesn't achieve.
+            // After `ENOSYS` the kernel sends no more flushes. No-open alone doesn't stop them.
             return reply.error(Errno::ENOSYS);
         }
-        spool_call!(self, request, reply, |fs| fs.handles.flush(HandleId(fh.0)).await, done)
+        spool_call!(self, request, reply, ino, |fs| fs.handles.flush(HandleId(fh.0)).await, done)
     }
 
     fn release(
@@ -443,19 +540,26 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let release = async move |fs: Arc<Fs>| {
+        let release = async move |fs: &Fs| {
             fs.handles.release(NodeId(ino.0), HandleId(fh.0)).await;
             Ok(())
         };
-        call!(self, request, reply, |fs| release(fs).await, done)
+        call!(self, request, reply, ino, |fs| release(&fs).await, done)
     }
 
     fn fsync(&self, request: &Request, ino: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        spool_call!(self, request, reply, |fs| fs.writes.fsync(NodeId(ino.0), HandleId(fh.0)).await, done)
+        spool_call!(
+            self,
+            request,
+            reply,
+            ino,
+            |fs| fs.writes.fsync(NodeId(ino.0), HandleId(fh.0)).await,
+            done
+        )
     }
 
     fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        spool_call!(self, request, reply, |fs| fs.writes.fsync_dir(NodeId(ino.0)).await, done)
+        spool_call!(self, request, reply, ino, |fs| fs.writes.fsync_dir(NodeId(ino.0)).await, done)
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {

@@ -6,13 +6,27 @@ use std::time::SystemTime;
 use fuser::{Errno, FileAttr, FileType, FopenFlags, INodeNo, TimeOrNow};
 
 use super::figures;
-use crate::fs::{Attr, FsError, Io, OpenMode, Opened};
-use crate::index::IndexError;
-use crate::index::Kind;
+use crate::fs::{Attr, Fs, FsError, Io, OpenMode, Opened};
+use crate::index::{IndexError, Kind, NodeId};
 use crate::read::ReadError;
 
-/// Logs the cause of an error whose number doesn't tell it.
-pub fn errno(error: &FsError) -> Errno {
+/// What a call is about: a node, or a name in it.
+pub struct Subject(pub INodeNo, pub Option<String>);
+
+impl From<INodeNo> for Subject {
+    fn from(ino: INodeNo) -> Self {
+        Self(ino, None)
+    }
+}
+
+impl From<(INodeNo, &Result<String, FsError>)> for Subject {
+    fn from((dir, name): (INodeNo, &Result<String, FsError>)) -> Self {
+        Self(dir, name.as_ref().ok().cloned())
+    }
+}
+
+/// Also notes the cause of an error whose number doesn't tell it.
+pub fn errno(fs: &Fs, Subject(ino, name): Subject, error: &FsError) -> Errno {
     let errno = match error {
         FsError::NotFound => return Errno::ENOENT,
         FsError::Exists => return Errno::EEXIST,
@@ -42,7 +56,7 @@ pub fn errno(error: &FsError) -> Errno {
         | FsError::Store(_) => Errno::EIO,
     };
     figures::ERRORS.add(1);
-    tracing::error!("{error}");
+    fs.note_error(NodeId(ino.0), name.as_deref(), error);
     errno
 }
 
@@ -116,6 +130,7 @@ pub fn open_mode(flags: i32) -> OpenMode {
         truncate: has(libc::O_TRUNC),
         exclusive: has(libc::O_EXCL),
         sync: has(libc::O_DSYNC),
+        direct: has(libc::O_DIRECT),
     }
 }
 
@@ -124,6 +139,7 @@ pub fn open_flags(opened: &Opened) -> FopenFlags {
     match opened.io {
         Io::Cached { keep_pages: true } => flush | FopenFlags::FOPEN_KEEP_CACHE,
         Io::Direct => flush | FopenFlags::FOPEN_DIRECT_IO,
+        Io::Passthrough(_) if opened.is_direct => flush | FopenFlags::FOPEN_DIRECT_IO,
         Io::Cached { keep_pages: false } | Io::Passthrough(_) => flush,
     }
 }

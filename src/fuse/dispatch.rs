@@ -1,8 +1,8 @@
-//! Running calls so that the mount always has a thread to answer with: what is ready is answered inline, the rest
+//! Running calls so that the mount always has a free thread. A call that is ready is answered inline, and any other
 //! from a task.
 //!
 //! A call that changes something waits for the spool's drive. Handing it to another thread would cost more than most
-//! such calls do, so up to half of the FUSE threads are lent to them. The others go through the spool's queue.
+//! such calls do, so up to half of the FUSE threads may run them. The rest go through the spool's queue.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,8 +16,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::block_in_place;
 
-use super::{convert, figures};
-use crate::fs::FsError;
+use super::figures;
 
 /// The calls in the spool's queue that may be waiting for its drive at once.
 const SPOOL_THREADS: usize = 32;
@@ -68,13 +67,13 @@ impl Dispatcher {
         &self,
         (request, needs): (&Request, Needs),
         reply: R,
-        call: impl Future<Output = Result<T, FsError>> + Send + 'static,
+        call: impl Future<Output = Result<T, Errno>> + Send + 'static,
         answer: impl FnOnce(R, T) + Send + 'static,
     ) {
         figures::REQUESTS.add(1);
-        let finish = move |reply: R, result: Result<T, FsError>| match result {
+        let finish = move |reply: R, result: Result<T, Errno>| match result {
             Ok(value) => answer(reply, value),
-            Err(error) => reply.fail(convert::errno(&error)),
+            Err(errno) => reply.fail(errno),
         };
         let mut call = Box::pin(call);
         let _context = self.runtime.enter();
@@ -108,7 +107,7 @@ impl Dispatcher {
     }
 }
 
-/// Runs each step of `call` in its turn, on a thread that the runtime does without meanwhile.
+/// Polls `call` under the queue's limit, while another thread takes over this one's tasks.
 async fn in_queue<T>(turns: &Semaphore, mut call: impl Future<Output = T> + Unpin) -> T {
     loop {
         let turn = turns.acquire().await;

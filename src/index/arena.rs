@@ -1,76 +1,174 @@
 //! Append-only memory whose addresses never move.
 //!
 //! - Bytes below `len` never change, except through [`Arena::cell`]. Reading takes no lock.
-//! - The backing file has no name, so nothing else can truncate it, and its space is allocated before
-//!   it is mapped. So no access raises SIGBUS. Where that can't be promised, memory is anonymous.
+//! - The memory comes from [`Pages`], so the next server can map the same. Anything here may be its last write.
 //! - A saved image is copied in block by block, when first read and after its checksum has matched.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::{io, ptr, slice};
 
-use nix::fcntl::{FallocateFlags, fallocate};
+use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::error::{IndexError, Result};
 use super::image::{BLOCK_BYTES, Image};
+use super::pages::{Pages, Span};
+use super::resume::lost;
+use crate::handover::{Handover, Table, Tag};
 
 /// Appends begin at multiples of this, so 32 bits address the whole arena.
 pub const WORD_BYTES: u64 = 8;
 pub const MAX_BYTES: u64 = WORD_BYTES << 32;
 const EXTENT_BYTES: u64 = 4 << 20;
 
+const ARENAS: Table<u32, Layout> = Table::new(Tag::Arenas);
+
 pub struct Arena {
+    pub id: u32,
     start: *mut u8,
     capacity: u64,
-    len: AtomicU64,
-    backing: Mutex<Backing>,
+    /// The length, and then a flag for each block of `image` that says whether it has been loaded.
+    head: MmapRaw,
+    pages: Arc<Pages>,
+    layout: Mutex<Layout>,
     image: Option<Image>,
-    /// One flag for each block of `image`.
-    loaded: Vec<AtomicBool>,
+    /// Its pages outlive it, for the next server.
+    is_kept: AtomicBool,
 }
 
-// SAFETY: the mapping lives as long as the arena. Bytes are written once, under `backing`, before
-// `len` or `loaded` publishes them; later changes are atomic.
+// SAFETY: the mapping lives as long as the arena. Bytes are written once, under `layout`, before
+// the length or a flag publishes them; later changes are atomic.
 unsafe impl Send for Arena {}
 unsafe impl Sync for Arena {}
 
-struct Backing {
-    dir: Option<PathBuf>,
-    file: Option<File>,
-    mapped: Vec<bool>,
+/// Where its memory is. No span stands for anonymous memory.
+#[derive(Serialize, Deserialize)]
+struct Layout {
+    capacity: u64,
+    head: Option<Span>,
+    head_bytes: u64,
+    /// Those that are mapped, by number.
+    extents: HashMap<u64, Option<Span>>,
+    /// Set if the keeper holds the image, with the place that it came from.
+    image: Option<Option<std::ffi::OsString>>,
+}
+
+impl Layout {
+    fn free(&self, pages: &Pages) {
+        self.extents.values().chain([&self.head]).flatten().for_each(|span| pages.free(*span));
+    }
+}
+
+fn full(error: io::Error) -> IndexError {
+    IndexError::Full(error.to_string())
+}
+
+fn image_name(arena: u32) -> String {
+    format!("index-image-{arena}")
 }
 
 impl Arena {
-    /// Backed by a file in `dir`, and beginning with the bytes of `image`. `room` is a power of two.
-    pub fn new(dir: Option<&Path>, image: Option<Image>, room: u64) -> Result<Self> {
+    /// Begins with the bytes of `image`. `room` is a power of two.
+    pub fn new(pages: &Arc<Pages>, image: Option<Image>, room: u64) -> Result<Self> {
         let len = image.as_ref().map_or(0, Image::arena_bytes);
+        let (capacity, head_bytes) =
+            (if len > room / 2 { MAX_BYTES } else { room }, WORD_BYTES + len.div_ceil(BLOCK_BYTES));
+        let head = pages.in_memory(head_bytes);
+        let layout = Layout { capacity, head, head_bytes, extents: HashMap::new(), image: None };
+        let arena = Self::reserve(pages.new_arena(), pages, layout, image, len)?;
+        arena.length().store(len, Ordering::Release);
+        Ok(arena)
+    }
+
+    /// The last server's arenas that are `wanted`, by id. The others are freed.
+    pub fn resume_all(pages: &Arc<Pages>, wanted: &HashSet<u32>) -> Result<HashMap<u32, Self>> {
+        let (handover, mut arenas) = (&pages.handover, HashMap::new());
+        for (id, mut layout) in handover.take(ARENAS).map_err(lost)? {
+            pages.skip_arenas(id);
+            if !wanted.contains(&id) {
+                layout.free(pages);
+                // The row stays, so that the id is not used again.
+                (layout.head, layout.extents) = Default::default();
+                handover.put(ARENAS, &id, &layout);
+                continue;
+            }
+            let open = |path: Option<std::ffi::OsString>| {
+                Image::open(handover.file(&image_name(id))?, path.map(Into::into)).map_err(io::Error::other)
+            };
+            let image = layout.image.clone().map(open).transpose().map_err(lost)?;
+            let end = layout.extents.keys().max().map_or(0, |last| (last + 1) * EXTENT_BYTES);
+            let least_bytes = end.max(image.as_ref().map_or(0, Image::arena_bytes));
+            let arena = Self::reserve(id, pages, layout, image, least_bytes)?;
+            arena.is_kept.store(true, Ordering::Relaxed);
+            arena.layout.lock().extents.iter().try_for_each(|(extent, span)| arena.map_at(*extent, *span))?;
+            arenas.insert(id, arena);
+        }
+        Ok(arenas)
+    }
+
+    fn reserve(
+        id: u32,
+        pages: &Arc<Pages>,
+        layout: Layout,
+        image: Option<Image>,
+        least_bytes: u64,
+    ) -> Result<Self> {
+        let mut options = MmapOptions::new();
+        let options = options.len(layout.head_bytes as usize);
+        let head = match layout.head.and_then(|span| Some((span, pages.descriptor(span)?))) {
+            Some((span, file)) => options.offset(span.offset).map_raw(file),
+            None => options.map_anon().map(MmapRaw::from),
+        };
+        let head = head.map_err(full)?;
         // Only addresses are reserved here; `ulimit -v` may allow fewer than we ask for.
-        let mut capacity = if len > room / 2 { MAX_BYTES } else { room };
+        let mut capacity = layout.capacity;
         let start = loop {
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
             // SAFETY: a new mapping, at an address that the kernel picks.
             match unsafe { libc::mmap(ptr::null_mut(), capacity as usize, libc::PROT_NONE, flags, -1, 0) } {
-                libc::MAP_FAILED if capacity / 4 >= len.max(EXTENT_BYTES) => capacity /= 4,
-                libc::MAP_FAILED => return Err(IndexError::Full(io::Error::last_os_error().to_string())),
+                libc::MAP_FAILED if capacity / 4 >= least_bytes.max(EXTENT_BYTES) => capacity /= 4,
+                libc::MAP_FAILED => return Err(full(io::Error::last_os_error())),
                 start => break start.cast(),
             }
         };
-        let mapped = vec![false; (capacity / EXTENT_BYTES) as usize];
-        Ok(Self {
-            start,
-            capacity,
-            len: AtomicU64::new(len),
-            backing: Mutex::new(Backing { dir: dir.map(Path::to_owned), file: None, mapped }),
-            image,
-            loaded: (0..len.div_ceil(BLOCK_BYTES)).map(|_| AtomicBool::new(false)).collect(),
-        })
+        let (pages, layout) = (pages.clone(), Mutex::new(layout));
+        Ok(Self { id, start, capacity, head, pages, layout, image, is_kept: false.into() })
+    }
+
+    pub fn handover(&self) -> &Handover {
+        &self.pages.handover
+    }
+
+    /// Leaves it to the next server.
+    pub fn keep(&self) {
+        let layout = &mut *self.layout.lock();
+        let is_loaded = |block| self.loaded(block).load(Ordering::Acquire);
+        let is_whole = (0..self.saved_bytes().div_ceil(BLOCK_BYTES)).all(is_loaded);
+        if let Some(image) = self.image.as_ref().filter(|_| !is_whole && self.handover().is_on()) {
+            self.handover().hold(&image_name(self.id), &image.file);
+            layout.image = Some(image.path.clone().map(Into::into));
+        }
+        self.handover().put(ARENAS, &self.id, layout);
+        self.is_kept.store(true, Ordering::Relaxed);
+    }
+
+    fn length(&self) -> &AtomicU64 {
+        // SAFETY: `head` begins on a page with this word, which is only used atomically.
+        unsafe { AtomicU64::from_ptr(self.head.as_mut_ptr().cast()) }
+    }
+
+    fn loaded(&self, block: u64) -> &AtomicBool {
+        let at = (WORD_BYTES + block) as usize;
+        assert!(at < self.head.len());
+        // SAFETY: within `head`, and only used atomically.
+        unsafe { AtomicBool::from_ptr(self.head.as_mut_ptr().add(at).cast()) }
     }
 
     pub fn len(&self) -> u64 {
-        self.len.load(Ordering::Acquire)
+        self.length().load(Ordering::Acquire)
     }
 
     /// Whether the bytes at `offset` came from a saved image, and so may fail to load.
@@ -84,18 +182,18 @@ impl Arena {
 
     /// Returns where `bytes` now begin.
     pub fn append(&self, bytes: &[u8]) -> Result<u64> {
-        let mut backing = self.backing.lock();
+        let mut layout = self.layout.lock();
         let offset = self.len();
         let end = offset + (bytes.len() as u64).next_multiple_of(WORD_BYTES);
         if end > self.capacity {
             return Err(IndexError::Full(format!("it has reached {} MiB", self.capacity >> 20)));
         }
         for extent in offset / EXTENT_BYTES..end.div_ceil(EXTENT_BYTES) {
-            self.map(&mut backing, extent)?;
+            self.map(&mut layout, extent)?;
         }
         // SAFETY: the range is mapped, and nobody reads it until `len` covers it.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start.add(offset as usize), bytes.len()) };
-        self.len.store(end, Ordering::Release);
+        self.length().store(end, Ordering::Release);
         Ok(offset)
     }
 
@@ -129,7 +227,7 @@ impl Arena {
         let end = offset.checked_add(len).filter(|end| *end <= self.len()).ok_or_else(|| self.damaged())?;
         if let Some(image) = self.image.as_ref().filter(|image| offset < image.arena_bytes()) {
             for block in offset / BLOCK_BYTES..end.min(image.arena_bytes()).div_ceil(BLOCK_BYTES) {
-                if !self.loaded[block as usize].load(Ordering::Acquire) {
+                if !self.loaded(block).load(Ordering::Acquire) {
                     self.load(image, block)?;
                 }
             }
@@ -141,10 +239,10 @@ impl Arena {
     #[cold]
     fn load(&self, image: &Image, block: u64) -> Result<()> {
         let bytes = image.block(block).map_err(|_| self.damaged())?;
-        let mut backing = self.backing.lock();
-        let (offset, loaded) = (block * BLOCK_BYTES, &self.loaded[block as usize]);
+        let mut layout = self.layout.lock();
+        let (offset, loaded) = (block * BLOCK_BYTES, self.loaded(block));
         if !loaded.load(Ordering::Acquire) {
-            self.map(&mut backing, offset / EXTENT_BYTES)?;
+            self.map(&mut layout, offset / EXTENT_BYTES)?;
             // SAFETY: the block lies in that extent, and nobody reads it until its flag is set.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start.add(offset as usize), bytes.len()) };
             loaded.store(true, Ordering::Release);
@@ -152,60 +250,48 @@ impl Arena {
         Ok(())
     }
 
-    fn map(&self, backing: &mut Backing, extent: u64) -> Result<()> {
-        if backing.mapped[extent as usize] {
+    fn map(&self, layout: &mut Layout, extent: u64) -> Result<()> {
+        if layout.extents.contains_key(&extent) {
             return Ok(());
         }
-        let offset = extent * EXTENT_BYTES;
-        let map = |flags, fd, file_offset| {
-            let access = libc::PROT_READ | libc::PROT_WRITE;
-            // SAFETY: replaces a part of our own reservation that nobody has used.
-            unsafe {
-                let at = self.start.add(offset as usize).cast();
-                libc::mmap(at, EXTENT_BYTES as usize, access, flags | libc::MAP_FIXED, fd, file_offset) == at
-            }
-        };
         // Most indexes fit in the first extent, and then never touch the drive.
-        let on_drive = extent > 0
-            && backing
-                .allocate(offset)
-                .is_some_and(|file| map(libc::MAP_SHARED, file.as_raw_fd(), offset as i64));
-        if !on_drive && !map(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) {
-            return Err(IndexError::Full(io::Error::last_os_error().to_string()));
+        let mut span = (extent > 0).then(|| self.pages.on_drive(EXTENT_BYTES)).flatten();
+        if span.is_none() || self.map_at(extent, span).is_err() {
+            span = self.pages.in_memory(EXTENT_BYTES);
+            self.map_at(extent, span)?;
         }
-        if extent == 0 && self.capacity < MAX_BYTES {
-            // A mount may have thousands of these, most of them a few pages long.
-            // SAFETY: advice about our own mapping.
-            unsafe { libc::madvise(self.start.cast(), EXTENT_BYTES as usize, libc::MADV_NOHUGEPAGE) };
-        }
-        backing.mapped[extent as usize] = true;
+        layout.extents.insert(extent, span);
+        self.handover().put(ARENAS, &self.id, layout);
         Ok(())
     }
-}
 
-impl Backing {
-    fn allocate(&mut self, offset: u64) -> Option<&File> {
-        if self.file.is_none() {
-            self.file = tempfile::tempfile_in(self.dir.as_ref()?).ok().filter(overwrites_in_place);
+    fn map_at(&self, extent: u64, span: Option<Span>) -> Result<()> {
+        let (flags, fd, offset) = match span {
+            Some(span) => (libc::MAP_SHARED, self.pages.descriptor(span).unwrap_or(-1), span.offset as i64),
+            None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0),
+        };
+        let (access, len) = (libc::PROT_READ | libc::PROT_WRITE, EXTENT_BYTES as usize);
+        // SAFETY: replaces a part of our own reservation that nobody has used.
+        unsafe {
+            let at = self.start.add(extent as usize * len).cast();
+            if libc::mmap(at, len, access, flags | libc::MAP_FIXED, fd, offset) != at {
+                return Err(full(io::Error::last_os_error()));
+            }
+            if extent == 0 && self.capacity < MAX_BYTES {
+                // A mount may have thousands of these, most of them a few pages long.
+                libc::madvise(at, len, libc::MADV_NOHUGEPAGE);
+            }
         }
-        let file = self.file.as_ref()?;
-        fallocate(file, FallocateFlags::empty(), offset as i64, EXTENT_BYTES as i64).ok()?;
-        Some(file)
+        Ok(())
     }
-}
-
-/// A copy-on-write or network file system can run out of space for a page that it has allocated.
-fn overwrites_in_place(file: &File) -> bool {
-    use nix::sys::statfs::{self, EXT4_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
-    const XFS: FsType = FsType(0x5846_5342);
-    statfs::fstatfs(file).is_ok_and(|found| {
-        [EXT4_SUPER_MAGIC, XFS, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC].contains(&found.filesystem_type())
-    })
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
         // SAFETY: our own reservation; every borrow of it has ended.
         unsafe { libc::munmap(self.start.cast(), self.capacity as usize) };
+        if !*self.is_kept.get_mut() {
+            self.layout.get_mut().free(&self.pages);
+        }
     }
 }

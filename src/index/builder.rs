@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::commit::{Draft, Policy};
+use super::commit::{Children, Policy};
 use super::error::Result;
 use super::listing::Summary;
 use super::node::{is_showable, shown_as};
@@ -43,17 +43,17 @@ pub struct Builder {
 struct Open {
     id: NodeId,
     /// `None` if its listing is not wanted.
-    draft: Option<Draft>,
+    children: Option<Children>,
     summary: Summary,
     batch: u64,
 }
 
 impl Open {
     fn push(&mut self, batch: u64, child: NodeId, kind: Kind, size: u64) {
-        let Some(draft) = &mut self.draft else { return };
-        match draft.runs.last_mut() {
+        let Some(children) = &mut self.children else { return };
+        match children.runs.last_mut() {
             Some(run) if self.batch == batch => run.push(child.slot()),
-            _ => draft.runs.push(vec![child.slot()]),
+            _ => children.runs.push(vec![child.slot()]),
         }
         self.batch = batch;
         self.summary.count(kind, size);
@@ -82,15 +82,21 @@ impl Builder {
             return Ok(());
         }
         let (Some(version), Some(dir)) = (version, self.open.get_mut(path)) else { return Ok(()) };
-        let Some(draft) = &mut dir.draft else { return Ok(()) };
-        if let Some((name, kind)) = shown_as(leaf) {
-            encode_file(&mut self.record, dir.id, kind, name, version)?;
-            let id = self.tree.file(dir.id, name, &self.record)?;
+        let Some(children) = &mut dir.children else { return Ok(()) };
+        if let Some((name, kind)) = shown_as(leaf, version.size) {
+            let id = if kind == Kind::Dir {
+                // Its keys sort before this one, so it is listed already, or will be when it is entered.
+                children.folder_markers.push(self.tree.folder_marker(dir.id, leaf, version)?.slot());
+                self.tree.dir(dir.id, name)?
+            } else {
+                encode_file(&mut self.record, dir.id, kind, name, version)?;
+                self.tree.file(dir.id, name, &self.record)?
+            };
             dir.push(self.batch, id, kind, version.size);
             return Ok(());
         }
         if leaf.is_empty() {
-            draft.marker_mtime = Some(version.mtime);
+            children.marker_mtime = Some(version.mtime);
         }
         if !leaf.is_empty() || version.size > 0 {
             self.hide(path, key);
@@ -133,14 +139,15 @@ impl Builder {
             (Reach::Deep, Policy::Keep) => self.tree.listing(id)?.is_none(),
             (Reach::Deep, Policy::Renew) => true,
         };
-        let open = Open { id, draft: is_wanted.then(Draft::default), summary: Summary::default(), batch: 0 };
+        let open =
+            Open { id, children: is_wanted.then(Children::default), summary: Summary::default(), batch: 0 };
         self.open.insert(path.into(), open);
         Ok(())
     }
 
     fn hide(&mut self, path: &str, key: &str) {
-        let Some(Open { id, draft: Some(draft), .. }) = self.open.get_mut(path) else { return };
-        draft.hidden += 1;
+        let Some(Open { id, children: Some(children), .. }) = self.open.get_mut(path) else { return };
+        children.hidden += 1;
         // Only a first listing logs, or a `ttl` mount would say the same for weeks.
         if self.logged_keys < LOGGED_KEYS && matches!(self.tree.listing(*id), Ok(None)) {
             self.logged_keys += 1;
@@ -155,15 +162,15 @@ impl Builder {
         let whole: Vec<_> = self.open.extract_if(.., |path, _| is_whole(path)).map(|(_, dir)| dir).collect();
         // Children first, so that whoever sees a directory finds its time and its listing there.
         for dir in whole.into_iter().rev() {
-            if let Some(draft) = dir.draft {
-                self.tree.commit(dir.id, draft, stamp, self.policy)?;
+            if let Some(children) = dir.children {
+                self.tree.commit(dir.id, children, stamp, self.policy)?;
             }
         }
         Ok(())
     }
 
     /// What the open directories hold so far.
-    pub fn drafts(&self) -> impl Iterator<Item = (NodeId, Summary)> {
+    pub fn partials(&self) -> impl Iterator<Item = (NodeId, Summary)> {
         self.open.values().map(|dir| (dir.id, dir.summary))
     }
 }

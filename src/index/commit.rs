@@ -4,12 +4,14 @@
 //! - Under [`Policy::Keep`] a reply never contradicts an answer that was given before it.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::error::Result;
 use super::listing::{Listing, Summary, position_of};
-use super::record::Record;
-use super::tree::{Answer, Stamp, State, Tree};
+use super::record::{Record, nanos};
+use super::state::{Answers, State};
+use super::tree::{Answer, Stamp, Tree};
 use super::{Kind, NodeId};
 
 /// What a reply does to what is known already.
@@ -23,15 +25,17 @@ pub enum Policy {
 
 /// All of one directory's children, as the store gave them.
 #[derive(Default)]
-pub struct Draft {
+pub struct Children {
     /// Each nearly in name order, and overlapping the others little.
     pub runs: Vec<Vec<u32>>,
     pub hidden: u64,
     pub marker_mtime: Option<u64>,
+    /// The objects that mark subdirectories in Hadoop's way.
+    pub folder_markers: Vec<u32>,
 }
 
-/// Of the keys that claim one name, the greatest is shown: a directory, since it can hold much more
-/// than is lost, and otherwise the newer of a file and a symlink.
+/// If several keys map to one name, the greatest by this order is shown: a directory, since hiding it would hide the
+/// most, and otherwise the newer of a file and a symlink.
 pub fn precedence(record: &Record) -> impl Ord + use<> {
     (record.kind == Kind::Dir, record.file_mtime(), record.kind == Kind::File)
 }
@@ -44,11 +48,11 @@ struct Difference {
 }
 
 impl Tree {
-    /// Makes `draft` the listing of `dir`, unless `policy` prefers the one it has.
-    pub fn commit(&self, dir: NodeId, draft: Draft, stamp: Stamp, policy: Policy) -> Result<()> {
-        let mut emptied = self.commit_one(dir, draft, stamp, policy)?;
+    /// Makes `children` the listing of `dir`, unless `policy` prefers the one it has.
+    pub fn commit(&self, dir: NodeId, children: Children, stamp: Stamp, policy: Policy) -> Result<()> {
+        let mut emptied = self.commit_one(dir, children, stamp, policy)?;
         while let Some(dir) = emptied.pop() {
-            emptied.extend(self.commit_one(dir, Draft::default(), stamp, policy)?);
+            emptied.extend(self.commit_one(dir, Children::default(), stamp, policy)?);
         }
         Ok(())
     }
@@ -60,7 +64,7 @@ impl Tree {
         if !self.accepts(last.map(|last| last.stamp), answer.stamp, policy) {
             return Ok(());
         }
-        let mut state = self.state.write();
+        let mut state = self.change();
         match (last.and_then(|last| last.node), answer.node) {
             (Some(old), Some(new)) if self.nodes.get(old)?.is_same_version(&self.nodes.get(new)?) => {
                 answer.node = Some(old);
@@ -74,24 +78,33 @@ impl Tree {
         if last.is_some_and(|last| last.node != answer.node) {
             state.note_change(dir, name);
         }
-        state.answers.entry(dir).or_default().insert(name.into(), answer);
+        if last.is_some_and(|last| last.node.is_some() != answer.node.is_some()) {
+            self.movements.lock().push((dir, Some(name.to_owned())));
+        }
+        state.answer(dir, name, answer);
         Ok(())
     }
 
     fn accepts(&self, known: Option<Stamp>, reply: Stamp, policy: Policy) -> bool {
-        reply >= self.state.read().floor && known.is_none_or(|known| policy == Policy::Renew && reply > known)
+        reply >= self.state().floor && known.is_none_or(|known| policy == Policy::Renew && reply > known)
     }
 
     /// Returns the subdirectories that are now known to hold nothing.
-    fn commit_one(&self, dir: NodeId, draft: Draft, mut stamp: Stamp, policy: Policy) -> Result<Vec<NodeId>> {
-        let (mut slots, shadowed) = self.one_for_each_name(draft.runs)?;
+    fn commit_one(
+        &self,
+        dir: NodeId,
+        children: Children,
+        mut stamp: Stamp,
+        policy: Policy,
+    ) -> Result<Vec<NodeId>> {
+        let (mut slots, shadowed) = self.one_for_each_name(children.runs)?;
         let _edit = self.edit.lock();
         let old = self.listing(dir)?;
         if !self.accepts(old.as_ref().map(|old| old.1), stamp, policy) {
             return Ok(Vec::new());
         }
         let old = old.map(|old| old.0);
-        let mut answers = self.state.read().answers.get(&dir).cloned().unwrap_or_default();
+        let mut answers = self.state().answers(dir).cloned().unwrap_or_default();
         let mut overruled = Vec::new();
         for (name, answer) in &answers {
             let prevails = policy == Policy::Keep || answer.stamp > stamp;
@@ -102,48 +115,61 @@ impl Tree {
                 overruled.push(name.clone());
             }
         }
-        answers.retain(|_, answer| policy == Policy::Renew && answer.stamp > stamp);
         let difference = old.as_ref().map(|old| self.carry_ids_over(old, &mut slots)).transpose()?;
+        let movements = match &difference {
+            Some(difference) => self.movements_in(difference, &answers)?,
+            None => Vec::from_iter((policy == Policy::Renew).then_some(None)),
+        };
+        answers.retain(|_, answer| policy == Policy::Renew && answer.stamp > stamp);
         let (mut summary, newest) = self.summarize(&slots)?;
-        summary.hidden = draft.hidden + shadowed.len() as u64;
+        summary.hidden = children.hidden + shadowed.len() as u64;
         let first_offset =
             old.is_none().then(|| Listing::write(&self.nodes, &summary, &slots)).transpose()?;
 
         let cells = self.nodes.dir(dir)?;
-        let mut state = self.state.write();
+        let mut state = self.change();
         overruled.iter().for_each(|name| state.note_change(dir, name));
         if let Some(offset) = first_offset {
             self.show_dirs(&mut state, if summary.dirs == 0 { &[] } else { &slots })?;
             if !state.loose.contains(&self.nodes.get(dir)?) {
                 state.unlisted = state.unlisted.saturating_sub(1);
             }
-            cells.listing.store(offset, Relaxed);
+            state.last_listed = Some((dir, offset));
             state.is_unsaved = true;
         }
         if let (Some(old), Some(difference)) = (old, difference) {
             state.totals.subtract(&old.summary);
             if self.publish(&mut state, dir, &difference)? || old.summary != summary {
-                state.relisted.insert(dir, old.successor(summary, slots));
+                state.relist(dir, old.successor(summary, slots), self.nodes.arena.handover());
                 state.is_unsaved = true;
             }
         }
         state.totals.add(&summary);
-        cells.stamp.store(stamp.0, Relaxed);
-        match (draft.marker_mtime.or(newest), policy) {
-            (Some(mtime), Policy::Renew) => cells.mtime.store(mtime, Relaxed),
-            (Some(mtime), Policy::Keep) => _ = cells.mtime.compare_exchange(0, mtime, Relaxed, Relaxed),
-            (None, _) => {}
-        }
-        let unshown =
-            shadowed.into_iter().chain(answers.values().filter_map(|answer| Some(answer.node?.slot())));
+        self.movements.lock().extend(movements.into_iter().map(|name| (dir, name)));
+        let unshown = shadowed
+            .into_iter()
+            .chain(children.folder_markers)
+            .chain(answers.values().filter_map(|answer| Some(answer.node?.slot())));
         self.set_loose_files(&mut state, dir, unshown)?;
-        if answers.is_empty() {
-            state.answers.remove(&dir);
-        } else {
-            state.answers.insert(dir, answers);
-        }
+        state.keep_answers(dir, answers);
+        // Record first. The next server maps the same cells, so they must never be newer than the handover.
+        state.record();
+        first_offset.into_iter().for_each(|offset| cells.listing.store(offset, Relaxed));
+        cells.stamp.store(stamp.0, Relaxed);
+        _ = cells.mtime.compare_exchange(0, children.marker_mtime.or(newest).unwrap_or(0), Relaxed, Relaxed);
         drop(state);
         if policy == Policy::Renew { self.vanished_dirs(dir) } else { Ok(Vec::new()) }
+    }
+
+    /// The names that were added or removed, except those that one of the `answers` has already reported.
+    fn movements_in(&self, difference: &Difference, answers: &Answers) -> Result<Vec<Option<String>>> {
+        let names =
+            |slots: &[u32]| slots.iter().map(|slot| Ok(self.nodes.at(*slot)?.name)).collect::<Result<_>>();
+        let (added, removed): (BTreeSet<_>, BTreeSet<_>) =
+            (names(&difference.added)?, names(&difference.removed)?);
+        let is_news =
+            |name: &&&str| answers.get(**name).is_none_or(|it| it.node.is_some() != added.contains(**name));
+        Ok(added.symmetric_difference(&removed).filter(is_news).map(|name| Some(name.to_string())).collect())
     }
 
     /// Sorts by name. Also returns the nodes that lost their name to another.
@@ -166,7 +192,7 @@ impl Tree {
             if precedence(&rival) > precedence(&holder) {
                 std::mem::swap(later, kept);
             }
-            // The same kind twice is one key that the store listed twice.
+            // Two entries of the same kind are one key that the store listed twice, and hide nothing.
             shadowed.extend((rival.kind != holder.kind).then_some(*later));
             true
         });
@@ -253,6 +279,11 @@ impl Tree {
     /// Returns whether there was any difference.
     fn publish(&self, state: &mut State, dir: NodeId, difference: &Difference) -> Result<bool> {
         self.show_dirs(state, &difference.added)?;
+        let now = nanos(std::time::SystemTime::now());
+        for appeared in difference.added.iter().filter_map(|slot| self.nodes.dir(NodeId::of_slot(*slot)).ok())
+        {
+            _ = appeared.mtime.compare_exchange(0, now, Relaxed, Relaxed);
+        }
         for slot in &difference.removed {
             let record = self.nodes.at(*slot)?;
             if record.kind == Kind::Dir {
@@ -295,13 +326,5 @@ impl Tree {
             vanished.extend((!is_cleared).then_some(subdir));
         }
         Ok(vanished)
-    }
-}
-
-impl State {
-    fn note_change(&mut self, dir: NodeId, name: &str) {
-        if let Some(changes) = &mut self.changes {
-            changes.push((dir, name.into()));
-        }
     }
 }

@@ -6,6 +6,8 @@ use crate::origin::StoreError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum IndexError {
+    #[error("cannot take over the index: {0}")]
+    Lost(String),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]

@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::builder::Reach;
-use super::commit::{Draft, Policy};
+use super::commit::{Children, Policy};
 use super::error::{IndexError, Result, blocking};
 use super::heat::Heat;
+use super::lister::{Lister, Order};
 use super::listing::Summary;
 use super::plan::{PAGE_KEYS, UNLIMITED, Want};
 use super::scan::Scan;
-use super::source::{Order, Source};
 use super::tree::Stamp;
 use super::{Kind, NodeId, figures};
 use crate::config::{Consistency, Options};
@@ -30,19 +30,20 @@ use crate::config::{Consistency, Options};
 const PATIENCE: Duration = Duration::from_secs(1);
 const POINT_COST: u64 = 1;
 const DIRECT_COST: u64 = 2;
-/// How far each lookup in a large unlisted directory takes its listing.
+/// How many pages each lookup in a large unlisted directory adds to its listing.
 const PAGES_FOR_A_LOOKUP: u64 = 4;
-/// How many pages of a directory's subdirectories the sweep may list to get at its own entries.
+/// How many pages of subdirectories the sweep may list in order to reach a directory's own entries.
 const DETOUR_PAGES: u64 = 16;
-/// An expired large directory is listed again once point requests have cost this much more than that.
+/// An expired large directory is listed again once its point requests exceed the listing's pages by this many.
 const EXTRA_POINTS: u64 = 16;
-/// A listing serves no later strict lookup; it only clears the answers kept.
+/// The same for strict lookups. A listing can't answer later ones, and serves only to drop the answers that have
+/// piled up.
 const EXTRA_STRICT_POINTS: u64 = 65_536;
-/// A caller that takes no answer older than this gains nothing from listing ahead.
+/// A lookup is *strict* if it accepts no answer older than this. It gains nothing from listing ahead.
 const STRICT_AGE: Duration = Duration::from_millis(100);
 
 pub struct Fetcher {
-    pub source: Arc<Source>,
+    pub lister: Arc<Lister>,
     is_snapshot: bool,
     metadata_ttl: Duration,
     scans: Mutex<Scans>,
@@ -125,17 +126,17 @@ impl Ask<'_> {
 }
 
 impl Fetcher {
-    pub fn new(source: Source, options: &Options) -> Self {
+    pub fn new(lister: Lister, options: &Options) -> Self {
         let (is_snapshot, metadata_ttl) =
             (options.consistency == Consistency::Snapshot, options.metadata_ttl);
         let (direct, points, heat) = Default::default();
         let scans = Scans { sweep: None, direct, points, heat, heat_since: Instant::now() };
-        Self { source: Arc::new(source), is_snapshot, metadata_ttl, scans: Mutex::new(scans) }
+        Self { lister: Arc::new(lister), is_snapshot, metadata_ttl, scans: Mutex::new(scans) }
     }
 
     /// Returns once the tree has the listing of `dir`, or with a `name` any answer about that.
     pub async fn fetch(&self, dir: NodeId, name: Option<&str>, since: Option<Stamp>) -> Result<()> {
-        let (source, tree) = (&self.source, &self.source.tree);
+        let (lister, tree) = (&self.lister, &self.lister.tree);
         let (path, began) = (tree.nodes.key(dir)?, Instant::now());
         let is_strict =
             since.zip(began.checked_sub(STRICT_AGE)).is_some_and(|(since, at)| since > tree.stamp(at));
@@ -151,9 +152,9 @@ impl Fetcher {
             has_tried_sweep: false,
         };
         loop {
-            let mut progress = pin!(source.progress.notified());
+            let mut progress = pin!(lister.progress.notified());
             progress.as_mut().enable();
-            // Asked first: a scan that has ended has put its results in the tree.
+            // Check the scan before the tree: a scan that has ended has already put its results there.
             let following = ask.follow();
             let is_answered = match name {
                 Some(name) => tree.answer(dir, name, ask.need())?.is_some(),
@@ -162,7 +163,7 @@ impl Fetcher {
             if is_answered {
                 figures::WAITS.record(began.elapsed());
                 return Ok(());
-            } else if source.stop.is_cancelled() {
+            } else if lister.stop.is_cancelled() {
                 return Err(IndexError::Closed);
             }
             let step = match following? {
@@ -172,13 +173,13 @@ impl Fetcher {
             match (step, ask.name) {
                 (None, _) => tokio::task::yield_now().await,
                 (Some(Step::Point), Some(name)) => {
-                    if !self.ask_run(&ask, name).await? && !source.ask(dir, name, ask.policy()).await? {
+                    if !self.ask_run(&ask, name).await? && !lister.ask(dir, name, ask.policy()).await? {
                         (ask.name, ask.joined) = (None, None);
                     }
                 }
                 (Some(Step::Absent(stamp)), _) => {
                     let (tree, policy) = (tree.clone(), ask.policy());
-                    blocking(move || tree.commit(dir, Draft::default(), stamp, policy)).await?;
+                    blocking(move || tree.commit(dir, Children::default(), stamp, policy)).await?;
                 }
                 (Some(_), _) => _ = tokio::time::timeout(PATIENCE, progress).await,
             }
@@ -188,15 +189,15 @@ impl Fetcher {
     /// Renews the names from `name` on, if the one before it was renewed a moment ago: a program such as `rm -r`
     /// is working through an expired directory. Returns whether that has answered.
     async fn ask_run(&self, ask: &Ask<'_>, name: &str) -> Result<bool> {
-        let tree = &self.source.tree;
-        let is_possible = !ask.is_strict && self.source.order() == Order::Sorted;
+        let tree = &self.lister.tree;
+        let is_possible = !ask.is_strict && self.lister.order() == Order::Sorted;
         let Some((listing, listed_at)) = tree.listing(ask.dir)?.filter(|_| is_possible) else {
             return Ok(false);
         };
         let Some(before) = listing.before(name)? else { return Ok(false) };
         match tree.last_answer(ask.dir, before)? {
             Some(answer) if answer.stamp > listed_at => {
-                self.source.ask_run(ask.dir, before, name, ask.policy()).await
+                self.lister.ask_run(ask.dir, before, name, ask.policy()).await
             }
             _ => Ok(false),
         }
@@ -207,10 +208,10 @@ impl Fetcher {
         if let Some(stamp) = self.absence(ask)? {
             return Ok(Some(Step::Absent(stamp)));
         }
-        if self.source.order() == Order::Plain {
+        if self.lister.order() == Order::Plain {
             ask.name = None;
         }
-        let expired_len = self.source.tree.listing(ask.dir)?.map(|(listing, _)| listing.len());
+        let expired_len = self.lister.tree.listing(ask.dir)?.map(|(listing, _)| listing.len());
         let mut scans = self.scans.lock();
         let direct = scans.direct.get(&ask.dir).filter(|scan| scan.is_pending("")).cloned();
         if let Some(len) = expired_len.filter(|len| *len >= PAGE_KEYS) {
@@ -218,18 +219,18 @@ impl Fetcher {
         }
         let sweep =
             scans.sweep.clone().filter(|scan| scan.reach == Reach::Deep && scan.is_pending(&ask.path));
-        // A scan too old for a lookup still shows that the directory is large, and going on with it
-        // spares the arena a second copy of what it has seen.
+        // A scan that is too old to answer a lookup still shows that the directory is large. Continuing it also
+        // avoids a second copy of its entries in the arena.
         let serves =
             |scan: &Arc<Scan>| scan.began >= ask.need() || ask.name.is_some() && expired_len.is_none();
         let begun = direct.clone().filter(serves).filter(|scan| scan.has_begun());
         let sweep = sweep.filter(|scan| serves(scan) && self.may_sweep(ask) && !ask.has_tried_sweep);
         let seen = |scan: &Option<Arc<Scan>>| {
-            let drafts = scan.as_ref().map(|scan| scan.drafts()).unwrap_or_default();
-            drafts.into_iter().find(|draft| draft.0 == ask.dir).map(|draft| draft.1).unwrap_or_default()
+            let partials = scan.as_ref().map(|scan| scan.partials()).unwrap_or_default();
+            partials.into_iter().find(|(dir, _)| *dir == ask.dir).map(|(_, seen)| seen).unwrap_or_default()
         };
         let (seen_directly, swept) = (seen(&begun), seen(&sweep));
-        // The sweep would list a directory of files again, so it had better be the only one to.
+        // The sweep will list a directory of files anyway, so let it, and don't list the directory twice.
         let is_flat = |seen: Summary| seen.files >= PAGE_KEYS as u64 / 2 && seen.files > seen.dirs;
         let suits_sweep =
             (is_flat(swept) || is_flat(seen_directly)) && seen_directly.files <= PAGE_KEYS as u64;
@@ -302,12 +303,12 @@ impl Fetcher {
 
     /// The stamp of a fresh listing of the parent that lacks the directory.
     fn absence(&self, ask: &Ask) -> Result<Option<Stamp>> {
-        let tree = &self.source.tree;
+        let tree = &self.lister.tree;
         let record = tree.nodes.get(ask.dir)?;
         if ask.dir == NodeId::ROOT {
             return Ok(None);
         }
-        let need = ask.need().max(tree.state.read().floor);
+        let need = ask.need().max(tree.state().floor);
         let Some(answer) =
             tree.last_answer(record.parent, record.name)?.filter(|answer| answer.stamp >= need)
         else {
@@ -318,7 +319,7 @@ impl Fetcher {
     }
 
     fn new_direct(&self, scans: &mut Scans, ask: &Ask) -> Result<Arc<Scan>> {
-        let scan = Scan::new(&self.source, ask.dir, Reach::Shallow, ask.policy())?;
+        let scan = Scan::new(&self.lister, ask.dir, Reach::Shallow, ask.policy())?;
         if scans.direct.len() == scans.direct.capacity() {
             scans.direct.retain(|_, scan| scan.is_pending(""));
         }
@@ -356,15 +357,15 @@ impl Fetcher {
             return Ok(sweep.clone());
         }
         let policy = if self.is_snapshot { Policy::Keep } else { Policy::Renew };
-        Ok(scans.sweep.insert(Scan::new(&self.source, NodeId::ROOT, reach, policy)?).clone())
+        Ok(scans.sweep.insert(Scan::new(&self.lister, NodeId::ROOT, reach, policy)?).clone())
     }
 
     /// The entries that the sweep has seen in directories that have no listing yet.
     pub fn unfinished(&self) -> Summary {
         let sweep = self.scans.lock().sweep.clone();
         let mut total = Summary::default();
-        for (dir, summary) in sweep.iter().flat_map(|sweep| sweep.drafts()) {
-            if matches!(self.source.tree.listing(dir), Ok(None)) {
+        for (dir, summary) in sweep.iter().flat_map(|sweep| sweep.partials()) {
+            if matches!(self.lister.tree.listing(dir), Ok(None)) {
                 total.add(&summary);
             }
         }
@@ -374,6 +375,6 @@ impl Fetcher {
 
 impl Drop for Fetcher {
     fn drop(&mut self) {
-        self.source.stop.cancel();
+        self.lister.stop.cancel();
     }
 }

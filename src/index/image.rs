@@ -62,9 +62,9 @@ pub struct Header {
 }
 
 pub struct Image {
-    file: File,
+    pub file: File,
     /// Where to remove it from if it proves damaged.
-    path: Option<PathBuf>,
+    pub path: Option<PathBuf>,
     pub header: Header,
     header_crc: u32,
     first_block: u64,
@@ -153,8 +153,8 @@ pub fn write(
 
 /// Moves into the arena what an image needs from the heap.
 fn prepare(tree: &Tree, subject: Subject, manifest_sha256: Option<String>) -> super::Result<Header> {
-    let mut state = tree.state.write();
-    for (dir, listing) in &state.relisted {
+    let mut state = tree.change();
+    for (dir, listing) in state.relisted() {
         tree.nodes.dir(*dir)?.listing.store(listing.persist()?, Relaxed);
     }
     let loose: Vec<u8> = state.loose.slots().flat_map(u32::to_le_bytes).collect();
@@ -210,7 +210,11 @@ pub fn fuzz(bytes: &[u8]) {
 pub fn read_everything(image: &[u8]) -> anyhow::Result<Vec<String>> {
     let mut file = tempfile::tempfile()?;
     file.write_all(image)?;
-    let tree = Tree::new(None, Some(Image::open(file, None)?), MAX_BYTES)?;
+    let tree = Tree::new(
+        &super::pages::Pages::new(None, &Default::default()),
+        Some(Image::open(file, None)?),
+        MAX_BYTES,
+    )?;
     let (mut keys, mut dirs) = (Vec::new(), vec![super::NodeId::ROOT]);
     while let Some(dir) = dirs.pop() {
         let Some((listing, _)) = tree.listing(dir)? else { continue };

@@ -1,7 +1,7 @@
-//! Stretches of keys, and guesses at their length in pages from one page of them.
+//! Ranges of keys, and estimates of their length in pages from one page of them.
 //!
-//! A key is read as a fraction with one digit for each character. A place's digits are the kinds of
-//! character seen there. A bad guess costs a request, never a key.
+//! A key is read as a fraction with one digit for each character. The digits of each place are the kinds of character
+//! that were seen there. A bad estimate costs extra requests, but never loses a key.
 
 /// Later characters can't change a guess that a `f64` holds.
 const MAX_PLACES: usize = 256;
@@ -118,7 +118,7 @@ impl Density {
         (density.page_width > 0.0).then_some(density)
     }
 
-    /// How many of `other`'s pages one of its own is worth.
+    /// The width of one of its pages, in pages of `other`.
     pub fn relative_to(&self, other: &Self) -> f64 {
         other.pages_between(&self.seen.0, Some(&self.seen.1)) / self.seen_pages
     }

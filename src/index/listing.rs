@@ -80,7 +80,29 @@ pub struct Listing {
     base: u64,
 }
 
+/// A listing, as the next server can find it again.
+#[derive(Serialize, Deserialize)]
+pub struct SavedListing {
+    dir: NodeId,
+    summary: Summary,
+    id: u64,
+    heap: Option<Vec<u32>>,
+    pub(super) base: u64,
+}
+
 impl Listing {
+    pub fn saved(&self) -> SavedListing {
+        let Self { dir, summary, id, base, .. } = *self;
+        SavedListing { dir, summary, id, heap: self.heap.as_deref().cloned(), base }
+    }
+
+    pub(super) fn resume(
+        nodes: &Arc<Nodes>,
+        SavedListing { dir, summary, id, heap, base }: SavedListing,
+    ) -> Self {
+        Self { nodes: nodes.clone(), dir, summary, id, heap: heap.map(Arc::new), base }
+    }
+
     pub fn len(&self) -> usize {
         (self.summary.files + self.summary.dirs) as usize
     }

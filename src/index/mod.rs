@@ -6,9 +6,10 @@
 //!
 //! | Part | Modules |
 //! |---|---|
-//! | What is known of one prefix | `prefix`, `arena`, `record`, `version`, `listing`, `tree`, `commit`, `builder` |
-//! | Asking the store | `fetch`, `heat`, `source`, `scan`, `plan`, `keyspace`, `walk`, `refresh` |
+//! | What is known of one prefix | `prefix`, `arena`, `pages`, `record`, `version`, `listing`, `tree`, `state`, `commit`, `builder` |
+//! | Asking the store | `fetch`, `heat`, `lister`, `scan`, `plan`, `keyspace`, `walk`, `refresh` |
 //! | Manifests and saved indexes | `opening`, `sealed`, `image`, `shelf` |
+//! | Taking over from the last server | `resume` |
 //! | Revisions above and below the mount | `open`, `part`, `revisions` |
 //! | Archives as directories | `archive` |
 
@@ -22,20 +23,23 @@ pub mod figures;
 mod heat;
 mod image;
 mod keyspace;
+mod lister;
 mod listing;
 mod node;
 mod open;
 mod opening;
+mod pages;
 mod part;
 mod plan;
 mod prefix;
 mod record;
 mod refresh;
+mod resume;
 mod revisions;
 mod scan;
 mod sealed;
 mod shelf;
-mod source;
+mod state;
 mod tree;
 mod version;
 mod walk;
@@ -48,7 +52,7 @@ pub use archive::{Extent, Method, ReadFiles, Zipped, is_zip, scan as scan_archiv
 pub use error::{IndexError, Result};
 #[cfg(any(test, fuzzing))]
 pub use image::fuzz;
-pub use listing::Listing;
+pub use listing::{Listing, SavedListing};
 pub use node::{Entry, Kind, NodeId};
 use part::Part;
 pub use plan::PAGE_KEYS;
@@ -56,7 +60,7 @@ use revisions::{Revisions, Standing};
 pub use walk::Walk;
 
 use crate::manifest::MANIFEST_NAME;
-use crate::origin::ObjectRef;
+use crate::origin::{Attributes, ObjectRef};
 use crate::path::split;
 
 /// The manifest found at or above the prefix.
@@ -211,6 +215,30 @@ impl Index {
         self.part(id).and_then(|(part, inner)| part.prefix.object(inner))
     }
 
+    /// HOT. Those that a manifest, or the origin itself, gives a file.
+    pub fn attributes(&self, id: NodeId) -> Attributes {
+        self.part(id)
+            .and_then(|(part, inner)| Some(part.prefix.record(inner)?.attributes()))
+            .unwrap_or_default()
+    }
+
+    /// HOT. Whether the last part of its path passes `test`.
+    pub fn has_name(&self, id: NodeId, test: impl FnOnce(&str) -> bool) -> bool {
+        self.part(id).is_some_and(|(part, inner)| part.prefix.record(inner).is_some_and(|it| test(it.name)))
+    }
+
+    /// The object that marks the directory at `path` in Hadoop's way, as last listed.
+    pub fn folder_marker(&self, path: &str) -> Option<ObjectRef> {
+        let (part, inner) = self.part(self.dir_at(path).ok()?)?;
+        part.prefix.object(part.prefix.tree.marker_of(&part.prefix.record(inner)?)?)
+    }
+
+    /// The names that have come or gone since the last call, each with its directory. No name stands for a
+    /// directory's first listing.
+    pub fn take_movements(&self) -> Vec<(NodeId, Option<String>)> {
+        std::mem::take(&mut self.own.prefix.tree.movements.lock())
+    }
+
     /// Empty without a manifest.
     pub fn placement(&self, id: NodeId) -> Placement {
         self.part(id).map(|(part, inner)| part.prefix.placement(inner)).unwrap_or_default()
@@ -286,6 +314,11 @@ impl Index {
         })
     }
 
+    /// Whether `path` is at or in a revision below the root that has been entered.
+    pub fn is_in_revision(&self, path: &str) -> bool {
+        self.revisions.holds(path)
+    }
+
     /// To be asked before `path` is changed in the store. False at or in a revision that has been entered.
     ///
     /// A manifest that this mount writes seals nothing here: the rest of a copy may be yet to come.
@@ -342,6 +375,15 @@ impl Index {
         let resealed: Vec<_> = resealed.filter_map(|(dir, _)| prefix.record(*dir)).collect();
         changes.extend(resealed.iter().map(|dir| (dir.parent, dir.name.to_owned())));
         Ok(changes)
+    }
+
+    /// The kernel has been told of these changes from [`Self::refresh`]. Until then the next server would return them again.
+    pub fn forget_changes(&self, changes: Vec<(NodeId, String)>) {
+        self.own.prefix.tree.change().forget_changes(changes);
+    }
+
+    pub fn resume_listing(&self, saved: SavedListing) -> Option<Listing> {
+        Some(Listing::resume(&self.part(NodeId(saved.base))?.0.prefix.tree.nodes, saved))
     }
 
     /// Stops all scans and saves what later mounts can use.

@@ -2,11 +2,13 @@
 
 use std::time::SystemTime;
 
-use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
+use serde::{Deserialize, Serialize};
+
+use crate::origin::{FOLDER_SUFFIX, HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// A file's id names one object version, and stays valid after the object is replaced. A directory's
 /// id names its path. Ids are below 2^62 and are never reused within a mount.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
 impl NodeId {
@@ -22,7 +24,7 @@ impl NodeId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     File,
     Dir,
@@ -36,7 +38,7 @@ pub struct Entry {
     /// 0 for a directory; the length of the target for a symlink.
     pub size: u64,
     /// For a directory: its marker's time, else its newest child's. One that is shown before it has
-    /// been listed gets the time of the mount, and keeps it under `snapshot`.
+    /// been listed gets the time of the mount, or that at which it appeared. It never changes.
     pub mtime: SystemTime,
 }
 
@@ -50,7 +52,12 @@ pub(super) fn is_showable(name: &str) -> bool {
 }
 
 /// What the last part of a key shows as, if it can be shown.
-pub(super) fn shown_as(leaf: &str) -> Option<(&str, Kind)> {
+pub(super) fn shown_as(leaf: &str, size: u64) -> Option<(&str, Kind)> {
+    if let Some(name) =
+        leaf.strip_suffix(FOLDER_SUFFIX).filter(|name| size == 0 && is_showable(name) && is_showable(leaf))
+    {
+        return Some((name, Kind::Dir));
+    }
     match leaf.strip_suffix(SYMLINK_SUFFIX) {
         Some(name) if is_showable(name) => Some((name, Kind::Symlink)),
         _ => is_showable(leaf).then_some((leaf, Kind::File)),

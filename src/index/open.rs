@@ -11,24 +11,34 @@ use super::error::{IndexError, Result};
 use super::opening::{Found, Opening};
 use super::part::{Part, Seat};
 use super::prefix::Prefix;
+use super::resume::{self, lost};
 use super::revisions::Revisions;
 use super::{Index, Kind, NodeId, Revision};
 use crate::cache::SharedTier;
 use crate::config::{Access, Location, Options};
+use crate::handover::{Handover, Table, Tag};
 use crate::origin::{Listed, Origin};
 
 /// The log has the rest.
 const MOST_NOTICES: usize = 20;
 
-#[derive(Clone, Default)]
-pub struct Notices(Arc<Mutex<Vec<String>>>);
+const NOTICES: Table<(), Vec<String>> = Table::new(Tag::Notices);
+
+#[derive(Clone)]
+pub struct Notices(Arc<Mutex<Vec<String>>>, Handover);
 
 impl Notices {
+    /// With those of the last server.
+    pub fn new(handover: &Handover) -> std::io::Result<Self> {
+        Ok(Self(Arc::new(handover.take_one(NOTICES)?.unwrap_or_default().into()), handover.clone()))
+    }
+
     pub fn add(&self, text: String) {
         let known = &mut *self.0.lock();
         if !known.contains(&text) {
             tracing::warn!("{text}");
             known.extend((known.len() < MOST_NOTICES).then_some(text));
+            self.1.put(NOTICES, &(), known);
         }
     }
 
@@ -44,8 +54,10 @@ impl Index {
         location: &Location,
         options: &Options,
         shared: Option<Arc<SharedTier>>,
+        handover: &Handover,
     ) -> Result<Arc<Self>> {
-        let (opening, notices) = (Opening::new(store, location, options, shared), Notices::default());
+        let opening = Opening::new(store, location, options, shared, handover);
+        let notices = Notices::new(handover).map_err(lost)?;
         let (own, is_offline) = match opening.find().await {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),
             Ok(Found::Pending { revision, .. }) if options.allow_pending => {
@@ -63,6 +75,7 @@ impl Index {
             }
             Err(error) => return Err(error),
         };
+        resume::keep(&own);
         Ok(Self::of(own, opening, notices, is_offline))
     }
 
@@ -72,13 +85,15 @@ impl Index {
         (dir, archive): (&Location, &Listed),
         options: &Options,
         shared: Option<Arc<SharedTier>>,
+        handover: &Handover,
     ) -> Result<Arc<Self>> {
-        let options = &Options { archives: Default::default(), ..options.clone() };
-        let opening = Opening::new(store, dir, options, shared);
-        Ok(Self::of(whole(opening.open_archive(archive)?), opening, Notices::default(), false))
+        let opening = Opening::new(store, dir, options, shared, handover);
+        let own = whole(opening.open_archive(archive)?);
+        resume::keep(&own);
+        Ok(Self::of(own, opening, Notices::new(handover).map_err(lost)?, false))
     }
 
-    fn of(own: Part, opening: Opening, notices: Notices, is_offline: bool) -> Arc<Self> {
+    pub(super) fn of(own: Part, opening: Opening, notices: Notices, is_offline: bool) -> Arc<Self> {
         let own = Arc::new(own);
         let revisions = Revisions::new(own.clone(), opening, notices.clone());
         Arc::new(Self { own, revisions, notices, is_offline })

@@ -6,24 +6,27 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 
 use super::archive::{Archives, Tables};
 use super::error::{IndexError, Result, blocking};
 use super::fetch::Fetcher;
 use super::image::Subject;
+use super::lister::Lister;
+use super::pages::Pages;
 use super::part::Seat;
 use super::plan::{UNLIMITED, Want};
 use super::prefix::Prefix;
 use super::record::{Shown, encode_file};
 use super::scan::Scan;
 use super::shelf::Shelf;
-use super::source::Source;
 use super::tree::{Stamp, Tree};
 use super::version::Version;
 use super::{Kind, NodeId, Revision, sealed};
-use crate::cache::{Blob, BlobLease, SharedTier};
+use crate::cache::{Parcel, ParcelLease, SharedTier};
 use crate::config::{Access, Consistency, IndexMode, Location, Options};
+use crate::handover::Handover;
 use crate::manifest::{self, Head, MANIFEST_NAME, PartsAt};
 use crate::origin::{ListRequest, Listed, Origin, StoreError};
 
@@ -39,11 +42,12 @@ const UNASKED_SAVE_BYTES: u64 = 32 << 20;
 /// How many pages are listed at the mount, before anyone has asked; fewer where they will expire.
 const FIRST_PAGES: u64 = 128;
 const FIRST_EXPIRING_PAGES: u64 = 32;
-/// The addresses that a revision below the mount may take. The most that a mount enters fit in 47 bits.
+/// The address space for one revision below the mount. With the most revisions that a mount enters, all fit in 47
+/// bits.
 const ROOM_BELOW: u64 = 8 << 30;
 
 /// When a listing is saved for `index=reuse`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Saving {
     Never,
     IfSmall,
@@ -79,7 +83,7 @@ pub struct Opening {
 impl Prefix {
     /// Stops all scans and saves what `index=reuse` needs.
     pub async fn close(&self) {
-        let source = &self.fetcher.source;
+        let source = &self.fetcher.lister;
         source.stop.cancel();
         source.progress.notify_waiters();
         self.saves.close();
@@ -89,10 +93,10 @@ impl Prefix {
 
     async fn save_listing(&self) {
         let (tree, shelf, saving) = (self.tree.clone(), self.shelf.clone(), self.saving);
-        if saving == Saving::Never || shelf.dir().is_none() || !tree.state.read().is_unsaved {
+        if saving == Saving::Never || shelf.dir().is_none() || !tree.state().is_unsaved {
             return;
         }
-        let is_small = tree.state.read().unlisted == 0 && tree.nodes.arena.len() <= UNASKED_SAVE_BYTES;
+        let is_small = tree.state().unlisted == 0 && tree.nodes.arena.len() <= UNASKED_SAVE_BYTES;
         if saving == Saving::Always || is_small {
             save_and_share(tree, shelf.subject(None), None, shelf, None).await;
         } else {
@@ -101,9 +105,9 @@ impl Prefix {
     }
 }
 
-fn shelf_name(store: &dyn Origin, location: &Location) -> String {
+fn shelf_name(store: &dyn Origin, location: &Location, options: &Options) -> String {
     let commit = store.commit().map(|commit| format!("@{commit}")).unwrap_or_default();
-    format!("{}{commit}/{}", store.identity(), location.prefix)
+    format!("{}{commit}/{}", options.cache_name(store.identity()), location.prefix)
 }
 
 impl Opening {
@@ -112,15 +116,30 @@ impl Opening {
         location: &Location,
         options: &Options,
         shared: Option<Arc<SharedTier>>,
+        handover: &Handover,
     ) -> Self {
-        let shelf = Shelf::new(options.cache_dirs.first(), shelf_name(&*store, location));
+        let shelf = Shelf::new(options.cache_dirs.first(), shelf_name(&*store, location, options), handover);
         let (location, options, saves) = (location.clone(), Arc::new(options.clone()), TaskTracker::new());
         Self { store, location, options, seat: Seat::default(), base: 0, shared, shelf, saves }
     }
 
+    pub fn pages(&self) -> &Arc<Pages> {
+        &self.shelf.pages
+    }
+
+    /// For a part that the last server opened.
+    pub fn for_part(&self, prefix: String, seat: Seat, base: u64) -> Self {
+        Self { base, ..self.at(prefix, seat) }
+    }
+
     fn at(&self, prefix: String, seat: Seat) -> Self {
         let location = Location { prefix, ..self.location.clone() };
-        Self { shelf: self.shelf.of(shelf_name(&*self.store, &location)), location, seat, ..self.clone() }
+        Self {
+            shelf: self.shelf.of(shelf_name(&*self.store, &location, &self.options)),
+            location,
+            seat,
+            ..self.clone()
+        }
     }
 
     /// For each prefix above this one, the nearest first. None where the origin has hashes of its own.
@@ -183,22 +202,31 @@ impl Opening {
 
     /// `archive` lies directly in the prefix.
     pub fn open_archive(&self, archive: &Listed) -> Result<Prefix> {
-        let mut prefix = self.finish(self.shelf.new_tree(None)?, None);
+        let tree = self.shelf.new_tree(None)?;
         let (name, mut record) = (&archive.key[self.location.prefix.len()..], Vec::new());
         if name.len() > 255 {
             return Err(IndexError::BadName(name.into()));
         }
         encode_file(&mut record, NodeId::ROOT, Kind::File, name, &Version::of(archive))?;
-        prefix.archives = Some(self.archives(&prefix.tree, None, Some(prefix.tree.nodes.add(&record)?)));
-        prefix.saving = Saving::Never;
-        Ok(prefix)
+        let archive = tree.nodes.add(&record)?;
+        Ok(self.finish_archive(tree, archive))
+    }
+
+    pub fn finish_archive(&self, tree: Tree, archive: NodeId) -> Prefix {
+        let options = Arc::new(Options { archives: Default::default(), ..Options::clone(&self.options) });
+        let prefix = Self { options, ..self.clone() }.finish(tree, None);
+        Prefix {
+            archives: Some(self.archives(&prefix.tree, None, Some(archive))),
+            saving: Saving::Never,
+            ..prefix
+        }
     }
 
     fn archives(&self, tree: &Tree, revision: Option<&Revision>, source: Option<NodeId>) -> Arc<Archives> {
         let revision =
             revision.filter(|it| it.complete).map(|it| (self.location.clone(), it.manifest_sha256.clone()));
         let dir = self.shelf.dir().map(|dir| dir.join("archives"));
-        let tables = Tables::new(self.store.clone(), self.shared.clone(), dir, revision);
+        let tables = Tables::new(self.store.clone(), &self.options, self.shared.clone(), dir, revision);
         Archives::new(tree.nodes.clone(), &self.location.prefix, tables, source, self.base)
     }
 
@@ -228,14 +256,18 @@ impl Opening {
     }
 
     /// The index that another node has shared as `name`; else, if this node is to share it, the lease.
-    async fn ask_fleet(&self, name: &str, subject: Subject) -> std::result::Result<Tree, Option<BlobLease>> {
+    async fn ask_fleet(
+        &self,
+        name: &str,
+        subject: Subject,
+    ) -> std::result::Result<Tree, Option<ParcelLease>> {
         let (Some(tier), Ok(file)) =
             (self.shared.as_ref().filter(|tier| tier.is_up()), self.shelf.scratch().map(Arc::new))
         else {
             return Err(None);
         };
-        if let Blob::Missing(lease) =
-            tier.blob(&format!("index-1 {} {name}", subject.source), file.clone()).await
+        if let Parcel::Missing(lease) =
+            tier.parcel(&format!("index-1 {} {name}", subject.source), file.clone()).await
         {
             return Err(Some(lease));
         }
@@ -277,7 +309,7 @@ impl Opening {
         let mut tree = if reuses { self.load(subject.clone()).await.map(|saved| saved.0) } else { None };
         let mut lease = None;
         if options.access == Access::Rw {
-            // This mount's own writes would be missing from it.
+            // Remove the saved index, since it would lack this mount's own writes.
             self.shelf.clear();
         } else if reuses && tree.is_none() {
             match tokio::time::timeout(SHARED_LISTING_WAIT, self.ask_fleet("listing", subject)).await {
@@ -290,7 +322,7 @@ impl Opening {
             return Ok(self.finish(tree, revision));
         }
         let mut prefix = self.finish(self.shelf.new_tree(None)?, revision);
-        let (source, sweep) = (prefix.fetcher.source.clone(), prefix.fetcher.sweep(Stamp::ANY)?);
+        let (source, sweep) = (prefix.fetcher.lister.clone(), prefix.fetcher.sweep(Stamp::ANY)?);
         let pages = match options.consistency {
             _ if lease.is_some() => UNLIMITED,
             Consistency::Snapshot => FIRST_PAGES,
@@ -310,9 +342,9 @@ impl Opening {
         Ok(prefix)
     }
 
-    fn finish(&self, tree: Tree, revision: Option<Revision>) -> Prefix {
+    pub fn finish(&self, tree: Tree, revision: Option<Revision>) -> Prefix {
         let (tree, options) = (Arc::new(tree), &*self.options);
-        let source = Source::new(self.store.clone(), self.location.prefix.clone(), tree.clone());
+        let source = Lister::new(self.store.clone(), self.location.prefix.clone(), tree.clone());
         let saving = match options.index {
             _ if options.access == Access::Rw || revision.as_ref().is_some_and(|found| found.complete) => {
                 Saving::Never
@@ -342,13 +374,18 @@ impl Opening {
 }
 
 /// Saves and shares a listing as soon as it is whole: a node may be killed, and others are waiting.
-async fn save_when_whole(source: Arc<Source>, sweep: Arc<Scan>, shelf: Shelf, mut lease: Option<BlobLease>) {
+async fn save_when_whole(
+    source: Arc<Lister>,
+    sweep: Arc<Scan>,
+    shelf: Shelf,
+    mut lease: Option<ParcelLease>,
+) {
     let tree = source.tree.clone();
     loop {
         let mut progress = pin!(source.progress.notified());
         progress.as_mut().enable();
         let is_sweeping = sweep.is_working_on("");
-        if tree.state.read().unlisted == 0 {
+        if tree.state().unlisted == 0 {
             break;
         }
         lease = lease.filter(|_| is_sweeping);
@@ -364,7 +401,7 @@ async fn save_and_share(
     subject: Subject,
     manifest_sha256: Option<String>,
     shelf: Shelf,
-    lease: Option<BlobLease>,
+    lease: Option<ParcelLease>,
 ) {
     if shelf.dir().is_none() && lease.is_none() {
         return;

@@ -2,6 +2,8 @@
 
 use std::sync::OnceLock;
 
+use serde::{Deserialize, Serialize};
+
 use super::listing::Summary;
 use super::prefix::Prefix;
 use super::{Entry, NodeId};
@@ -12,7 +14,7 @@ const ID_BITS: u32 = 32;
 const PART_NUMBERS: u64 = 1 << 30;
 
 /// The prefix's directory `inner` shows as the mount's directory `outer`. Each is empty or ends in `/`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Seat {
     pub inner: String,
     pub outer: String,
@@ -39,14 +41,14 @@ pub struct Part {
 }
 
 impl Part {
-    /// Shows the prefix's directory `top` as the root.
-    pub fn at_root(prefix: Prefix, seat: Seat, top: NodeId) -> Self {
-        Self { prefix, seat, base: 0, top, at: NodeId::ROOT, top_totals: OnceLock::new() }
+    /// Shows the prefix's directory `top` in the mount's directory `at`.
+    pub fn new(prefix: Prefix, seat: Seat, base: u64, top: NodeId, at: NodeId) -> Self {
+        Self { prefix, seat, base, top, at, top_totals: OnceLock::new() }
     }
 
-    /// Shows a revision in the directory `at`.
-    pub fn below_root(prefix: Prefix, seat: Seat, base: u64, at: NodeId) -> Self {
-        Self { prefix, seat, base, top: NodeId::ROOT, at, top_totals: OnceLock::new() }
+    /// Shows the prefix's directory `top` as the root.
+    pub fn at_root(prefix: Prefix, seat: Seat, top: NodeId) -> Self {
+        Self::new(prefix, seat, 0, top, NodeId::ROOT)
     }
 
     /// A revision's part is numbered by its manifest's id, so its ids last as long as that.

@@ -15,7 +15,7 @@ pub const PAGE_KEYS: usize = 1000;
 pub const UNLIMITED: u64 = u64::MAX;
 /// A guessed start may lie in a gap, so the first request from it is small.
 const PROBE_KEYS: u32 = 100;
-/// A shorter page shows too little of the store's order to go on by key; its token is followed.
+/// A page with fewer keys can't prove that the store lists in order, so its token is followed and not its last key.
 const TELLING_KEYS: usize = 16;
 const MAX_LANES: u64 = 64;
 /// Each split wastes part of a page where the two ranges meet.
@@ -25,14 +25,14 @@ const MISMATCH: f64 = 8.0;
 const MAX_DENSE_PAGES: u32 = 3;
 const MAX_EMPTY_PAGES: u32 = 10_000;
 
-/// Leave to list some of the keys under `path`.
+/// A budget for listing the keys under `path`.
 #[derive(Clone, Debug)]
 pub struct Want {
     pub path: String,
     /// A path at or under `path`, before which nothing is wanted.
     pub from: String,
     pub pages: u64,
-    /// Pages that hold mostly the directory's own entries are free.
+    /// If set, a page that holds mostly the directory's own entries doesn't count against `pages`.
     pub is_for_entries: bool,
 }
 
@@ -140,7 +140,7 @@ impl Plan {
         Self { ranges, wants, is_plain, last_id: 0, in_flight: 0, pages: 0, empty_pages: 0, seen }
     }
 
-    /// A plain plan from the first key, with those wants that it can serve.
+    /// A plan that follows tokens from the first key, with those of the wants that such a plan can serve.
     pub fn plainly(&self) -> Self {
         let mut plan = Self::new(true);
         for want in &self.wants {
@@ -203,7 +203,7 @@ impl Plan {
         self.wants.retain(|want| path.is_some_and(|path| want.path != path || want.is_for_entries));
     }
 
-    /// The position of the want that pays for listing `range`. The widest pays first.
+    /// The position of the want whose budget is charged for listing `range`. The widest is charged first.
     fn payer(&self, range: &Range) -> Option<usize> {
         let payers = self.wants.iter().enumerate();
         let payers = payers.filter(|(_, want)| want.pages > 0 && range.span.overlaps(&want.path, &want.from));
@@ -212,7 +212,7 @@ impl Plan {
 
     /// The next request to send now, if any.
     pub fn next_request(&mut self) -> Option<Request> {
-        // Short listings are over before many lanes could pay for themselves.
+        // Start with few requests at once. A short listing ends before more would help.
         let lanes = (3 + self.pages / 4).min(MAX_LANES);
         while self.in_flight < lanes {
             let mut idle = self.ranges.iter().enumerate().filter(|(_, range)| !range.is_busy);
@@ -407,7 +407,7 @@ impl Plan {
         for want in self.wants.iter_mut().filter(|want| want.is_for_entries) {
             let entries =
                 keys.iter().filter_map(|key| key.strip_prefix(&want.path)).filter(|name| !name.contains('/'));
-            // Two, to pay also for the probes that found nothing.
+            // Give back two pages, to cover also the probes that found nothing.
             want.pages += if entries.count() * 2 > keys.len() { 2 } else { 0 };
         }
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::archive::{Archives, Extent, ReadFiles};
-use super::commit::{Draft, Policy};
+use super::commit::{Children, Policy};
 use super::error::{IndexError, Result, blocking};
 use super::fetch::Fetcher;
 use super::listing::Summary;
@@ -83,13 +83,13 @@ impl Prefix {
 
     pub fn object(&self, id: NodeId) -> Option<ObjectRef> {
         let record = self.record(id).filter(|record| record.kind != Kind::Dir)?;
-        self.tree.nodes.object(&record, &self.fetcher.source.prefix).ok()
+        self.tree.nodes.object(&record, &self.fetcher.lister.prefix).ok()
     }
 
     pub fn placement(&self, id: NodeId) -> Placement {
         let record = self.record(id).filter(|record| record.kind != Kind::Dir && self.is_sealed());
         record
-            .and_then(|record| self.tree.nodes.placement(&record, &self.fetcher.source.prefix).ok())
+            .and_then(|record| self.tree.nodes.placement(&record, &self.fetcher.lister.prefix).ok())
             .unwrap_or_default()
     }
 
@@ -144,7 +144,7 @@ impl Prefix {
         }
         // Only a directory from `dir_at` lacks a listing here, and the revision has nothing in it.
         let tree = self.tree.clone();
-        blocking(move || tree.commit(dir, Draft::default(), tree.now(), Policy::Keep)).await
+        blocking(move || tree.commit(dir, Children::default(), tree.now(), Policy::Keep)).await
     }
 
     /// The id of the directory `name` in `parent`, in the store or not.

@@ -18,7 +18,7 @@ use super::part::Seat;
 use super::version::Version;
 use super::{Entry, Kind, NodeId, Placement};
 use crate::config::Patterns;
-use crate::origin::{ObjectRef, SYMLINK_SUFFIX};
+use crate::origin::{Attributes, ObjectRef, SYMLINK_SUFFIX};
 
 const FILE_HEAD_BYTES: u64 = 24;
 const DIR_HEAD_BYTES: u64 = 32;
@@ -34,7 +34,7 @@ pub fn nanos(time: SystemTime) -> u64 {
 pub struct Nodes {
     pub arena: Arena,
     /// The time of a directory that is shown before it has been listed.
-    mounted: u64,
+    pub mounted: u64,
     pub archives: OnceLock<Shown>,
 }
 
@@ -63,7 +63,7 @@ pub struct DirCells<'a> {
     pub stamp: &'a AtomicU64,
 }
 
-impl Record<'_> {
+impl<'a> Record<'a> {
     fn number(&self, offset: usize) -> u64 {
         let bytes = self.encoded.get(offset..).and_then(<[u8]>::first_chunk);
         bytes.map_or(0, |bytes| u64::from_le_bytes(*bytes))
@@ -75,6 +75,14 @@ impl Record<'_> {
 
     pub fn file_mtime(&self) -> u64 {
         self.number(16)
+    }
+
+    fn detail(&self) -> Option<&'a [u8]> {
+        self.encoded.get(FILE_HEAD_BYTES as usize + self.name.len()..)
+    }
+
+    pub fn attributes(&self) -> Attributes {
+        self.detail().and_then(Version::attributes_in).unwrap_or_default()
     }
 
     pub fn is_same_version(&self, other: &Record) -> bool {
@@ -109,8 +117,8 @@ pub fn encode_file(
 }
 
 impl Nodes {
-    pub fn new(arena: Arena) -> Result<Self> {
-        let nodes = Self { arena, mounted: nanos(SystemTime::now()), archives: OnceLock::new() };
+    pub fn new(arena: Arena, mounted: u64) -> Result<Self> {
+        let nodes = Self { arena, mounted, archives: OnceLock::new() };
         if nodes.arena.len() == 0 {
             nodes.arena.append(&[0; WORD_BYTES as usize])?;
             nodes.add_dir(NodeId(0), "")?;
@@ -189,8 +197,8 @@ impl Nodes {
         Ok(if self.is_archive(record) { Entry { kind: Kind::Dir, size: 0, ..entry } } else { entry })
     }
 
-    /// With an archive as a file. Showing a directory fixes its time: `tar` and `rsync` take a change for a
-    /// concurrent writer.
+    /// Treats an archive as a file. Showing a directory fixes its mtime, since `tar` and `rsync` take a later change
+    /// for a concurrent writer.
     pub fn plain_entry(&self, record: &Record) -> Result<Entry> {
         let mtime = if record.kind == Kind::Dir {
             let cell = self.arena.cell((record.id.0 + 2) * WORD_BYTES)?;
@@ -218,8 +226,8 @@ impl Nodes {
     }
 
     pub fn version<'a>(&self, record: &Record<'a>) -> Result<Version<'a>> {
-        let detail = record.encoded.get(FILE_HEAD_BYTES as usize + record.name.len()..);
-        detail
+        record
+            .detail()
             .and_then(|detail| Version::decode(record.size(), record.file_mtime(), detail))
             .ok_or_else(|| self.arena.damaged())
     }

@@ -25,10 +25,10 @@ impl Prefix {
         let (now, (known, is_whole)) = blocking(move || {
             let now = tree.now();
             {
-                let (_edit, mut state) = (tree.edit.lock(), tree.state.write());
+                let (_edit, mut state) = (tree.edit.lock(), tree.change());
                 // A resting scan holds old pages, and must not finish a directory with them later.
                 state.floor = now;
-                state.changes.get_or_insert_default();
+                state.collect_changes();
             }
             Ok((now, tree.totals_under(dir)?))
         })
@@ -42,15 +42,12 @@ impl Prefix {
             let renewed = stream::iter(level).map(|dir| self.renew(dir, now));
             level = renewed.buffer_unordered(REQUESTS_AT_ONCE).try_concat().await?;
         }
-        let mut changes = self.tree.state.write().changes.take().unwrap_or_default();
-        changes.sort_unstable();
-        changes.dedup();
-        Ok(changes)
+        Ok(self.tree.change().take_changes())
     }
 
     /// One recursive listing is cheaper than one for each directory, unless it meets much that is new.
     async fn scan_known(&self, dir: NodeId, pages: u64) -> Result<()> {
-        let scan = Scan::new(&self.fetcher.source, dir, Reach::Known, Policy::Renew)?;
+        let scan = Scan::new(&self.fetcher.lister, dir, Reach::Known, Policy::Renew)?;
         scan.want(Want::under("", pages));
         scan.rested_or(|| false).await
     }
@@ -60,7 +57,7 @@ impl Prefix {
         if self.tree.listing(dir)?.is_some() {
             self.fetcher.fetch(dir, None, Some(now)).await?;
         } else {
-            let answers = self.tree.state.read().answers.get(&dir).cloned().unwrap_or_default();
+            let answers = self.tree.state().answers(dir).cloned().unwrap_or_default();
             let ask = |name: Box<str>| async move { self.fetcher.fetch(dir, Some(&name), Some(now)).await };
             stream::iter(answers.into_keys())
                 .map(ask)

@@ -14,12 +14,16 @@ use super::error::{IndexError, Result};
 use super::open::Notices;
 use super::opening::{Found, Opening};
 use super::part::{Part, Seat};
+use super::resume;
 use super::{Entry, Kind, NodeId, ReadFiles};
+use crate::handover::{Table, Tag};
 use crate::manifest::MANIFEST_NAME;
 use crate::origin::Listed;
 
 /// Each takes address space and mappings, until the unmount.
 const MOST_REVISIONS: usize = 10_000;
+
+const KEPT_PLAIN: Table<NodeId, ()> = Table::new(Tag::KeptPlain);
 
 /// What a directory is.
 #[derive(Clone)]
@@ -54,7 +58,24 @@ impl Revisions {
         Self(Arc::new(Shared { own, opening, notices, files: OnceLock::new(), state: RwLock::default() }))
     }
 
+    /// Takes in the last server's parts, by number.
+    pub fn resume(&self, parts: impl IntoIterator<Item = (u64, Part)>) -> std::io::Result<()> {
+        let (prefix, state) = (&self.0.own.prefix, &mut *self.0.state.write());
+        state.kept_plain.extend(self.0.opening.pages().handover.take(KEPT_PLAIN)?.into_iter().map(|it| it.0));
+        for (number, part) in parts {
+            let (dir, manifest, part) = (part.outer(part.top), NodeId(number), Arc::new(part));
+            if prefix.try_lookup(dir, MANIFEST_NAME, None).flatten().is_some_and(|now| now.id == manifest) {
+                state.entered.insert(dir, (manifest, Arc::new(Standing::Sealed(part.clone()).into())));
+            }
+            state.parts.insert(number, part);
+        }
+        Ok(())
+    }
+
     pub fn attach(&self, files: Weak<dyn ReadFiles>) {
+        let state = self.0.state.read();
+        let archives = state.parts.values().filter_map(|part| part.prefix.archives.as_ref());
+        archives.for_each(|archives| archives.attach(files.clone()));
         _ = self.0.files.set(files);
     }
 
@@ -67,7 +88,10 @@ impl Revisions {
     }
 
     pub fn keep_plain(&self, dir: &str) {
-        self.0.state.write().kept_plain.extend(self.dirs_on(dir).last());
+        if let Some(dir) = self.dirs_on(dir).last() {
+            self.0.opening.pages().handover.put(KEPT_PLAIN, &dir, &());
+            self.0.state.write().kept_plain.insert(dir);
+        }
     }
 
     /// Whether `path` is, or lies in, a revision that has been entered.
@@ -151,13 +175,21 @@ impl Shared {
         let (opening, object) = (self.opening.below(seat.clone(), base), prefix.object(manifest.id));
         let object = object.ok_or(IndexError::Damaged)?;
         let (key, etag) = (object.key, object.etag.unwrap_or_default());
-        let listed = Listed { key, size: object.size, etag, modified: manifest.mtime, sha256: object.sha256 };
+        let listed = Listed {
+            key,
+            size: object.size,
+            etag,
+            modified: manifest.mtime,
+            sha256: object.sha256,
+            attributes: Default::default(),
+        };
         match opening.read(listed).await {
             Ok(Found::Complete(prefix)) => {
-                let part = Arc::new(Part::below_root(*prefix, seat, base, dir));
+                let part = Arc::new(Part::new(*prefix, seat, base, NodeId::ROOT, dir));
                 if let Some(files) = self.files.get() {
                     part.prefix.attach(files.clone()).await?;
                 }
+                resume::keep(&part);
                 self.state.write().parts.insert(manifest.id.0, part.clone());
                 Ok(Standing::Sealed(part))
             }

@@ -12,20 +12,20 @@ use parking_lot::Mutex;
 use super::builder::{Builder, Reach};
 use super::commit::Policy;
 use super::error::{IndexError, Result};
+use super::lister::{Lister, Order};
 use super::listing::Summary;
 use super::plan::{Fault, Plan, Request, Want};
-use super::source::{Order, Source};
 use super::tree::Stamp;
 use super::version::Version;
 use super::{NodeId, figures};
 use crate::origin::{ListPage, ListRequest, StoreError};
 
-/// Each page earns one more. See [`Scan::spend`].
+/// The credits that a scan starts with. Each page adds one. See [`Scan::spend`].
 const FIRST_CREDITS: u64 = 12;
-const MAX_REPORTED_DRAFTS: usize = 1024;
+const MAX_REPORTED_PARTIALS: usize = 1024;
 
 pub struct Scan {
-    source: Arc<Source>,
+    lister: Arc<Lister>,
     /// The whole key prefix.
     prefix: String,
     pub reach: Reach,
@@ -44,25 +44,25 @@ struct State {
     failures: u64,
     last_failure: Option<IndexError>,
     has_keys: bool,
-    drafts: Vec<(NodeId, Summary)>,
+    partials: Vec<(NodeId, Summary)>,
 }
 
 impl Scan {
-    pub fn new(source: &Arc<Source>, dir: NodeId, reach: Reach, policy: Policy) -> Result<Arc<Self>> {
-        let tree = &source.tree;
+    pub fn new(lister: &Arc<Lister>, dir: NodeId, reach: Reach, policy: Policy) -> Result<Arc<Self>> {
+        let tree = &lister.tree;
         let state = State {
-            plan: Plan::new(source.order() == Order::Plain),
+            plan: Plan::new(lister.order() == Order::Plain),
             is_building: false,
             is_broken: false,
             credits: FIRST_CREDITS,
             failures: 0,
             last_failure: None,
             has_keys: false,
-            drafts: Vec::new(),
+            partials: Vec::new(),
         };
         Ok(Arc::new(Self {
-            source: source.clone(),
-            prefix: format!("{}{}", source.prefix, tree.nodes.key(dir)?),
+            lister: lister.clone(),
+            prefix: format!("{}{}", lister.prefix, tree.nodes.key(dir)?),
             reach,
             began: tree.now(),
             state: Mutex::new(state),
@@ -77,12 +77,12 @@ impl Scan {
 
     pub fn withdraw(&self, path: &str) {
         self.state.lock().plan.withdraw(Some(path));
-        self.source.progress.notify_waiters();
+        self.lister.progress.notify_waiters();
     }
 
     /// Whether the tree still takes its results.
     fn is_current(&self) -> bool {
-        self.began >= self.source.tree.state.read().floor && !self.source.stop.is_cancelled()
+        self.began >= self.lister.tree.state().floor && !self.lister.stop.is_cancelled()
     }
 
     /// Whether it can still bring keys under `path`.
@@ -107,8 +107,8 @@ impl Scan {
         self.state.lock().has_keys
     }
 
-    /// Buys the right to ask the store directly for what this scan is going to bring. So callers that
-    /// run ahead of a scan add at most a fixed share to its requests.
+    /// Spends a credit, which lets a caller ask the store directly for a name that this scan will reach later. So
+    /// callers that run ahead of a scan add at most a fixed share to its requests.
     pub fn spend(&self, cost: u64) -> bool {
         let mut state = self.state.lock();
         state.credits.checked_sub(cost).map(|left| state.credits = left).is_some()
@@ -127,7 +127,7 @@ impl Scan {
     /// Waits until it has stopped or `is_enough` holds. Fails if it has ever failed.
     pub async fn rested_or(&self, is_enough: impl Fn() -> bool) -> Result<()> {
         loop {
-            let mut progress = pin!(self.source.progress.notified());
+            let mut progress = pin!(self.lister.progress.notified());
             progress.as_mut().enable();
             if !self.is_working_on("") || is_enough() {
                 return self.check(0);
@@ -137,8 +137,8 @@ impl Scan {
     }
 
     /// What it has seen so far of directories that aren't whole.
-    pub fn drafts(&self) -> Vec<(NodeId, Summary)> {
-        self.state.lock().drafts.clone()
+    pub fn partials(&self) -> Vec<(NodeId, Summary)> {
+        self.state.lock().partials.clone()
     }
 
     fn send_requests(self: &Arc<Self>) {
@@ -159,7 +159,7 @@ impl Scan {
             token: request.token.clone(),
             max_keys: request.max_keys,
         };
-        let reply = self.source.stop.run_until_cancelled(self.source.store.list(&sent)).await;
+        let reply = self.lister.stop.run_until_cancelled(self.lister.store.list(&sent)).await;
         let Some(reply) = reply else { return };
         let mut builder = self.builder.clone().lock_owned().await;
         tokio::task::spawn_blocking(move || {
@@ -168,12 +168,12 @@ impl Scan {
                 state.is_broken = true;
                 state.note_failure(error);
             }
-            let drafts = builder.drafts().take(MAX_REPORTED_DRAFTS).collect();
+            let partials = builder.partials().take(MAX_REPORTED_PARTIALS).collect();
             let mut state = self.state.lock();
-            (state.is_building, state.drafts) = (false, drafts);
+            (state.is_building, state.partials) = (false, partials);
             drop((state, builder));
             self.send_requests();
-            self.source.progress.notify_waiters();
+            self.lister.progress.notify_waiters();
         });
     }
 
@@ -204,7 +204,7 @@ impl Scan {
         let keys = objects.len() + prefixes.len();
         figures::LISTED_KEYS.add(keys as u64);
         let verdict = Plan::judge(request, keys, page.next.is_none());
-        let order = self.source.order();
+        let order = self.lister.order();
         if !was_plain && (order == Order::Plain || order == Order::Unknown && verdict == Some(false)) {
             return self.start_plainly(&mut state, builder);
         }
@@ -214,7 +214,7 @@ impl Scan {
             Err(Fault::Endless(problem)) => return Err(self.bad_listing(problem)),
         };
         if verdict == Some(true) {
-            self.source.learn(Order::Sorted);
+            self.lister.learn(Order::Sorted);
         }
         state.credits += 1;
         state.has_keys |= keys > 0;
@@ -233,7 +233,7 @@ impl Scan {
         }
         prefixes.try_for_each(|prefix| builder.add(prefix, None))?;
         // A directory is whole before the scan ends only if the store's order is proven.
-        let is_sorted = self.source.order() == Order::Sorted;
+        let is_sorted = self.lister.order() == Order::Sorted;
         builder.close(self.began, |path| {
             pending.is_empty()
                 || self.reach == Reach::Shallow && !path.is_empty()
@@ -242,7 +242,7 @@ impl Scan {
     }
 
     fn start_plainly(&self, state: &mut State, builder: &mut Builder) -> Result<()> {
-        self.source.learn(Order::Plain);
+        self.lister.learn(Order::Plain);
         state.plan = state.plan.plainly();
         builder.reset();
         Ok(())

@@ -71,6 +71,7 @@ impl Loader {
                 etag: file.etag.as_deref().map(Into::into),
                 version_id: file.version_id.as_deref(),
                 sha256: Some(file.sha256.0),
+                attributes: file.attributes(),
                 pack: file
                     .pack
                     .and_then(|place| Some((*self.packs.get(place.index as usize)?, place.offset))),

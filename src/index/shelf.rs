@@ -3,16 +3,19 @@
 //! A file is replaced by rename and never changed, so mounts that share it need no lock. A saved index
 //! only saves time: every failure here is logged, and the index is built again.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::arena::MAX_BYTES;
 use super::image::{self, Image, ImageError, Subject};
+use super::pages::Pages;
 use super::tree::Tree;
+use crate::handover::Handover;
 use crate::manifest::Digest;
+use crate::private_dir::private_dir;
 
 const EXTENSION: &str = "index";
 /// An image up to this size is checked whole at the mount, where damage costs only a rebuild.
@@ -31,13 +34,14 @@ pub struct Shelf {
     source: String,
     /// How large its tree may grow.
     room: u64,
+    pub pages: Arc<Pages>,
 }
 
 impl Shelf {
-    pub fn new(cache_dir: Option<&PathBuf>, source: String) -> Self {
+    pub fn new(cache_dir: Option<&PathBuf>, source: String, handover: &Handover) -> Self {
         let dir = cache_dir.map(|cache_dir| cache_dir.join("index"));
-        let dir = dir.filter(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok());
-        Self { dir, source, room: MAX_BYTES }
+        let dir = dir.filter(|dir| private_dir(dir).is_ok());
+        Self { pages: Pages::new(dir.as_deref(), handover), dir, source, room: MAX_BYTES }
     }
 
     /// The place of another prefix's, in the same directory.
@@ -50,7 +54,7 @@ impl Shelf {
     }
 
     pub fn new_tree(&self, image: Option<Image>) -> super::Result<Tree> {
-        Tree::new(self.dir(), image, self.room)
+        Tree::new(&self.pages, image, self.room)
     }
 
     /// What the index that lies here is of.

@@ -5,28 +5,30 @@
 //! - Every directory but the root is in its parent's listing or in `loose`, so a path has one id.
 //! - Lock order: `edit`, `state`, the arena. Readers take only `state`, which is held briefly.
 
-use std::collections::BTreeSet;
-use std::hash::BuildHasher;
-use std::path::Path;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use parking_lot::{Mutex, RwLock};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use serde::{Deserialize, Serialize};
 
 use super::arena::Arena;
 use super::error::Result;
 use super::image::Image;
 use super::listing::{Listing, Summary};
-use super::record::{Nodes, Record};
+use super::pages::Pages;
+use super::record::{Nodes, Record, encode_file, nanos};
+use super::state::{Rows, State};
+use super::version::Version;
 use super::{Entry, Kind, NodeId};
+use crate::origin::FOLDER_SUFFIX;
 
 /// A saved listing up to this long is checked at each use, which saves remembering it.
 const QUICK_CHECK_ENTRIES: usize = 64;
 
 /// When a request began, in nanoseconds on a clock that goes on from one saved image to the next.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Stamp(pub u64);
 
 impl Stamp {
@@ -35,7 +37,7 @@ impl Stamp {
 }
 
 /// What the store said of one name.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Answer {
     pub node: Option<NodeId>,
     pub stamp: Stamp,
@@ -43,70 +45,52 @@ pub struct Answer {
 
 pub struct Tree {
     pub nodes: Arc<Nodes>,
-    pub state: RwLock<State>,
+    state: RwLock<State>,
     /// Held for the whole of a change to listings or answers.
     pub edit: Mutex<()>,
+    /// See [`super::Index::take_movements`].
+    pub movements: Mutex<Vec<(NodeId, Option<String>)>>,
     opened: (Instant, Stamp),
 }
 
-#[derive(Default)]
-pub struct State {
-    pub loose: Loose,
-    pub relisted: FxHashMap<NodeId, Listing>,
-    pub answers: FxHashMap<NodeId, FxHashMap<Box<str>, Answer>>,
-    checked: FxHashSet<(u64, u64)>,
-    pub totals: Summary,
-    /// Directories that are shown but have no listing.
-    pub unlisted: u64,
-    /// Replies to requests begun before this are dropped.
-    pub floor: Stamp,
-    /// Collected for `refresh`.
-    pub changes: Option<Vec<(NodeId, String)>>,
-    /// Whether a listing differs from what was last saved or loaded.
-    pub is_unsaved: bool,
+/// The state, locked for a change, which is recorded when this is dropped.
+pub struct Changing<'a> {
+    tree: &'a Tree,
+    state: RwLockWriteGuard<'a, State>,
 }
 
-/// Nodes that are not in their parent's listing, as (parent, hash of the name, id).
-#[derive(Default)]
-pub struct Loose(BTreeSet<(u32, u32, u32)>);
-
-impl Loose {
-    fn hash(name: &str) -> u32 {
-        FxBuildHasher.hash_one(name) as u32
+impl Changing<'_> {
+    pub fn record(&mut self) {
+        self.state.record(&self.tree.nodes, self.tree.opened);
     }
+}
 
-    pub fn insert(&mut self, record: &Record) {
-        self.0.insert((record.parent.slot(), Self::hash(record.name), record.id.slot()));
+impl Deref for Changing<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
     }
+}
 
-    pub fn remove(&mut self, record: &Record) -> bool {
-        self.0.remove(&(record.parent.slot(), Self::hash(record.name), record.id.slot()))
+impl DerefMut for Changing<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
     }
+}
 
-    pub fn contains(&self, record: &Record) -> bool {
-        self.0.contains(&(record.parent.slot(), Self::hash(record.name), record.id.slot()))
-    }
-
-    pub fn slots(&self) -> impl Iterator<Item = u32> {
-        self.0.iter().map(|node| node.2)
-    }
-
-    pub fn children(&self, dir: NodeId) -> impl Iterator<Item = u32> {
-        self.0.range((dir.slot(), 0, 0)..=(dir.slot(), u32::MAX, u32::MAX)).map(|node| node.2)
-    }
-
-    fn namesakes(&self, dir: NodeId, name: &str) -> impl Iterator<Item = u32> {
-        let hash = Self::hash(name);
-        self.0.range((dir.slot(), hash, 0)..=(dir.slot(), hash, u32::MAX)).map(|node| node.2)
+impl Drop for Changing<'_> {
+    fn drop(&mut self) {
+        self.record();
     }
 }
 
 impl Tree {
-    /// Empty, or as `image` holds it. Its memory is backed by a file in `dir`, and can grow to `room` bytes.
-    pub fn new(dir: Option<&Path>, image: Option<Image>, room: u64) -> Result<Self> {
+    /// Empty, or as `image` holds it. It can grow to `room` bytes.
+    pub fn new(pages: &Arc<Pages>, image: Option<Image>, room: u64) -> Result<Self> {
         let header = image.as_ref().map(|image| image.header.clone());
-        let nodes = Arc::new(Nodes::new(Arena::new(dir, image, room)?)?);
-        let mut state = State { unlisted: 1, ..State::default() };
+        let nodes = Arc::new(Nodes::new(Arena::new(pages, image, room)?, nanos(SystemTime::now()))?);
+        let mut state = State::new(&nodes);
         let mut clock = 0;
         if let Some(header) = header {
             (state.totals, state.unlisted, clock) = (header.totals, header.unlisted, header.clock);
@@ -115,7 +99,26 @@ impl Tree {
             }
         }
         let opened = (Instant::now(), Stamp(clock.saturating_add(1)));
-        Ok(Self { nodes, state: RwLock::new(state), edit: Mutex::new(()), opened })
+        state.record(&nodes, opened);
+        Ok(Self::of(nodes, state, opened))
+    }
+
+    pub fn resume(arena: Arena, rows: Rows) -> Result<Self> {
+        let nodes = Arc::new(Nodes::new(arena, rows.mounted())?);
+        let (state, opened) = State::resume(&nodes, rows)?;
+        Ok(Self::of(nodes, state, opened))
+    }
+
+    fn of(nodes: Arc<Nodes>, state: State, opened: (Instant, Stamp)) -> Self {
+        Self { nodes, state: RwLock::new(state), edit: Mutex::new(()), movements: Mutex::default(), opened }
+    }
+
+    pub fn state(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
+    }
+
+    pub fn change(&self) -> Changing<'_> {
+        Changing { tree: self, state: self.state.write() }
     }
 
     /// A saved listing counts as made at the mount.
@@ -141,7 +144,7 @@ impl Tree {
 
     fn listing_in(&self, state: &State, dir: NodeId) -> Result<Option<(Listing, Stamp)>> {
         let cells = self.nodes.dir(dir)?;
-        let listing = match (state.relisted.get(&dir), cells.listing.load(Relaxed)) {
+        let listing = match (state.relisted().get(&dir), cells.listing.load(Relaxed)) {
             (Some(listing), _) => listing.clone(),
             (None, 0) => return Ok(None),
             (None, offset) => Listing::read(&self.nodes, dir, offset)?,
@@ -176,7 +179,7 @@ impl Tree {
 
     pub fn last_answer(&self, dir: NodeId, name: &str) -> Result<Option<Answer>> {
         let state = self.state.read();
-        if let Some(answer) = state.answers.get(&dir).and_then(|answers| answers.get(name)) {
+        if let Some(answer) = state.answers(dir).and_then(|answers| answers.get(name)) {
             return Ok(Some(*answer));
         }
         let Some((listing, stamp)) = self.listing_in(&state, dir)? else { return Ok(None) };
@@ -190,7 +193,7 @@ impl Tree {
         if let Some(id) = self.known(&self.state.read(), parent, name, is_it)? {
             return Ok(id);
         }
-        let mut state = self.state.write();
+        let mut state = self.change();
         if let Some(id) = self.known(&state, parent, name, is_it)? {
             return Ok(id);
         }
@@ -203,6 +206,20 @@ impl Tree {
     pub fn file(&self, parent: NodeId, name: &str, encoded: &[u8]) -> Result<NodeId> {
         let known = self.known(&self.state.read(), parent, name, |record| record.encoded == encoded)?;
         known.map_or_else(|| self.nodes.add(encoded), Ok)
+    }
+
+    /// The id of a record for the object `leaf`, which marks a directory. The caller makes it loose.
+    pub fn folder_marker(&self, parent: NodeId, leaf: &str, version: &Version) -> Result<NodeId> {
+        let mut record = Vec::new();
+        encode_file(&mut record, parent, Kind::File, leaf, version)?;
+        self.file(parent, leaf, &record)
+    }
+
+    /// The record that [`Self::folder_marker`] has made for `dir`.
+    pub fn marker_of(&self, dir: &Record) -> Option<NodeId> {
+        let leaf = format!("{}{FOLDER_SUFFIX}", dir.name);
+        let is_it = |record: &Record| record.kind == Kind::File && record.name == leaf && record.size() == 0;
+        self.known(&self.state.read(), dir.parent, &leaf, is_it).ok()?
     }
 
     fn known(

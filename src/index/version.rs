@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use super::NodeId;
 use super::archive::{Method, Zipped};
 use super::record::nanos;
-use crate::origin::Listed;
+use crate::origin::{Attributes, Listed};
 
 /// 16 bytes that stand for 32 hex digits. An `ETAG_TEXT` then holds what follows them, such as `-12`.
 const ETAG_HEX: u8 = 1;
@@ -17,6 +17,8 @@ const SHA256: u8 = 8;
 const PACK: u8 = 16;
 const CHUNKS: u8 = 32;
 const ZIPPED: u8 = 64;
+/// The values that are present, and then a byte with a bit for each field. They come last, and are read from the end.
+const ATTRIBUTES: u8 = 128;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Version<'a> {
@@ -31,6 +33,7 @@ pub struct Version<'a> {
     /// The size of a chunk, and where in the arena the hashes are.
     pub chunks: Option<(u64, u64)>,
     pub zipped: Option<Zipped>,
+    pub attributes: Attributes,
 }
 
 impl<'a> Version<'a> {
@@ -41,6 +44,7 @@ impl<'a> Version<'a> {
             mtime: nanos(listed.modified),
             etag,
             sha256: listed.sha256,
+            attributes: listed.attributes,
             ..Self::default()
         }
     }
@@ -80,12 +84,31 @@ impl<'a> Version<'a> {
         if let Some(Zipped { method, bytes, crc }) = self.zipped {
             put(ZIPPED, &[&[method as u8], &bytes.to_le_bytes(), &crc.to_le_bytes()]);
         }
+        if self.attributes != Attributes::default() {
+            let values = self.attributes.values();
+            values.iter().flatten().for_each(|value| put(ATTRIBUTES, &[&value.to_le_bytes()]));
+            put(
+                ATTRIBUTES,
+                &[&[values.iter().rev().fold(0, |bits, value| bits << 1 | u8::from(value.is_some()))]],
+            );
+        }
+    }
+
+    /// HOT. Decodes nothing else.
+    pub fn attributes_in(detail: &[u8]) -> Option<Attributes> {
+        if detail.first()? & ATTRIBUTES == 0 {
+            return Some(Attributes::default());
+        }
+        let (bits, rest) = detail.split_last()?;
+        let mut fields = Fields(rest.get(rest.len().checked_sub(8 * bits.count_ones() as usize)?..)?);
+        let value = |field| (bits >> field & 1 == 1).then(|| fields.take().map(i64::from_le_bytes))?;
+        Some(Attributes::of_values(std::array::from_fn(value)))
     }
 
     pub fn decode(size: u64, mtime: u64, detail: &'a [u8]) -> Option<Self> {
         let mut fields = Fields(detail);
         let [flags] = fields.take()?;
-        let mut version = Self { size, mtime, ..Self::default() };
+        let mut version = Self { size, mtime, attributes: Self::attributes_in(detail)?, ..Self::default() };
         if flags & ETAG_HEX != 0 {
             version.etag = Some(hex::encode(fields.take::<16>()?).into());
         }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, Head, MANIFEST_NAME};
-use crate::origin::HIDDEN_DIR;
+use crate::origin::{Attributes, HIDDEN_DIR};
 
 /// S3's limit on a key.
 const MAX_PATH_BYTES: usize = 1024;
@@ -25,6 +25,9 @@ pub struct File {
     pub chunks: Option<Chunks>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pack: Option<Place>,
+    /// Boxed, since few have any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attributes: Option<Box<Attributes>>,
 }
 
 /// One hash for each `size` bytes of a file; the last chunk may be shorter.
@@ -57,6 +60,15 @@ impl Chunks {
 }
 
 impl File {
+    pub fn attributes(&self) -> Attributes {
+        self.attributes.as_deref().copied().unwrap_or_default()
+    }
+
+    pub fn with(self, attributes: Attributes) -> Self {
+        let is_worth_keeping = attributes != Attributes::default() && !self.is_directory();
+        Self { attributes: is_worth_keeping.then(|| attributes.into()), ..self }
+    }
+
     pub fn is_directory(&self) -> bool {
         self.path.ends_with('/')
     }

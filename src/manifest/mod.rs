@@ -1,4 +1,4 @@
-//! The revision and pack formats, which `docs/revisions.md` specifies.
+//! The revision and pack formats, which `docs/formats.md` specifies.
 //!
 //! - [`Head`] is `_SUCCESS.json`. It lists the files itself, or names the parts that do.
 //! - [`Files`] yields every file once, in the byte order of paths, in bounded memory.

@@ -4,24 +4,38 @@
 //! can't be in `status --json` and missing here.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
 use serde::Serialize;
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Number, Value as Json};
 
 use super::snapshot::upper_seconds;
-use super::{Figure, Histogram, Value};
+use super::{Figure, Value};
 
 /// Lists whose elements each get series of their own: the member, what replaces it in metric names
 /// and labels the series, and the member that identifies an element. Other lists show their length.
 const LABELLED: [(&str, &str, &str); 2] = [("mounts", "mount", "mount_point"), ("drives", "drive", "path")];
 
 /// Words that change seldom enough to be labels of an `_info` metric.
-const DESCRIPTIVE: [&str; 4] = ["version", "source", "access", "fast_path"];
+const DESCRIPTIVE: [&str; 5] = ["version", "last_restart_cause", "source", "access", "fast_path"];
 
+type Labels = Vec<(String, String)>;
+
+#[derive(Debug)]
 struct Family {
-    kind: &'static str,
-    help: String,
-    samples: String,
+    help: &'static str,
+    samples: Vec<(Labels, Sample)>,
+}
+
+#[derive(Debug)]
+enum Sample {
+    Number(Number),
+    /// The count in each bucket, and the sum in seconds.
+    Durations(Vec<u64>, f64),
 }
 
 /// The text for `/metrics`. The `figures` member of `status` is skipped, since `tables` has it.
@@ -29,38 +43,38 @@ pub fn exposition(tables: &[&[Figure]], status: &impl Serialize) -> String {
     let mut families = Families::default();
     if let Ok(Json::Object(mut status)) = serde_json::to_value(status) {
         status.remove("figures");
-        families.add_object("warmfs", &status, &[]);
+        families.add_object("warmfs", &status, &Labels::new());
     }
     for figure in tables.iter().copied().flatten() {
-        let name = format!("warmfs_{}", figure.name);
-        let (kind, samples) = match figure.value {
-            Value::Counter(counter) => ("counter", format!("{name} {}\n", counter.get())),
-            Value::Gauge(gauge) => ("gauge", format!("{name} {}\n", gauge.get())),
-            Value::Histogram(histogram) => ("histogram", histogram_samples(&name, histogram)),
+        let sample = match figure.value {
+            Value::Counter(counter) => Sample::Number(counter.get().into()),
+            Value::Gauge(gauge) => Sample::Number(gauge.get().into()),
+            Value::Histogram(it) => Sample::Durations(it.counts().into(), it.total().as_secs_f64()),
         };
-        families.0.insert(name, Family { kind, help: figure.help.into(), samples });
+        let family = Family { help: figure.help, samples: vec![(Labels::new(), sample)] };
+        families.0.insert(format!("warmfs_{}", figure.name), family);
     }
-    let text = |(name, Family { kind, help, samples })| {
-        format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}")
-    };
-    families.0.into_iter().map(text).collect()
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(families));
+    _ = text::encode_registry(&mut text, &registry);
+    text
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Families(BTreeMap<String, Family>);
 
 impl Families {
-    fn add_object(&mut self, prefix: &str, object: &Map<String, Json>, labels: &[String]) {
-        let mut info = labels.to_vec();
+    fn add_object(&mut self, prefix: &str, object: &Map<String, Json>, labels: &Labels) {
+        let mut info = labels.clone();
         for (member, value) in object {
             let name = format!("{prefix}_{member}");
             match value {
-                Json::Number(number) => self.add(name, labels, number),
+                Json::Number(number) => self.add(name, labels, number.clone()),
                 Json::Bool(flag) => self.add(name, labels, u8::from(*flag)),
                 Json::Object(inner) => self.add_object(&name, inner, labels),
                 Json::Array(items) => self.add_list(prefix, member, items, labels),
                 Json::String(word) if DESCRIPTIVE.contains(&member.as_str()) => {
-                    info.push(label(member, word))
+                    info.push((member.clone(), word.clone()))
                 }
                 Json::String(_) | Json::Null => {}
             }
@@ -70,38 +84,58 @@ impl Families {
         }
     }
 
-    fn add_list(&mut self, prefix: &str, member: &str, items: &[Json], labels: &[String]) {
-        let Some((_, singular, key)) = LABELLED.iter().find(|(list, ..)| *list == member) else {
+    fn add_list(&mut self, prefix: &str, member: &str, items: &[Json], labels: &Labels) {
+        let Some(&(_, singular, key)) = LABELLED.iter().find(|(list, ..)| *list == member) else {
             return self.add(format!("{prefix}_{member}"), labels, items.len());
         };
         for item in items.iter().filter_map(Json::as_object) {
-            let own = label(singular, item.get(*key).and_then(Json::as_str).unwrap_or_default());
-            self.add_object(&format!("{prefix}_{singular}"), item, &[labels, &[own]].concat());
+            let own = (singular.into(), item.get(key).and_then(Json::as_str).unwrap_or_default().into());
+            self.add_object(&format!("{prefix}_{singular}"), item, &[&labels[..], &[own]].concat());
         }
     }
 
-    fn add(&mut self, name: String, labels: &[String], value: impl std::fmt::Display) {
-        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-        let sample = format!("{name}{labels} {value}\n");
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let help = "The figure of this name in warmfs status --json.".into();
-        self.0.entry(name).or_insert(Family { kind, help, samples: String::new() }).samples += &sample;
+    fn add(&mut self, name: String, labels: &Labels, value: impl Into<Number>) {
+        let empty = Family { help: "The figure of this name in warmfs status --json.", samples: Vec::new() };
+        self.0.entry(name).or_insert(empty).samples.push((labels.clone(), Sample::Number(value.into())));
     }
 }
 
-fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+impl Collector for Families {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, Family { help, samples }) in &self.0 {
+            let kind = match samples.first() {
+                Some((_, Sample::Durations(..))) => MetricType::Histogram,
+                _ if name.ends_with("_total") => MetricType::Counter,
+                _ => MetricType::Gauge,
+            };
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+            for (labels, sample) in samples {
+                match labels.is_empty() {
+                    true => sample.encode(&mut family)?,
+                    false => sample.encode(&mut family.encode_family(labels)?)?,
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
-fn histogram_samples(name: &str, histogram: &Histogram) -> String {
-    let (mut text, mut count) = (String::new(), 0);
-    for (bucket, samples) in histogram.counts().into_iter().enumerate() {
-        count += samples;
-        let last = bucket == Histogram::BUCKETS - 1;
-        let bound = if last { "+Inf".into() } else { upper_seconds(bucket).to_string() };
-        text += &format!("{name}_bucket{{le=\"{bound}\"}} {count}\n");
+impl Sample {
+    /// A counter is written like a gauge: in this format, unlike OpenMetrics, its name already ends in `_total`.
+    fn encode(&self, encoder: &mut MetricEncoder) -> fmt::Result {
+        match self {
+            Self::Number(number) => match number.as_i64() {
+                Some(whole) => encoder.encode_gauge(&whole),
+                None => encoder.encode_gauge(&number.as_f64().unwrap_or_default()),
+            },
+            Self::Durations(counts, sum) => {
+                let bound = |at| if at + 1 < counts.len() { upper_seconds(at) } else { f64::INFINITY };
+                let buckets: Vec<_> =
+                    counts.iter().enumerate().map(|(at, count)| (bound(at), *count)).collect();
+                encoder.encode_histogram::<NoLabelSet>(*sum, counts.iter().sum(), &buckets, None)
+            }
+        }
     }
-    text + &format!("{name}_sum {}\n{name}_count {count}\n", histogram.total().as_secs_f64())
 }
 
 #[cfg(test)]
@@ -137,6 +171,7 @@ mod tests {
             "warmfs_mount_mounted{mount=\"/c\"} 1",
             "# TYPE warmfs_mount_uploads_failures gauge",
             "warmfs_mount_uploads_failures{mount=\"/a\\\"b\"} 2",
+            "warmfs_took_seconds_bucket{le=\"0.000001\"} 0",
             "warmfs_took_seconds_bucket{le=\"0.016384\"} 0",
             "warmfs_took_seconds_bucket{le=\"0.032768\"} 99",
             "warmfs_took_seconds_bucket{le=\"+Inf\"} 100",

@@ -1,6 +1,7 @@
 //! Process-wide figures. Each module declares its own with [`figures!`]; `status` and the
 //! Prometheus endpoint read the same tables.
 
+mod carry;
 mod exposition;
 mod server;
 mod snapshot;
@@ -8,6 +9,7 @@ mod snapshot;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+pub use carry::carry_over;
 pub use exposition::exposition;
 pub use server::serve;
 pub use snapshot::{Distribution, Snapshot};

@@ -4,4 +4,5 @@ pub mod batch;
 pub mod bench;
 pub mod demo;
 pub mod doctor;
+pub mod prune;
 pub mod revision;

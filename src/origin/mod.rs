@@ -5,6 +5,7 @@
 //! - No byte is handed out before its reply's status, range, length and version are checked.
 //! - Reads may be sent twice at once; writes never are.
 
+mod attributes;
 mod azure;
 mod dir;
 mod error;
@@ -27,6 +28,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use self::attributes::Attributes;
 pub use self::dir::Threads;
 pub use self::error::StoreError;
 pub use self::object::*;
@@ -91,6 +93,9 @@ pub trait Origin: Send + Sync {
 
     /// The current version of `key`, whole; [`StoreError::TooLarge`] past `max_bytes`.
     async fn read_small(&self, key: &str, max_bytes: u64) -> Result<Option<(Bytes, Listed)>>;
+
+    /// Takes new `max_requests`, `read_limit` and `upload_limit`, for all that share its link.
+    fn set_limits(&self, options: &Options);
 
     /// Reads that nobody is waiting for take their turn here first.
     fn read_window(&self) -> &Window;

@@ -2,14 +2,24 @@
 
 use std::time::SystemTime;
 
+use super::Attributes;
+
 /// Names and bookkeeping that warmfs keeps under a prefix. Hidden from the tree at any depth.
 pub const HIDDEN_DIR: &str = ".warmfs";
 
 /// A symlink `a` is the object `a` plus this suffix, whose body is the target.
 pub const SYMLINK_SUFFIX: &str = ".warmfs-symlink";
 
+/// Hadoop marks a directory `a` with the empty object `a` plus this suffix.
+pub const FOLDER_SUFFIX: &str = "_$folder$";
+
+/// The type that a file gets from its name.
+pub(super) fn content_type(key: &str) -> Option<String> {
+    mime_guess::from_path(key).first_raw().filter(|_| !key.ends_with('/')).map(str::to_owned)
+}
+
 /// One version of one object. Every byte read belongs to exactly one of these.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ObjectRef {
     /// The whole key, prefix included.
     pub key: String,
@@ -44,8 +54,9 @@ pub struct Listed {
     /// Without quotes. Empty where the store gives none.
     pub etag: String,
     pub modified: SystemTime,
-    /// Where the origin knows it.
+    /// These two where the origin knows them.
     pub sha256: Option<[u8; 32]>,
+    pub attributes: Attributes,
 }
 
 impl Listed {
@@ -62,6 +73,7 @@ impl Listed {
             etag: bare_etag(etag.unwrap_or_default()).to_owned(),
             modified: modified.unwrap_or(SystemTime::UNIX_EPOCH),
             sha256: None,
+            attributes: Attributes::default(),
         }
     }
 

@@ -35,6 +35,10 @@ pub trait Watch: Send + Sync {
     fn may_commit(&self) -> bool {
         true
     }
+    /// Whether it changes the object that the key has, whose type and metadata then stay.
+    fn is_edit(&self) -> bool {
+        false
+    }
     /// Polled between parts and between tries.
     fn cancelled(&self) -> bool {
         false
@@ -68,7 +72,7 @@ pub struct Staged {
 }
 
 impl Staged {
-    /// Whether work would be lost with it.
+    /// Whether bytes have been sent for it, which dropping it would waste.
     pub fn is_sent(&self) -> bool {
         matches!(self.body, Body::Sent(_))
     }
@@ -97,12 +101,12 @@ pub struct Fence {
 }
 
 impl Fence {
-    /// One that only the condition can close.
+    /// A fence that is always open, and has only the condition.
     pub fn on(condition: Condition) -> Self {
         Self { condition, is_strict: true, is_open: Arc::new(|| true) }
     }
 
-    /// Looks at the fence before `change` makes any progress, so also first thing after a freeze.
+    /// Checks the fence before each poll of `change`, so that nothing is sent after a freeze has outlasted the lease.
     pub(super) async fn guard<T>(&self, change: impl Future<Output = Result<T>>) -> Result<T> {
         let mut change = std::pin::pin!(change);
         let mut ticks = tokio::time::interval(Duration::from_millis(200));
@@ -147,6 +151,11 @@ pub trait Sink: Send + Sync {
         id: Option<&str>,
         in_use: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
     ) -> Result<()>;
+
+    /// The key and id of each upload below `prefix` that was staged and never ended, where the store can tell.
+    async fn open_uploads(&self, _prefix: &str) -> Result<Vec<(String, String)>> {
+        Ok(Vec::new())
+    }
 
     /// The same sink, but it gives up on a store that is away after this long.
     fn impatient(&self, timeout: Duration) -> Arc<dyn Sink>;

@@ -13,7 +13,7 @@ use super::content::{Content, Proof};
 use super::streams::Followed;
 use super::whole::WholeCheck;
 use crate::cache::{Cache, Group, Item, SMALL_MAX};
-use crate::config::{Location, Verify};
+use crate::config::{Location, Options, Verify};
 use crate::index::{Index, NodeId};
 use crate::origin::{ObjectRef, Origin};
 
@@ -40,7 +40,8 @@ pub enum Resolved {
 
 pub struct Contents {
     index: Arc<Index>,
-    origin: Arc<dyn Origin>,
+    /// The origin, in the cache's keys.
+    name: String,
     group: Group,
     block_bytes: u64,
     is_checking: bool,
@@ -59,17 +60,18 @@ impl Contents {
         origin: Arc<dyn Origin>,
         cache: &Cache,
         location: &Location,
-        verify: Verify,
+        options: &Options,
     ) -> Self {
+        let name = options.cache_name(origin.identity());
         let large =
             LargeFiles { by_item: LruCache::sparse(TRACKED_FILES), items: LruCache::sparse(TRACKED_FILES) };
         Self {
-            group: cache.group(origin.identity(), &location.prefix),
+            group: cache.group(&name, location),
             block_bytes: cache.block_size(),
-            is_checking: verify != Verify::Off,
+            is_checking: options.verify != Verify::Off,
             large: Mutex::new(large),
             index,
-            origin,
+            name,
         }
     }
 
@@ -112,7 +114,7 @@ impl Contents {
     }
 
     pub fn item(&self, object: &ObjectRef) -> Item {
-        Item::new(self.origin.identity(), object, self.group)
+        Item::new(&self.name, object, self.group)
     }
 
     fn content(&self, object: ObjectRef, node: Option<NodeId>) -> Arc<Content> {
@@ -122,7 +124,7 @@ impl Contents {
             Proof::new(object.size, sha256, chunks)
         });
         let entry = match proof {
-            Proof::Chunks { .. } => Item::by_hash(self.origin.identity(), &object, self.group),
+            Proof::Chunks { .. } => Item::by_hash(&self.name, &object, self.group),
             Proof::None | Proof::Deferred(_) => self.item(&object),
         };
         Arc::new(Content::new(object, node, entry, proof, self.block_bytes))

@@ -1,4 +1,4 @@
-//! The pace of `prefetch=auto`: as fast as the loader's reads earn, and only while they go on.
+//! The pace of `prefetch=auto`. Each file that the loader reads earns credit, and prefetching spends it.
 
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use super::warm::REQUEST_COST_BYTES;
 /// Each file that is read pays for 64 small ones, or a few of its own size.
 const EARNED_PER_FILE_BYTES: u64 = 64 * REQUEST_COST_BYTES;
 const EARNED_PER_BYTE: u64 = 4;
-/// What the reads that showed the walk have earned.
+/// The starting credit, for the reads that showed that a loader is at work.
 const OPENING_BYTES: i64 = 16 * EARNED_PER_FILE_BYTES as i64;
 /// With no read for this long, warming pauses; after the longer time it ends.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);

@@ -47,7 +47,7 @@ pub enum PrefetchError {
     NotFound(String),
     #[error(
         "the files need {} but the cache has room for {}; raise cache_size, name fewer files, or unpin \
-         others with `warmfs evict --unpin`",
+         others with `warmfs evict --unpin`, or with `warmfs cache clear --unpin` if their objects are gone",
         Size(*.needed_bytes), Size(*.room_bytes)
     )]
     TooLarge { needed_bytes: u64, room_bytes: u64 },

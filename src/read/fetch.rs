@@ -14,9 +14,9 @@ use futures_util::future::join_all;
 use super::content::{Content, length};
 use super::contents::Contents;
 use super::flight::{Claim, Flight, Flights, Outcome};
+use super::inflow::{Inflow, Order};
 use super::land::Lander;
 use super::pass::{Pass, Passes};
-use super::source::{Order, Source};
 use super::tasks::{Tasks, blocking};
 use super::{ReadError, cached};
 use crate::cache::{Cache, Fill, Item};
@@ -86,8 +86,8 @@ impl Fetcher {
         &self.lander
     }
 
-    /// The bytes of `range`, one part for each unit. `boarded` runs before the wait, and is told whether
-    /// this call had to start a fetch.
+    /// The bytes of `range`, one part for each unit. `boarded` is called before the wait, with whether this call had
+    /// to start a fetch.
     pub async fn load(
         self: &Arc<Self>,
         content: &Arc<Content>,
@@ -128,7 +128,8 @@ impl Fetcher {
 
     /// Whether all of `range` is cached or on its way.
     pub async fn is_here_or_coming(&self, content: &Content, range: Range<u64>) -> bool {
-        // A unit leaves the flights only for the cache, so they are asked first.
+        // Check the flights before the cache. A unit moves from one to the other, so the opposite order could miss it
+        // in both.
         let absent: Vec<_> =
             content.units(range.clone()).filter(|unit| !self.flights.cover(content, unit.clone())).collect();
         let gaps = cached::missing(&self.cache, content.view, range).await;
@@ -244,8 +245,8 @@ impl Fetcher {
         None
     }
 
-    /// Fetches adjacent units with one request, and tries another route where that can help.
-    /// `is_alone`: no other run has the pass, which therefore ends with this one's last byte.
+    /// Fetches adjacent units with one request, and tries another route where that can help. `is_alone`: no other run
+    /// shares the pass, so it can end with this run's last byte.
     async fn fetch_run(
         self: &Arc<Self>,
         claims: Vec<Claim>,
@@ -310,7 +311,7 @@ impl Fetcher {
         if is_named || content.checks_units() || content.size() <= content.unit_bytes {
             return Ok(object.clone());
         }
-        // Nothing else would stop two requests from reading two versions.
+        // Pin the ETag that is seen first. Otherwise two requests could read two versions.
         let look = async || {
             let listed = self.origin.stat(&object.key).await?;
             Ok(listed.ok_or_else(|| StoreError::Replaced { key: object.key.clone() })?.object().etag)
@@ -327,22 +328,22 @@ impl Fetcher {
         object: ObjectRef,
         claims: &[Claim],
         route: Route,
-    ) -> Result<Source, StoreError> {
+    ) -> Result<Inflow, StoreError> {
         let (first, last) = (&claims[0], &claims[claims.len() - 1]);
         let item = self.contents.item(&object);
         let order = Order { origin: self.origin.clone(), object, urgency: first.flight.urgency.clone() };
         let range = first.at..last.source_range().end;
 
         match self.cache.shared().filter(|tier| route.shared_tier && tier.is_up()) {
-            Some(tier) => Ok(Source::shared(&order, range, item, &self.cache, tier)),
-            None => Source::origin(&order, range).await,
+            Some(tier) => Ok(Inflow::shared(&order, range, item, &self.cache, tier)),
+            None => Inflow::origin(&order, range).await,
         }
     }
 
     /// Once a source has failed, it fails the same way for every later claim.
     async fn take(
         &self,
-        source: &mut Result<Source, StoreError>,
+        source: &mut Result<Inflow, StoreError>,
         claim: &Claim,
     ) -> Result<Bytes, StoreError> {
         let taken =
@@ -352,7 +353,7 @@ impl Fetcher {
 
     async fn take_checked(
         &self,
-        source: &mut Result<Source, StoreError>,
+        source: &mut Result<Inflow, StoreError>,
         claim: &Claim,
     ) -> Result<Bytes, ReadError> {
         let (content, offset) = (claim.flight.content.clone(), claim.flight.range.start);

@@ -1,8 +1,8 @@
-//! Single flight: the units that are on their way to the cache.
+//! Single flight: the units that are being fetched. A *flight* is the fetch of one unit, and to *board* it is to wait
+//! for it.
 //!
 //! - A unit has at most one flight. Whoever opens it gets the [`Claim`], and everyone else waits.
-//! - A flight stays in the table until the cache has answered the offer of its bytes, so a unit is never
-//!   absent from both.
+//! - A flight stays in the table until the cache has taken or refused its bytes, so a unit is never absent from both.
 //! - However a claim ends, its waiters are woken.
 
 use std::collections::hash_map::Entry;

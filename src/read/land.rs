@@ -1,4 +1,4 @@
-//! Takes units that have arrived to the cache.
+//! Writes fetched units to the cache.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct Lander {
     has_drive: bool,
     /// The units that have arrived, and wait for the drive.
     waiting: AtomicU64,
-    /// Hears of each unit of a file that can only be checked whole.
+    /// Notified of each unit of a file that can only be checked whole.
     unchecked: UnboundedSender<Arc<Content>>,
 }
 
@@ -36,8 +36,8 @@ impl Lander {
         Self { cache, passes, tasks, has_drive, waiting: AtomicU64::new(0), unchecked }
     }
 
-    /// Has a unit offered to the cache, and returns when there is memory for the next. While the drive is behind,
-    /// that is after the offer: the request then takes longer, and the window sees that.
+    /// Starts offering a unit to the cache, and returns when there is memory for the next. While the drive is behind,
+    /// this waits for the offer. The request then takes longer, and the window narrows.
     pub async fn land(
         self: &Arc<Self>,
         mut claim: Claim,

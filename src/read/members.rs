@@ -93,7 +93,8 @@ impl Member<'_> {
         if !header.starts_with(b"PK\x03\x04") {
             return Err(self.bad("its header is damaged"));
         }
-        // The lengths of its name and of its extra field, which the zip's directory may give otherwise.
+        // Use the lengths of the name and the extra field from this header. The zip's directory may have different
+        // ones.
         let lengths = header[26..].as_chunks().0.iter().map(|length| u64::from(u16::from_le_bytes(*length)));
         let (start, size) =
             (self.extent.offset + ZIP_HEADER_BYTES as u64 + lengths.sum::<u64>(), self.extent.size);

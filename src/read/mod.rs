@@ -29,6 +29,7 @@ pub mod figures;
 mod flight;
 mod format;
 mod inflate;
+mod inflow;
 mod land;
 mod members;
 mod parked;
@@ -38,7 +39,6 @@ mod plan;
 mod prefetch;
 mod readahead;
 mod request;
-mod source;
 mod streams;
 mod tasks;
 mod walk;
@@ -55,7 +55,7 @@ use bytes::Bytes;
 pub use contents::Target;
 pub use error::{PrefetchError, ReadError};
 pub use format::Format;
-pub use prefetch::{PrefetchPlan, Prefetcher};
+pub use prefetch::{PrefetchPlan, Prefetcher, Prefetching};
 pub use request::*;
 
 use self::auto::Auto;
@@ -105,7 +105,7 @@ impl Reader {
         options: &Options,
     ) -> Self {
         let (tasks, verify, has_drive) = (Tasks::new(), options.verify, !options.cache_dirs.is_empty());
-        let contents = Arc::new(Contents::new(index.clone(), origin.clone(), &cache, location, verify));
+        let contents = Arc::new(Contents::new(index.clone(), origin.clone(), &cache, location, options));
         let passes = Arc::new(Passes::new(origin.read_window().clone(), cache.clone()));
         let (unchecked, arrivals) = tokio::sync::mpsc::unbounded_channel();
         let lander = Lander::new(cache.clone(), passes.clone(), tasks.clone(), has_drive, unchecked);

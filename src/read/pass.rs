@@ -1,6 +1,6 @@
-//! What a request must have before it starts: its turn on the link, and memory for what it brings.
+//! What a request must have before it starts: a place in the link's window, and memory for its bytes.
 //!
-//! They are taken in that order, and before the request's slot, so nothing that holds one waits for an earlier one.
+//! They are taken in that order, and before the request's slot at the gate. The fixed order rules out a deadlock.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::cache::{Cache, Permit};
 use crate::origin::{Place, Urgency, Window};
 
-/// After this much the drive is trusted to take more.
+/// Once the drive has taken this much, requests no longer reserve memory for all of their bytes.
 const PROOF_BYTES: u64 = 8 << 20;
 
 pub struct Pass {

@@ -47,7 +47,7 @@ pub struct PrefetchPlan {
 pub struct Prefetching {
     progress: Arc<Mutex<PrefetchProgress>>,
     outcome: Arc<SetOnce<Result<(), PrefetchError>>>,
-    stop: DropGuard,
+    _stop: DropGuard,
 }
 
 impl Prefetcher {
@@ -211,7 +211,7 @@ impl PrefetchPlan {
                 work.await.map(|ended| ended.inspect_err(|error| tracing::warn!("prefetch failed: {error}")));
             _ = answer.set(ended.unwrap_or(Err(ReadError::Closed.into())));
         });
-        Prefetching { progress, outcome, stop: stop.drop_guard() }
+        Prefetching { progress, outcome, _stop: stop.drop_guard() }
     }
 }
 
@@ -223,11 +223,6 @@ impl Prefetching {
     /// Waits for the end. Cancel-safe, so it can race a progress timer.
     pub async fn finished(&self) -> Result<PrefetchProgress, PrefetchError> {
         self.outcome.wait().await.clone().map(|()| self.progress())
-    }
-
-    /// Lets the work go on with no one waiting, for `--background`. A failure is logged.
-    pub fn detach(self) {
-        self.stop.disarm();
     }
 }
 

@@ -16,8 +16,8 @@ const MIB: u64 = 1 << 20;
 const MAX_STREAMS: usize = 32;
 /// One kernel readahead window can be this long without the program having asked for more than a page.
 const GLANCE_BYTES: u64 = 128 << 10;
-/// So much of a run earns no window. The kernel reads up to two requests past what a program asks for, and
-/// with whole blocks that already costs a short run about as much again as it needs.
+/// The first part of a run doesn't count towards its window. The kernel reads up to two requests past what a program
+/// asks for, and with whole blocks that already doubles what a short run fetches.
 const UNEARNED_BYTES: u64 = 2 * MIB;
 const UNEARNED_REQUESTS: u64 = 5;
 /// Long enough that a request's latency is a small part of its time.
@@ -25,7 +25,7 @@ pub const MAX_REQUEST_BYTES: u64 = 8 * MIB;
 /// Misses at separate places, and misses far behind the one before, that count as "all over the file".
 const MANY_JUMPS: u64 = 4;
 const MANY_PROBES: u64 = 16;
-/// More of a file of weights than a look at its header or at a few biases reads.
+/// A program that reads more than this of a file of weights is loading it, and not just looking at its header.
 const FEW_TENSORS_BYTES: u64 = 8 * MIB;
 /// The widest windows are fetched by at least this many requests at once.
 const LEAST_REQUESTS: u64 = 16;
@@ -113,8 +113,8 @@ impl Readahead {
         }
     }
 
-    /// From now on, a stream that begins one of these is taken to run to its end. They are the file's own
-    /// word, so all that can't be true or of use is dropped, which also bounds their memory.
+    /// From now on, a stream that begins one of these chunks is expected to run to its end. They come from the file's
+    /// own footer, so impossible and useless ones are dropped, which also bounds their memory.
     pub fn expect_chunks(&mut self, mut chunks: Vec<Range<u64>>) {
         chunks.retain(|chunk| chunk.end <= self.size && length(chunk) > MIB);
         chunks.sort_unstable_by_key(|chunk| chunk.start);

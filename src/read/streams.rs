@@ -27,7 +27,8 @@ use crate::origin::{Priority, Urgency};
 /// A file that isn't read for this long gives up its share of the windows.
 const WINDOW_LIFETIME: Duration = Duration::from_secs(5);
 
-/// Each byte that the drive has taken earns a window of so many. If it stops taking them, they are fetched in vain.
+/// The window may be this many times the bytes that the drive has taken. That bounds the waste if it stops taking
+/// them.
 const TRUST: u64 = 8;
 
 /// What is remembered of one file's reads.
@@ -58,7 +59,7 @@ struct Windows {
 }
 
 impl Windows {
-    /// An equal share, as far as the others have let go of theirs.
+    /// An equal share of the limit, or less while other files still hold more than theirs.
     fn allowance(&mut self, file: &Item, budget_bytes: u64, now: Instant) -> u64 {
         if now.saturating_duration_since(self.swept) > WINDOW_LIFETIME / 5 {
             self.by_file.retain(|_, (_, read)| now.saturating_duration_since(*read) < WINDOW_LIFETIME);

@@ -155,7 +155,7 @@ impl Warmer {
     ) -> Result<Vec<Piece>, PrefetchError> {
         let warming = &self.job.warming;
         let step = warming.request_bytes().max(content.unit_bytes);
-        // A guess is no use of the data, so it must not make it look recent.
+        // A speculative prefetch is no use of the data, so it must not make it look recently used.
         if matches!(self.job.purpose, Purpose::Requested { .. }) && content.size() > 0 {
             let view = content.view;
             warming.cache.ask(view, move |cache| cache.touch(&view)).await;
@@ -281,7 +281,8 @@ impl Job {
             for flight in flights {
                 let is_kept = flight.kept().await;
                 match flight.outcome().await {
-                    // The flight may be someone else's, whose offer counted for less.
+                    // The flight may have been another's, whose offer to the cache had less priority than ours. So
+                    // offer it again.
                     Outcome::Arrived(bytes) => {
                         if !is_kept
                             && !Box::pin(self.warming.fetcher.lander().offer(

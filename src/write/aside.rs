@@ -1,32 +1,62 @@
 //! Keeping what can't be published, under `spool_dir/set-aside/`. Nothing here deletes anything.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use super::books::Books;
 use super::op::Op;
 use super::report::{Reason, SetAside};
-use super::spool::{Spool, private_dir};
+use super::spool::Spool;
 use super::spool_file::SpoolFile;
+use crate::handover::{Handover, Table, Tag};
 use crate::origin::StoreError;
 use crate::path::is_within;
+use crate::private_dir::private_dir;
+
+pub(super) const ASIDE_DIR: &str = "set-aside";
+
+/// The entries, by position.
+const ENTRIES: Table<usize, (String, Reason, Option<OsString>, bool)> = Table::new(Tag::Aside);
 
 pub struct Aside {
     spool: Arc<Spool>,
     dir: PathBuf,
-    /// Each with whether `sync` should fail on it: a program on this mount counts on its being stored.
+    /// The flag is true if `sync` should fail for the entry, because a program on this mount expects it to be stored.
     entries: Mutex<Vec<(SetAside, bool)>>,
     collecting: Mutex<()>,
+    handover: OnceLock<Handover>,
 }
 
 impl Aside {
     pub fn new(spool: &Arc<Spool>) -> Self {
-        let dir = spool.root().join("set-aside").join(format!("{}-{}", spool.id(), spool.next_file_id()));
-        Self { spool: spool.clone(), dir, entries: Mutex::default(), collecting: Mutex::default() }
+        let dir = spool.root().join(ASIDE_DIR).join(format!("{}-{}", spool.id(), spool.next_file_id()));
+        let (entries, collecting, handover) = Default::default();
+        Self { spool: spool.clone(), dir, entries, collecting, handover }
+    }
+
+    pub fn resume(&self, handover: &Handover) -> io::Result<()> {
+        let mut rows = handover.take(ENTRIES)?;
+        rows.sort_by_key(|(position, _)| *position);
+        self.entries.lock().extend(rows.into_iter().map(|(_, (path, reason, place, is_open))| {
+            (SetAside { path, reason, kept_at: place.map(Into::into) }, is_open)
+        }));
+        Ok(())
+    }
+
+    /// From now on, records the entries in the handover for the next server.
+    pub fn keep_in(&self, handover: &Handover) {
+        _ = self.handover.set(handover.clone());
+        self.entries.lock().iter().enumerate().for_each(|(position, entry)| self.record(position, entry));
+    }
+
+    fn record(&self, position: usize, (entry, is_open): &(SetAside, bool)) {
+        let row = (entry.path.clone(), entry.reason, entry.kept_at.clone().map(Into::into), *is_open);
+        self.handover.get().into_iter().for_each(|handover| handover.put(ENTRIES, &position, &row));
     }
 
     pub fn all(&self) -> Vec<SetAside> {
@@ -42,7 +72,8 @@ impl Aside {
         open.filter(|entry| entry.kept_at.as_ref().is_none_or(|place| place.exists())).collect()
     }
 
-    /// All so far is from before this mount.
+    /// Adds the `earlier` entries, and marks all so far as from before this mount, so that `sync` doesn't fail for
+    /// them.
     pub fn inherit(&self, earlier: Vec<SetAside>) {
         let entries = &mut *self.entries.lock();
         entries.splice(..0, earlier.into_iter().map(|entry| (entry, false)));
@@ -50,8 +81,11 @@ impl Aside {
     }
 
     pub fn stored(&self, ops: &[Op]) {
-        for (entry, is_open) in self.entries.lock().iter_mut().filter(|(_, is_open)| *is_open) {
-            *is_open = ops.iter().all(|op| op.path() != entry.path);
+        for (position, entry) in self.entries.lock().iter_mut().enumerate() {
+            if entry.1 && ops.iter().any(|op| op.path() == entry.0.path) {
+                entry.1 = false;
+                self.record(position, entry);
+            }
         }
     }
 
@@ -61,8 +95,9 @@ impl Aside {
         let entry = SetAside { path: path.to_owned(), reason, kept_at };
         tracing::warn!("set aside: {entry}");
         let entries = &mut *self.entries.lock();
-        // An open log is given up again with every snapshot.
+        // An open log is given up again with every snapshot, but needs only one entry.
         if entries.last().is_none_or(|(last, _)| *last != entry) {
+            self.record(entries.len(), &(entry.clone(), true));
             entries.push((entry, true));
         }
         Ok(())
@@ -82,7 +117,7 @@ impl Aside {
         let is_plain = Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
         let by_name = is_plain.then(|| keep(self.dir.join(path)).ok()).flatten();
         let by_number = || keep(self.dir.join(format!("{}-{}", file.id, self.entries.lock().len())));
-        // A full drive may have no room for a directory, but has some for a name.
+        // A full drive may have no room for a new directory, but still have some for a link in an existing one.
         let beside = |_| keep(self.spool.root().join(format!("set-aside-{}-{}", self.spool.id(), file.id)));
         by_name.map_or_else(|| by_number().or_else(beside), Ok)
     }

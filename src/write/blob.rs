@@ -1,20 +1,27 @@
 //! The bytes of one closed version of a file, wherever they are just now.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
+use super::journal::{BlobRecord, SpooledRecord};
 use super::spool_file::{SpoolFile, Stamp};
+use crate::handover::{Handover, Table, Tag};
 use crate::index::NodeId;
 use crate::origin::ObjectRef;
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+/// The blobs that the mount's nodes refer to, by id.
+pub(super) const BLOBS: Table<u64, SavedBlob> = Table::new(Tag::Blobs);
 
 /// Its bytes never change. They move from the spool to the store, and between keys.
 pub struct Blob {
@@ -32,6 +39,80 @@ pub(super) struct Places {
     pub stored: Option<ObjectRef>,
     /// The index's id for `stored`.
     pub node: Option<NodeId>,
+    /// The handover in which its changes are recorded, once the blob is [kept](Blob::keep).
+    pub kept_in: Handover,
+}
+
+/// A blob's places, locked. A change is recorded when this is dropped.
+pub(super) struct Locked<'a> {
+    blob: &'a Blob,
+    places: MutexGuard<'a, Places>,
+    has_changed: bool,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Places;
+
+    fn deref(&self) -> &Places {
+        &self.places
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Places {
+        self.has_changed = true;
+        &mut self.places
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if self.has_changed {
+            self.kept_in.record(|batch| batch.put(BLOBS, &self.blob.id, &SavedBlob::of(self.blob.len, self)));
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedBlob {
+    len: u64,
+    inline: Option<Vec<u8>>,
+    /// With [`Spooled::recovered`].
+    spooled: Option<(SpooledRecord, bool)>,
+    stored: Option<ObjectRef>,
+    node: Option<NodeId>,
+}
+
+impl SavedBlob {
+    fn of(len: u64, places: &Places) -> Self {
+        Self {
+            len,
+            inline: places.inline.as_ref().map(|bytes| bytes.to_vec()),
+            spooled: places.spooled.as_ref().map(|spooled| (spooled.record(), spooled.recovered)),
+            stored: places.stored.clone(),
+            node: places.node,
+        }
+    }
+
+    /// A spool file that isn't among `files` has moved to the cache.
+    pub fn resume(self, id: u64, files: &BTreeMap<u64, Arc<SpoolFile>>, handover: &Handover) -> Arc<Blob> {
+        let Self { len, inline, spooled, stored, node } = self;
+        let spooled = spooled.and_then(|(SpooledRecord { file, stamp, synced, crc }, recovered)| {
+            Some(Spooled { file: files.get(&file)?.clone(), stamp, synced, crc, recovered })
+        });
+        let places = Places { inline: inline.map(Into::into), spooled, stored, node, ..Places::default() };
+        let blob = Blob::restored(id, len, places);
+        blob.keep(handover);
+        blob
+    }
+}
+
+impl From<BlobRecord> for SavedBlob {
+    fn from(BlobRecord { len, inline, spooled, stored }: BlobRecord) -> Self {
+        let (spooled, stored) =
+            (spooled.map(|record| (record, true)), stored.map(|stored| stored.object(len)));
+        Self { len, inline, spooled, stored, node: None }
+    }
 }
 
 /// The blob is the start of this file; a writer may have appended more.
@@ -40,12 +121,12 @@ pub(super) struct Spooled {
     pub stamp: Stamp,
     pub synced: bool,
     pub crc: Option<u32>,
-    /// It outlived a daemon, so `crc` is checked before the upload.
+    /// It was recovered from a dead daemon's spool, so `crc` is checked before the upload.
     pub recovered: bool,
 }
 
 /// Where to read a blob.
-pub enum Source {
+pub enum Residence {
     Inline(Bytes),
     /// So many bytes from the start of this file.
     Local(Arc<File>, u64),
@@ -57,7 +138,7 @@ impl Blob {
         Self::restored(NEXT_ID.fetch_add(1, SeqCst), len, places)
     }
 
-    /// One that a journal knows by this id.
+    /// A blob with the id that a journal gives it.
     pub(super) fn restored(id: u64, len: u64, places: Places) -> Arc<Self> {
         Arc::new(Self { id, len, needs: 0.into(), places: Mutex::new(places) })
     }
@@ -84,19 +165,28 @@ impl Blob {
         self.len
     }
 
-    pub(super) fn places(&self) -> MutexGuard<'_, Places> {
-        self.places.lock()
+    pub(super) fn places(&self) -> Locked<'_> {
+        Locked { blob: self, places: self.places.lock(), has_changed: false }
     }
 
-    pub fn source(&self) -> io::Result<Source> {
+    /// Records it for the next server, for as long as it lives. Returns the id by which that finds it.
+    pub fn keep(&self, handover: &Handover) -> u64 {
+        let mut places = self.places();
+        if !places.kept_in.is_on() {
+            places.kept_in = handover.clone();
+        }
+        self.id
+    }
+
+    pub fn residence(&self) -> io::Result<Residence> {
         let places = self.places();
         if let Some(bytes) = &places.inline {
-            return Ok(Source::Inline(bytes.clone()));
+            return Ok(Residence::Inline(bytes.clone()));
         }
         let local = places.spooled.as_ref().map(|spooled| spooled.file.open_to_read());
         match (local, &places.stored) {
-            (Some(Ok(file)), _) => Ok(Source::Local(file, self.len)),
-            (_, Some(object)) => Ok(Source::Stored(object.clone(), places.node)),
+            (Some(Ok(file)), _) => Ok(Residence::Local(file, self.len)),
+            (_, Some(object)) => Ok(Residence::Stored(object.clone(), places.node)),
             (Some(Err(error)), None) => Err(error),
             (None, None) => Err(io::Error::other("its bytes were lost; remove the file or write it again")),
         }
@@ -104,14 +194,20 @@ impl Blob {
 
     /// Blocking. For a small one that is on this node.
     pub fn local_bytes(&self) -> io::Result<Bytes> {
-        match self.source()? {
-            Source::Inline(bytes) => Ok(bytes),
-            Source::Local(file, len) => {
+        match self.residence()? {
+            Residence::Inline(bytes) => Ok(bytes),
+            Residence::Local(file, len) => {
                 let mut bytes = vec![0; len as usize];
                 file.read_exact_at(&mut bytes, 0).map(|()| bytes.into())
             }
-            Source::Stored(..) => Err(io::ErrorKind::NotFound.into()),
+            Residence::Stored(..) => Err(io::ErrorKind::NotFound.into()),
         }
+    }
+
+    /// Whether it would survive a power loss.
+    pub fn is_durable(&self) -> bool {
+        let places = self.places();
+        places.stored.is_some() || places.spooled.as_ref().is_none_or(|spooled| spooled.synced)
     }
 
     pub fn object(&self) -> Option<ObjectRef> {
@@ -143,7 +239,7 @@ impl Blob {
         places.inline.is_some() || places.spooled.as_ref().is_some_and(|spooled| spooled.file.is_home())
     }
 
-    /// The object, if that is all there is to it.
+    /// The stored object, if the blob has no spool file and nothing needs it.
     pub fn only_object(&self) -> Option<ObjectRef> {
         let places = self.places();
         places.stored.clone().filter(|_| places.spooled.is_none() && !self.is_needed())
@@ -156,7 +252,7 @@ impl Blob {
         }
     }
 
-    /// Whether changing the object at a key would take bytes from someone who needs them.
+    /// Whether the blob is needed, and exists only under a key that passes the test.
     pub(super) fn depends_on(&self, is_key: impl Fn(&str) -> bool) -> bool {
         self.is_needed()
             && !self.is_local()
@@ -164,7 +260,17 @@ impl Blob {
     }
 }
 
+impl Drop for Blob {
+    fn drop(&mut self) {
+        self.places.get_mut().kept_in.remove_later(BLOBS, &self.id);
+    }
+}
+
 impl Spooled {
+    pub fn record(&self) -> SpooledRecord {
+        SpooledRecord { file: self.file.id, stamp: self.stamp, synced: self.synced, crc: self.crc }
+    }
+
     pub fn new(file: Arc<SpoolFile>, stamp: Stamp) -> Self {
         Self { file, stamp, synced: false, crc: None, recovered: false }
     }

@@ -1,7 +1,7 @@
-//! The [`Core`] behind its lock, with the journal that follows it. The parts that do I/O meet here.
+//! The [`Core`] behind its lock, and the journal that records its changes. The tasks that do I/O share this.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -13,11 +13,13 @@ use tokio_util::task::TaskTracker;
 use super::blob::Blob;
 use super::core::Core;
 use super::journal::{Journal, Record, Replayed};
+use super::lease::Revoked;
 use super::rules::Rules;
 use super::spool::{Spool, is_full};
+use crate::handover::{Handover, Table, Tag};
 use crate::origin::StoreError;
 
-/// What the records of one change take in the journal until it is stored, with a key of usual length.
+/// The journal space that one change takes until it is stored, with a key of usual length.
 const BYTES_A_CHANGE: u64 = 1024;
 /// Kept free in the journal besides, for closes and the lease.
 const SPARE_BYTES: u64 = 128 << 10;
@@ -26,14 +28,17 @@ const MOST_JOBS: usize = 64;
 /// The two clocks differ by more than this only if the machine was suspended, or its time was set.
 const CLOCK_JUMP: Duration = Duration::from_secs(1);
 
-/// A failure that is not one change's own, and stops all of them.
+pub const REVOKED: Table<(), Revoked> = Table::new(Tag::Revoked);
+
+/// A failure that stops all changes, such as a lease that can't be written.
 #[derive(Clone)]
 pub struct Stall {
     pub cause: String,
     pub at: Instant,
 }
 
-/// The lease's validity, as of one moment on both clocks. The steady one stops while the machine sleeps.
+/// When the lease ends, with one moment read on both the steady and the wall clock. The steady clock stops while the
+/// machine is suspended, so comparing them shows a suspension.
 #[derive(Clone, Copy)]
 struct Validity {
     steady: Instant,
@@ -60,6 +65,7 @@ pub struct Books {
     progress: Notify,
     tasks: TaskTracker,
     jobs: Arc<Semaphore>,
+    handover: OnceLock<Handover>,
 }
 
 fn room_for(core: &Core) -> u64 {
@@ -67,8 +73,10 @@ fn room_for(core: &Core) -> u64 {
 }
 
 impl Books {
-    /// Blocking. `core` was restored from `earlier`.
-    pub fn open(spool: Arc<Spool>, core: Core, earlier: &Replayed) -> io::Result<Arc<Self>> {
+    /// Also returns the journal records that making `core` has queued.
+    fn new(spool: Arc<Spool>, mut core: Core) -> (Arc<Self>, Vec<Record>) {
+        let mut news = Vec::new();
+        core.take_records(|records| news = records);
         let validity = Validity { steady: Instant::now(), wall: SystemTime::now(), until: None };
         let books = Self {
             rules: core.rules().clone(),
@@ -81,26 +89,44 @@ impl Books {
             progress: Notify::new(),
             tasks: TaskTracker::new(),
             jobs: Arc::new(Semaphore::new(MOST_JOBS)),
+            handover: OnceLock::new(),
         };
-        let mut news = Vec::new();
-        books.core.lock().take_records(|records| news = records);
+        (Arc::new(books), news)
+    }
+
+    /// Blocking. `core` was restored from `earlier`.
+    pub fn open(spool: Arc<Spool>, core: Core, earlier: &Replayed) -> io::Result<Arc<Self>> {
+        let (books, news) = Self::new(spool, core);
         match books.rewrite_journal() {
-            Err(error) if is_full(&error) && earlier.len > 0 => {
-                news.extend(
-                    books
-                        .core
-                        .lock()
-                        .snapshot(earlier.head.next_file)
-                        .into_iter()
-                        .filter(|it| !earlier.has(it)),
-                );
-                books.journal.resume(earlier.len)?;
-                books.journal.append(&news);
-                books.journal.flush();
-            }
+            Err(error) if is_full(&error) && earlier.len > 0 => books.go_on(news, earlier)?,
             rewritten => rewritten?,
         }
-        Ok(Arc::new(books))
+        Ok(books)
+    }
+
+    /// The same, but it waits for no sync.
+    pub fn resume(spool: Arc<Spool>, core: Core, earlier: &Replayed) -> io::Result<Arc<Self>> {
+        let (books, news) = Self::new(spool, core);
+        books.go_on(news, earlier).map(|()| books)
+    }
+
+    /// Uses the earlier journal's file.
+    fn go_on(&self, mut news: Vec<Record>, earlier: &Replayed) -> io::Result<()> {
+        let snapshot = self.core.lock().snapshot(earlier.head.next_file);
+        news.extend(snapshot.into_iter().filter(|record| !earlier.has(record)));
+        self.journal.resume(earlier.len)?;
+        self.journal.append(&news);
+        self.journal.flush();
+        Ok(())
+    }
+
+    /// Blocking. From now on, records in the handover what the next server needs.
+    pub fn keep(&self, handover: &Handover) -> io::Result<()> {
+        self.journal.keep(self.handover.get_or_init(|| handover.clone()))
+    }
+
+    pub fn handover(&self) -> Handover {
+        self.handover.get().cloned().unwrap_or_default()
     }
 
     pub fn rules(&self) -> &Rules {
@@ -135,7 +161,7 @@ impl Books {
         changed
     }
 
-    /// For a change that gives no step a reason to start.
+    /// The same, but it doesn't wake the dispatcher. For changes that can't let a step start.
     pub fn edit_quietly<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
         let (changed, has_records) = self.book(change);
         has_records.then(|| self.flush());
@@ -145,7 +171,8 @@ impl Books {
     /// Returns once all changes so far are in the journal. To be awaited before the store is told of any.
     pub async fn flushed(self: &Arc<Self>) {
         if !self.journal.is_flushed() {
-            // Not one of the jobs, which long copies and syncs may all have taken.
+            // This bypasses the limit of `MOST_JOBS`, since long copies and syncs may have taken all of those
+            // threads.
             let books = self.clone();
             _ = self.tasks.spawn_blocking(move || books.journal.flush()).await;
         }
@@ -169,7 +196,11 @@ impl Books {
         if self.validity.lock().has_slept() {
             core.lapse();
         }
+        let revoked = core.revoked();
         let (changed, mut has_records) = (change(core), false);
+        if let Some(level) = core.revoked().filter(|level| Some(*level) != revoked) {
+            self.handover().put(REVOKED, &(), &level);
+        }
         core.take_records(|records| {
             self.journal.append(&records);
             has_records = true;
@@ -280,8 +311,8 @@ pub fn on_drive<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Ends the process if it is dropped by a panic. What the write side had in hand would otherwise be owed for
-/// ever, while the next mount or `recover` finishes it from the journal.
+/// Ends the process if it is dropped by a panic. Otherwise the work that the panicking task held would be owed for
+/// ever. The next server, mount or `recover` finishes it from the journal.
 struct Vital;
 
 impl Drop for Vital {

@@ -16,11 +16,11 @@ use crate::index::Kind;
 
 /// The pause between uploads of a file that keeps changing and is not a live file.
 pub const REWRITE_PAUSE: Duration = Duration::from_secs(2);
-/// The end of a mapping is polled for, and seen within this.
+/// The kernel doesn't report the end of a mapping. Polling finds it within this time.
 const MAPPED_HOLD: Duration = Duration::from_millis(400);
 
-/// What the mount has around a name.
-#[derive(Clone, Copy, Default)]
+/// What the mount knows of the directories above a name.
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct Site {
     /// A directory above it holds a commit.
     pub is_vouched: bool,
@@ -32,9 +32,9 @@ pub struct Site {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cause {
     Written,
-    /// Written by changing what it held.
+    /// An edit of the previous content.
     Edited,
-    /// As it stands while still open.
+    /// A copy of a file that is still open.
     Snapshot {
         is_edit: bool,
     },
@@ -55,13 +55,13 @@ pub struct Publication<'a> {
     pub place: Place,
 }
 
-/// Where in the order a put belongs.
+/// Which sequence number a put gets.
 #[derive(Clone, Copy)]
 pub enum Place {
     Now,
-    /// At its close, which was a moment ago.
+    /// The one that was reserved when the file was closed.
     Held(Seq),
-    /// Now, but it was owed since then under another name.
+    /// A new one. The file has been owed under another name since this one.
     Renamed(Seq),
 }
 
@@ -96,34 +96,27 @@ impl Change<'_> {
         self.records.extend(self.drafts.get(file).map(|draft| record(file, draft)));
     }
 
-    /// `file` is being written, under this name from now on. `overwrites`: the name has a closed version.
+    /// Starts a draft in `file` under `path`, or renames it. `overwrites`: the name has a closed version.
     pub fn draft(&mut self, file: u64, path: &str, site: Site, overwrites: bool) {
         let class = self.rules.class_of(path, Kind::File);
-        let dir = self.rules.checkpoint_of(path).filter(|_| !overwrites && !class.is_log());
-        let fills = dir.is_some_and(|dir| self.plan.fill(dir, path, site.is_committed, self.now));
-        let (path, opened) = (path.to_owned(), self.now);
-        let new = Draft {
-            path,
-            class,
-            progress: Progress::Open,
-            opened,
-            flushed: None,
-            overwrites,
-            fills,
-            synced: None,
-        };
-        let draft = match self.drafts.remove(file) {
-            Some(old) => Draft { path: new.path, class, overwrites, fills, ..old },
-            None => new,
-        };
+        let draft = self.drafts.remove(file).unwrap_or_else(|| Draft::new(path, class, self.now));
         let held = draft.progress.hold();
-        self.drafts.insert(file, draft);
+        self.drafts.insert(file, Draft { path: path.to_owned(), class, ..draft });
+        self.situate(file, site, overwrites);
         if let Some(held) = held {
             let place = self.next_seq();
             self.drafts.move_hold(file, place);
             self.has_commit |= self.plan.uncut(held) || class.is_commit();
         }
         self.journal(file);
+    }
+
+    /// Sets the fields of a draft that the journal doesn't keep.
+    pub fn situate(&mut self, file: u64, site: Site, overwrites: bool) {
+        let Some(draft) = self.drafts.get_mut(file) else { return };
+        let dir = self.rules.checkpoint_of(&draft.path).filter(|_| !overwrites && !draft.class.is_log());
+        draft.fills = dir.is_some_and(|dir| self.plan.fill(dir, &draft.path, site.is_committed, self.now));
+        draft.overwrites = overwrites;
     }
 
     /// A descriptor of `file` was closed. Until it proves to be open, later commits and deletes wait for it.
@@ -142,7 +135,7 @@ impl Change<'_> {
         }
     }
 
-    /// Gives the files that are only mapped a moment to show that they no longer are.
+    /// Makes later commits wait briefly for the files that are only mapped, in case their mappings have just ended.
     pub(super) fn hold_mapped(&mut self) {
         let mapped = self.drafts.iter().filter(|(_, draft)| matches!(draft.progress, Progress::Mapped));
         mapped
@@ -152,7 +145,7 @@ impl Change<'_> {
             .for_each(|file| self.hold(file, MAPPED_HOLD));
     }
 
-    /// `file` has proved to be open. Returns the place that it had been holding.
+    /// Records that `file` is still open after a close. Returns the sequence number that was reserved for it.
     pub fn reopen(&mut self, file: u64) -> Place {
         let Some(draft) = self.drafts.get_mut(file) else { return Place::Now };
         let hold = std::mem::replace(&mut draft.progress, Progress::Open).hold();
@@ -185,7 +178,7 @@ impl Change<'_> {
         }
     }
 
-    /// All that a draft holds at its close. If the program synced it, that is not lost with the draft.
+    /// Turns a closed draft into a blob. If the program had synced the draft, the blob is synced at once.
     pub fn closed_version(&mut self, file: Arc<SpoolFile>, stamp: Stamp) -> Arc<Blob> {
         let synced = self.drafts.get(file.id).and_then(|draft| draft.synced);
         let blob = Blob::spooled(file, stamp);
@@ -207,7 +200,7 @@ impl Change<'_> {
         draft.and_then(|draft| draft.progress.hold()).map_or(Place::Now, Place::Held)
     }
 
-    /// Since when something is owed for this name.
+    /// The sequence number of the oldest change that is owed for this name.
     pub fn owed_since(&self, path: &str, kind: Kind) -> Option<Seq> {
         self.plan.get(&key_of(path, kind)).map(|op| op.first)
     }
@@ -215,7 +208,7 @@ impl Change<'_> {
     pub fn put(&mut self, new: Publication) {
         let class = match (self.rules.class_of(new.path, new.kind), new.cause) {
             (_, Cause::Placed) => Class::Placed,
-            // Open or not, a marker vouches for the files before it.
+            // A marker commits the files before it even while it is open, so it keeps its class.
             (class, Cause::Snapshot { .. }) if !class.is_commit() => Class::Snapshot,
             (class, _) => class,
         };
@@ -235,7 +228,7 @@ impl Change<'_> {
         if spooled == Some(false) {
             self.chores.push(Chore::Sync(Some(self.now), Arc::downgrade(new.blob)));
         }
-        // A held commit cut the batch when it was closed.
+        // A commit with a reserved sequence number has already cut the batch, at its close.
         self.has_commit |= class.is_commit() && seq.is_none();
         if seq.is_some() && self.saves.is_last(&op) {
             self.plan.precede(&op);
@@ -248,12 +241,20 @@ impl Change<'_> {
         self.plan.push(op, self.rules.has_peers, self.now);
     }
 
+    /// Puts a file of warmfs's own, which nothing waits for.
+    pub fn put_bookkeeping(&mut self, path: &str, blob: &Arc<Blob>, replaces: Option<&Arc<Blob>>) {
+        let (kind, mtime, site, cause) =
+            (Kind::File, SystemTime::now(), Site::default(), Cause::Snapshot { is_edit: false });
+        self.put(Publication { path, kind, blob, mtime, replaces, site, cause, place: Place::Now });
+        replaces.iter().for_each(|old| self.forget(old));
+    }
+
     /// The puts that follow fill a directory that is being renamed into place.
     pub fn begin_placing(&mut self, dir: &str) {
         self.plan.fill(dir, &key_of(dir, Kind::Dir), false, self.now);
     }
 
-    /// Gives a directory a marker, so that it outlives its last file.
+    /// Puts a directory marker, so that the directory stays in the store when its last file is deleted.
     pub fn keep_dir(&mut self, path: &str, marker: &Arc<Blob>) {
         let op = self.op(None, path, Kind::Dir, Class::Kept, (Some(marker), Some(marker)), Site::default());
         self.plan.push(op, self.rules.has_peers, self.now);
@@ -293,7 +294,7 @@ impl Change<'_> {
         op
     }
 
-    /// A commit makes the state that this call leaves one that the store should reach.
+    /// Cuts the batch if this system call made a commit.
     pub(super) fn end(mut self) {
         if self.has_commit && self.rules.uploads {
             self.hold_mapped();

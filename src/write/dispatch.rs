@@ -1,4 +1,4 @@
-//! The task that starts what the planner and the lease decide, and books what comes back.
+//! The task that starts the steps and lease requests that the core decides on, and reports their outcomes to it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,12 +10,13 @@ use tokio_util::sync::CancellationToken;
 use super::aside::Aside;
 use super::books::{Books, vital_task};
 use super::core::World;
-use super::lease::{BEAT, Keeper, Peers};
+use super::lease::{BEAT, Peers, Renewer};
 use super::plan::{Outcome, Step};
 use super::siblings::Siblings;
 use super::upload::Uploader;
 
-/// A pass looks at every waiting change, so a storm of closes must not cause one each.
+/// The least time between two decisions. Each looks at every waiting change, so a storm of closes must not cause one
+/// each.
 const PASS_PAUSE: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_secs(3600);
 const SIBLINGS_PAUSE: Duration = Duration::from_millis(100);
@@ -25,7 +26,7 @@ pub const LAST_REQUESTS: Duration = Duration::from_secs(4);
 pub struct Dispatcher {
     pub books: Arc<Books>,
     pub uploader: Arc<Uploader>,
-    pub keeper: Arc<Keeper>,
+    pub renewer: Arc<Renewer>,
     pub peers: Arc<Peers>,
     pub siblings: Arc<Siblings>,
     pub aside: Arc<Aside>,
@@ -54,7 +55,8 @@ impl Dispatcher {
                     (Some(Instant::now()), self.siblings.owed_beside(&self.books));
             }
 
-            // Under one lock, so that no one sees a lull between a step's end and its successor's start.
+            // One lock covers both, so that a waiting `sync` never sees an idle moment between one step's end and the
+            // next's start.
             let (decision, errand, _done) = self.books.edit_in_memory(|core| {
                 let now = Instant::now();
                 let done: Vec<_> = finished
@@ -63,7 +65,7 @@ impl Dispatcher {
                     .collect();
                 self.aside.stored(&done);
                 let (decision, errand) = core.decide(now, &world);
-                errand.iter().for_each(|errand| self.keeper.composed(errand));
+                errand.iter().for_each(|errand| self.renewer.composed(errand));
                 self.uploader.drop_staged(Some(core));
                 (decision, errand, done)
             });
@@ -74,12 +76,12 @@ impl Dispatcher {
                 steps.spawn(vital_task(async move { (uploader.run(&step).await, step) }));
             }
             if let Some(errand) = errand {
-                let keeper = self.keeper.clone();
-                errands.spawn(vital_task(async move { drop(keeper.run(errand).await) }));
+                let renewer = self.renewer.clone();
+                errands.spawn(vital_task(async move { drop(renewer.run(errand).await) }));
             }
             if let Some((number, gate)) = decision.gate {
-                let keeper = self.keeper.clone();
-                waits.spawn(vital_task(async move { keeper.pass(number, &gate).await }));
+                let renewer = self.renewer.clone();
+                waits.spawn(vital_task(async move { renewer.pass(number, &gate).await }));
             }
             self.books.progressed();
 
@@ -132,7 +134,7 @@ impl Dispatcher {
             match errand {
                 None => return,
                 Some(None) => tokio::time::sleep(BEAT / 10).await,
-                Some(Some(errand)) => drop(self.keeper.run(errand).await),
+                Some(Some(errand)) => drop(self.renewer.run(errand).await),
             }
         }
     }

@@ -44,7 +44,7 @@ pub enum Progress {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Hold {
-    /// The place in the order that the file takes if it proves to be closed.
+    /// The sequence number that is reserved for the file, in case it proves to be closed.
     place: Seq,
     ends: Duration,
 }
@@ -54,7 +54,7 @@ pub struct Failure {
     pub cause: String,
     pub at: Instant,
     pub retry_at: Instant,
-    /// The store said no, and will say so again until something changes.
+    /// The store refused the request, and a retry will fail too until something changes.
     pub is_lasting: bool,
 }
 
@@ -85,6 +85,13 @@ pub struct Draft {
     pub fills: bool,
     /// What the file looked like at its last `fsync`.
     pub synced: Option<Stamp>,
+}
+
+impl Draft {
+    pub fn new(path: &str, class: Class, opened: Instant) -> Self {
+        let (path, progress) = (path.to_owned(), Progress::Open);
+        Self { path, class, progress, opened, flushed: None, overwrites: false, fills: false, synced: None }
+    }
 }
 
 /// The drafts, by spool file.
@@ -129,7 +136,7 @@ impl Drafts {
         self.all().filter_map(|draft| draft.progress.hold()).min()
     }
 
-    /// The file may have been closed at `place`. Returns whether that began a hold.
+    /// Reserves `place` for a file that may have been closed. Returns whether it had no hold before.
     pub fn hold(&mut self, file: u64, place: Seq, length: Duration, now: Instant) -> bool {
         self.tick(now);
         let new = Hold { place, ends: self.awake + length };

@@ -77,7 +77,7 @@ pub struct Janitor {
     /// Synced files that have no checksum yet.
     unsummed: Mutex<Vec<Weak<Blob>>>,
     chores: Mutex<Vec<Chore>>,
-    /// Held while chores and garbage are in hand, so that the next to tidy sees their room freed.
+    /// Held during a whole tidy, so that a caller who needs room returns only after another's tidy has freed it.
     tidying: Mutex<()>,
 }
 
@@ -119,8 +119,9 @@ impl Janitor {
         let (journal, spool) = (self.books.journal(), self.books.spool());
         let rewritten = if journal.wants_rewrite() { self.books.rewrite_journal() } else { Ok(()) };
         if rewritten.as_ref().is_err_and(is_full) && journal.check().is_err() {
-            // The garbage may be all that stands in the way; the store or the open files have replaced it,
-            // so only a crash in this moment could miss it.
+            // The drive is full, and deleting the garbage may make room for a new journal. That is normally done only
+            // after a sync, but the store or newer files have replaced it, so only a crash in this moment could need
+            // it.
             spool.collect_garbage(|| Ok(()))?;
             self.books.rewrite_journal()?;
         }
@@ -146,7 +147,7 @@ impl Janitor {
     }
 
     fn adopt(&self, blob: Arc<Blob>) {
-        // Under the lock, since no change may come to need the file just as it leaves.
+        // Under the lock, so that no change starts to need the file while it moves to the cache.
         let leaving = self.books.read(|_| {
             let places = blob.places();
             let (object, spooled) = (places.stored.clone()?, places.spooled.as_ref()?);
@@ -155,7 +156,8 @@ impl Janitor {
         });
         let Some(leaving) = leaving else { return };
         let Some((object, file, opened)) = leaving else {
-            // An open handle or a pending change has the file. Try again, unless only we remember the blob.
+            // An open handle or a pending change still uses the file. Try again later, unless nothing else refers to
+            // the blob.
             return self
                 .chores
                 .lock()
@@ -199,7 +201,8 @@ impl Janitor {
             if std::mem::replace(&mut requests, uploader.requests()) < requests {
                 flowed_at = Some(Instant::now());
             }
-            // A file that is about to be in the store need never reach the drive.
+            // While uploads are flowing, wait longer: a file that is about to be in the store need never reach the
+            // drive.
             let is_flowing = flowed_at.is_some_and(|at| at.elapsed() < SHORT_SAVE);
             let delay = if is_flowing { LONGEST_UNSYNCED } else { SHORT_SAVE };
             let due: Vec<_> = {
@@ -224,7 +227,8 @@ impl Janitor {
         }
     }
 
-    /// Records checksums against later damage. Apart from the syncing, which a huge file would hold up.
+    /// Records checksums, to detect later damage. It is a separate task, so that a huge file doesn't delay the
+    /// syncing.
     pub async fn sum_synced_files(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;

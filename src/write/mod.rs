@@ -1,4 +1,4 @@
-//! What the store is owed, and its delivery. `docs/architecture.md` has the promises and the words.
+//! What the store is owed, and its delivery. `docs/semantics.md` has the promises, `docs/architecture.md` the words.
 //!
 //! - The [`Writer`] is told of each close, rename and delete, and journals it before the call returns.
 //! - All decisions are made by `core`, `plan` and `lease`, which do no I/O. The other parts carry them out.
@@ -15,6 +15,7 @@ mod dispatch;
 mod draft;
 pub mod figures;
 mod history;
+mod inventory;
 mod janitor;
 pub mod journal;
 mod lease;
@@ -24,6 +25,7 @@ mod owed;
 mod plan;
 mod recover;
 mod report;
+mod resume;
 mod room;
 mod rules;
 mod siblings;
@@ -41,37 +43,44 @@ use std::time::{Duration, Instant};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-pub use self::blob::{Blob, Need, Source};
+pub use self::blob::{Blob, Need, Residence};
 pub use self::books::on_drive;
 use self::books::{Books, vital_task};
 use self::change::REWRITE_PAUSE;
 pub use self::change::{Cause, Change, Place, Publication, Site};
 use self::dispatch::Dispatcher;
+pub use self::inventory::{SpoolEntry, set_aside_files, spools};
 use self::janitor::{Janitor, sync_blobs};
 pub use self::journal::nanos;
-use self::lease::{Keeper, TakingOver};
-pub use self::lease::{Peers, notes_dir};
-pub use self::op::{Class, key_of};
+pub use self::lease::{Holder, Peers, notes_dir};
+use self::lease::{Renewer, TakingOver};
+pub use self::op::{Class, key_of, path_of};
 pub use self::open::{Inherited, Setting, WriterError, open};
 pub use self::owed::{Debts, Then};
 use self::plan::GRACE;
 pub use self::recover::{abandoned, recover};
 pub use self::report::{Owed, Unsynced};
+pub use self::resume::{Remains, resume};
 pub use self::room::Room;
 pub use self::rules::Rules;
 pub use self::siblings::Siblings;
-pub use self::spool_file::SpoolFile;
+pub use self::spool::{check_spool_dir, has_spools};
 use self::spool_file::shows_mappings;
+pub use self::spool_file::{SpoolFile, taken_bytes};
 use self::upload::Uploader;
+use crate::handover::{Batch, Handover, Table, Tag};
+
+/// The last change that the first server inherited from a dead mount.
+const INHERITED: Table<(), op::Seq> = Table::new(Tag::Succession);
 
 /// The write side of one mount.
 pub struct Writer {
     books: Arc<Books>,
     janitor: Arc<Janitor>,
-    keeper: Arc<Keeper>,
+    renewer: Arc<Renewer>,
     debts: Debts,
     shows_mappings: bool,
-    /// How long it matters when a key last changed.
+    /// How long the time of a key's last change is remembered.
     memory: Duration,
     timeout: Duration,
     stop: CancellationToken,
@@ -83,7 +92,7 @@ impl Writer {
         let Setting { store, sink, location, options, peers, .. } = setting;
         let janitor = Arc::new(Janitor::new(books.clone(), shelf.clone(), &options));
         Self {
-            keeper: Arc::new(Keeper::new(books.clone(), &*store, &*sink, peers.clone(), options.timeout)),
+            renewer: Arc::new(Renewer::new(books.clone(), &*store, &*sink, peers.clone(), options.timeout)),
             debts: Debts {
                 books: books.clone(),
                 uploader: Arc::new(Uploader::new(books.clone(), sink, store, shelf)),
@@ -105,17 +114,32 @@ impl Writer {
         }
     }
 
+    /// Blocking. From now on, records in the handover what the next server needs. Call it before [`Self::start`].
+    pub fn keep(&self, handover: &Handover) -> io::Result<()> {
+        let books = &self.books;
+        books.keep(handover)?;
+        self.debts.aside.keep_in(handover);
+        self.renewer.resume(handover)?;
+        if !handover.is_resumed() {
+            books.spool().keep(handover);
+            handover.put(resume::SPOOL, &(), &books.spool().dir().into());
+            handover.put(INHERITED, &(), &books.read(|core| core.last_seq()));
+        }
+        Ok(())
+    }
+
     /// Starts the uploads and the upkeep.
     pub fn start(&self, siblings: &Arc<Siblings>) {
         let Debts { books, uploader, peers, aside, room, .. } = &self.debts;
         if peers.has_predecessors() {
-            books.edit(|core| core.expect_succession());
+            let inherited = books.handover().take_one(INHERITED).ok().flatten();
+            books.edit(|core| core.expect_succession(inherited.unwrap_or(core.last_seq())));
         }
         siblings.join(books);
         let dispatcher = Dispatcher {
             books: books.clone(),
             uploader: uploader.clone(),
-            keeper: self.keeper.clone(),
+            renewer: self.renewer.clone(),
             peers: peers.clone(),
             siblings: siblings.clone(),
             aside: aside.clone(),
@@ -125,7 +149,7 @@ impl Writer {
         self.spawn(self.janitor.clone().sync_closed_files(uploader.clone()));
         self.spawn(self.janitor.clone().sum_synced_files());
         if self.rules().has_peers {
-            self.spawn(self.keeper.clone().remove_supplements_often());
+            self.spawn(self.renewer.clone().remove_supplements_often());
         }
         self.spawn(aside.clone().collect_often(books.clone()));
         let (books, uploader, room, memory) = (books.clone(), uploader.clone(), room.clone(), self.memory);
@@ -158,6 +182,11 @@ impl Writer {
         self.books.rules()
     }
 
+    /// Blocking. For an overlay: a notice if other overlays of the same prefix exist.
+    pub fn other_overlays(&self) -> Option<String> {
+        inventory::other_overlays(self.books.spool())
+    }
+
     pub fn debts(&self) -> &Debts {
         &self.debts
     }
@@ -176,7 +205,8 @@ impl Writer {
         self.shows_mappings
     }
 
-    /// Blocking. To be asked before a call takes its locks. Fails unless the journal can take so many changes.
+    /// Blocking. Fails unless the journal has room for this many changes. Call it before a system call takes its
+    /// locks.
     pub fn admit(&self, changes: usize, is_delete: bool) -> io::Result<()> {
         self.check_standing()?;
         self.books.reserve(changes, is_delete)
@@ -193,11 +223,18 @@ impl Writer {
         Ok(())
     }
 
-    /// After a crash, all that `make` did has happened or none of it. This waits for no drive: see [`Self::flush`].
+    /// Applies the changes of `make` so that, after a crash, all or none have happened. It waits for no drive: see
+    /// [`Self::flush`]. The caller must call [`Self::commit`] before it unlocks the tree.
     pub fn change<T>(&self, make: impl FnOnce(&mut Change) -> T) -> T {
+        self.books.journal().hold();
         let made = self.books.edit_in_memory(|core| core.change(Instant::now(), make));
         self.books.wake();
         made
+    }
+
+    /// The next server finds both `batch` and the changes so far, or neither.
+    pub fn commit(&self, batch: &mut Batch) {
+        self.books.journal().commit(batch);
     }
 
     /// Blocking. Puts the changes so far in the journal. The caller has let go of the tree and the nodes' states.
@@ -211,9 +248,24 @@ impl Writer {
         self.books.journal().check()
     }
 
-    /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.
+    /// Whether all our changes to `path`, and to anything below it, were in the store before `time`.
     pub fn was_settled(&self, path: &str, time: Instant) -> bool {
         self.books.read(|core| core.was_settled(path, time))
+    }
+
+    /// Whether the store is still owed a change of `path` as one of these kinds.
+    pub fn owes(&self, path: &str, kinds: &[crate::index::Kind]) -> bool {
+        let is_owed =
+            |core: &core::Core| kinds.iter().any(|kind| core.plan().get(&key_of(path, *kind)).is_some());
+        self.rules().uploads && self.books.read(is_owed)
+    }
+
+    /// Blocking. A blob of these bytes, for a file of bookkeeping.
+    pub fn spool(&self, bytes: &[u8]) -> io::Result<Arc<Blob>> {
+        self.admit(1, false)?;
+        let file = self.create_file()?;
+        file.write(bytes, 0)?;
+        Ok(Blob::spooled(file.clone(), file.look()?.0))
     }
 
     /// When a descriptor of `file` was last closed, if it may turn out to have been the last.
@@ -231,12 +283,12 @@ impl Writer {
     /// With `writers=many`, returns once other nodes can tell that we owe `path`, or no longer do.
     pub async fn announce(&self, path: &str) -> Result<(), String> {
         let is_shared = self.rules().has_peers && !self.rules().is_live(path);
-        if is_shared { self.keeper.announce(path).await } else { Ok(()) }
+        if is_shared { self.renewer.announce(path).await } else { Ok(()) }
     }
 
     /// Makes a lost writer's directory ours.
     pub async fn take_over(&self, dir: &str) -> Result<TakingOver, String> {
-        self.keeper.take_over(dir).await
+        self.renewer.take_over(dir).await
     }
 
     /// Makes an open file as it stands, a closed one, and the journal survive a power loss.
@@ -280,6 +332,7 @@ impl Writer {
         let _ = timeout(self.timeout, books.tasks().wait()).await;
         self.janitor.release_kept();
         books.spool().unlock();
+        books.handover().release("spool-");
         self.debts.unsynced("").map_or(Ok(()), Err)
     }
 }

@@ -11,7 +11,7 @@ use crate::index::Kind;
 use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
 use crate::path::split;
 
-/// A change that has got no answer more often than this counts as one that will never succeed.
+/// After more failures than this without an answer, a change no longer counts as about to succeed.
 const FRESH_FAILURES: u32 = 3;
 
 /// A position in the order of closes, renames and deletes.
@@ -46,9 +46,9 @@ pub enum Class {
     Live,
     /// Nothing waits for it: a copy of an open file that is no marker, or bookkeeping.
     Snapshot,
-    /// A commit that vouches for its own directory and all below it.
+    /// A commit for its own directory and all below it.
     Marker,
-    /// A commit that names a checkpoint elsewhere, and so vouches for what was saved since the one before.
+    /// A commit that names a checkpoint elsewhere. It covers the files that were saved since the previous pointer.
     Pointer,
     /// A symlink, which counts as a pointer.
     Link,
@@ -86,9 +86,9 @@ pub enum Base {
 
 pub struct Op {
     pub seq: Seq,
-    /// The oldest change that this one stands for.
+    /// The sequence number of the oldest change that this one has replaced, or its own.
     pub first: Seq,
-    /// The oldest of them that no running upload carries.
+    /// The same, leaving out the changes that a running upload already carries.
     pub unsent: Seq,
     pub key: Key,
     pub class: Class,
@@ -98,33 +98,33 @@ pub struct Op {
     pub progress: Progress,
     pub failures: u32,
     pub base: Base,
-    /// A put may have reached the key without our hearing of it.
+    /// A put may have reached the key although we got no answer.
     pub was_tried: bool,
     /// A lost writer that came back may have put the key since the mount saw it.
     pub is_contested: bool,
-    /// It was made from the bytes of `base`, and must not replace any others.
+    /// The content is an edit of `base`, and must not overwrite any other version.
     pub is_edit: bool,
-    /// A commit may stand for the key's old content.
+    /// The key's old content may be part of a committed checkpoint.
     pub is_vouched: bool,
-    /// It would damage a checkpoint in the store, so it waits for the save that it is part of.
+    /// Putting it alone would damage a checkpoint in the store, so it waits for the end of its save.
     pub is_guarded: bool,
-    /// It no longer waits for that save.
+    /// It no longer waits for the end of that save.
     pub is_forced: bool,
-    /// A marker or directory that the program removed, whatever it put there afterwards.
+    /// The program removed this marker or directory, even if it has made it again since.
     pub was_removed: bool,
     /// The store would not let this marker be withdrawn.
     pub stays: bool,
     /// The length of the path of its checkpoint directory.
     pub checkpoint: Option<usize>,
-    /// It adds to that directory, which is not whole without it.
+    /// It adds a file to that directory, which is not whole without it.
     pub fills: bool,
     /// What the key held before. Renamed or open files may still be reading it from there.
     pub displaced: Vec<Weak<Blob>>,
     /// For a commit or a delete: the directory of the last file closed before it.
     pub follows: Option<Key>,
-    /// For a pointer: it vouches for the changes after this one.
+    /// For a pointer: it commits the changes after this one.
     pub after: Seq,
-    /// When the oldest change that it stands for was made.
+    /// When the oldest change that it has replaced was made.
     pub since: Instant,
     pub made: Instant,
     /// The end of the pause between uploads of a file that keeps changing.
@@ -190,7 +190,7 @@ impl Op {
         self.dir() == HIDDEN_DIR
     }
 
-    /// Logs go on for a whole job, and are not worth a lease that is renewed all that time.
+    /// Logs need no lease. They are written for a whole job, and the lease would have to be renewed all that time.
     pub fn needs_lease(&self) -> bool {
         !(self.is_put() && self.class.is_log())
     }
@@ -212,7 +212,7 @@ impl Op {
         self.progress.failure()
     }
 
-    /// Whether it has failed, but so that the next try may well succeed.
+    /// Whether it has failed in a way that the next try will probably overcome.
     pub fn is_retrying(&self) -> bool {
         self.failure().is_some_and(|failure| !failure.is_lasting) && self.failures <= FRESH_FAILURES
     }

@@ -54,12 +54,8 @@ pub struct Setting {
 
 impl Setting {
     pub(super) fn shelf(&self) -> Option<Shelf> {
-        let (cache, identity) = (self.cache.clone()?, self.store.identity());
-        Some(Shelf {
-            group: cache.group(identity, &self.location.prefix),
-            cache,
-            store_identity: identity.into(),
-        })
+        let (cache, identity) = (self.cache.clone()?, self.options.cache_name(self.store.identity()));
+        Some(Shelf { group: cache.group(&identity, &self.location), cache, store_identity: identity.into() })
     }
 
     fn header(&self) -> Header {
@@ -93,7 +89,7 @@ pub async fn open(setting: Setting) -> Result<(Arc<Writer>, Vec<Inherited>, bool
         }
     }
     let newest = abandoned.pop().map(|(spool, _)| spool);
-    // Left for a later `recover`, what these owe could overwrite what this mount writes.
+    // Deliver these now. A later `recover` of them could overwrite what this mount writes.
     let mut earlier = Recovered::default();
     for (spool, header) in abandoned.into_iter().filter(|_| !header.overlay) {
         deliver(spool, &header, options, &mut earlier).await?;
@@ -103,7 +99,8 @@ pub async fn open(setting: Setting) -> Result<(Arc<Writer>, Vec<Inherited>, bool
         spool.write_header(&header)?;
         inherited = Some(load(spool, setting.clone(), false).await?);
     }
-    // That writer was replaced, and may only finish what it can. This mount is a new one.
+    // That spool's writer was replaced by another node, so it may only finish what is safe. This mount gets a new
+    // spool.
     if let Some(replaced) = inherited.take_if(|writer| writer.books.read(Core::is_revoked)) {
         drain(&replaced, &mut earlier).await;
     }
@@ -150,10 +147,10 @@ pub(super) async fn load(spool: Arc<Spool>, setting: Setting, is_new: bool) -> R
     let next =
         |core: &mut Core| core.is_unsure(Instant::now()).then(|| core.errand(Instant::now())).flatten();
     while let Some(errand) = writer.books.edit_quietly(next) {
-        writer.keeper.run(errand).await?;
+        writer.renewer.run(errand).await?;
     }
     if !is_new && writer.rules().has_peers {
-        writer.keeper.clear_supplements().await?;
+        writer.renewer.clear_supplements().await?;
     }
     writer.debts.aside.collect(&writer.books).await.map_err(at(&dir))?;
     Ok(writer)

@@ -14,7 +14,7 @@ use super::room::Room;
 use super::upload::Uploader;
 use crate::path::is_within;
 
-/// What a wait for the store ends with.
+/// What happens to the lease when a wait for the store ends.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Then {
     /// The program goes on writing.
@@ -64,7 +64,7 @@ impl Debts {
             let progress = self.books.progress();
             let outcome = self.books.edit_quietly(|core| {
                 let closing = closing(core, path, through).count();
-                // A change that replaces one of ours must be forced in its turn.
+                // A newer change may have replaced one that we forced, and must be forced too.
                 if std::mem::replace(&mut was_closing, closing) != closing || forced.elapsed() >= GRACE {
                     forced = Instant::now();
                     core.force(path, through, forced);
@@ -72,7 +72,8 @@ impl Debts {
                 }
                 let is_owed =
                     closing > 0 || owed(core, path, through).next().is_some() || !core.given_up().is_empty();
-                // Were the node lost now, a stale note would hide what we have just called safe.
+                // Wait for the note to stop listing these directories. If the node were lost now, it would hide what
+                // `sync` called safe.
                 if !is_owed && core.conclude(then == Then::ReleaseLease, Instant::now()) {
                     return Some(None);
                 }
@@ -109,7 +110,8 @@ impl Debts {
         self.aside.unresolved(path).into_iter().take(MOST_NAMES).collect()
     }
 
-    /// `is_failure`: with nothing else to name, it is the lease that could not be written.
+    /// `is_failure`: the wait has failed. If no file is to blame, the report names the lease, which could not be
+    /// written.
     fn describe(&self, core: &Core, path: &str, through: Seq, is_failure: bool) -> Unsynced {
         let mut ops: Vec<_> = owed(core, path, through).collect();
         ops.sort_by_key(|op| {
@@ -140,6 +142,7 @@ impl Debts {
     pub fn owed(&self) -> Owed {
         let (spool_bytes, room) = self.room.fill();
         let mut owed = Owed {
+            spool_dir: Some(self.books.spool().root().into()),
             spool_bytes,
             spool_capacity_bytes: spool_bytes.saturating_add(room),
             sent_bytes: self.uploader.sent_bytes(),
@@ -169,7 +172,7 @@ impl Debts {
     }
 }
 
-/// Whether all that is owed has failed, or is held back, though it had another chance since `began`.
+/// Whether every owed change has failed again since `began`, or is held back by one that has.
 fn is_stuck(core: &Core, path: &str, through: Seq, began: Instant) -> bool {
     let has_failed = |op: &Op| op.failure().is_some_and(|failure| failure.at >= began);
     let (plan, mut ops) = (core.plan(), owed(core, path, through).peekable());

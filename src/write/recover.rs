@@ -69,7 +69,7 @@ pub(super) async fn deliver(
         let (ours, theirs) = (store.identity(), &header.store_identity);
         return Err(StoreError::Config(format!("the spool belongs to {theirs}, not {ours}")).into());
     }
-    let (peers, siblings) = (Peers::new(store.clone(), &location), Siblings::new());
+    let (peers, siblings) = (Peers::new(store.clone(), &location, &Default::default()), Siblings::new());
     let setting = Setting { store, connection, sink, location, options, cache: None, peers, siblings };
     drain(&load(spool, setting, false).await?, recovered).await;
     Ok(())
@@ -103,7 +103,7 @@ pub fn abandoned(spool_dir: &Path, source: &str) -> io::Result<Vec<String>> {
     Ok(names)
 }
 
-fn owed_names(dir: &Path) -> io::Result<Vec<String>> {
+pub(super) fn owed_names(dir: &Path) -> io::Result<Vec<String>> {
     let replayed = journal::read(dir)?;
     let closed =
         replayed.ops.values().map(|op| path_of(&op.key).0).filter(|path| !is_within(path, HIDDEN_DIR));

@@ -24,6 +24,7 @@ pub struct Owed {
     pub failed_files: u64,
     /// The first few of them.
     pub failures: Vec<Failed>,
+    pub spool_dir: Option<PathBuf>,
     pub spool_bytes: u64,
     /// `spool_size`, or less if the drive has less.
     pub spool_capacity_bytes: u64,
@@ -139,6 +140,8 @@ pub struct Recovered {
     /// Uploads, renames and deletes that were finished.
     pub delivered: u64,
     pub set_aside: Vec<SetAside>,
+    /// Files that were set aside before, and are still there.
+    pub set_aside_earlier: Vec<PathBuf>,
     /// Why spools could not be finished.
     pub errors: Vec<String>,
 }
@@ -149,7 +152,14 @@ impl Recovered {
     }
 
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.set_aside.iter().map(|file| format!("set aside: {file}")).chain(self.errors.iter().cloned())
+        let earlier = self.set_aside_earlier.iter().map(|file| {
+            format!("set aside earlier: {}; copy it back if you want it, and delete it", file.display())
+        });
+        self.set_aside
+            .iter()
+            .map(|file| format!("set aside: {file}"))
+            .chain(earlier)
+            .chain(self.errors.iter().cloned())
     }
 }
 

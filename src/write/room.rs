@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::books::Books;
 use super::figures;
 use super::janitor::Janitor;
@@ -17,13 +19,14 @@ const AMPLE: u64 = 1 << 30;
 /// The cache gives way in steps of at least this.
 const GIVE_WAY: u64 = 64 << 20;
 
-/// Nothing may seem to drain for this long while a release is on its way or a file moves to the cache.
+/// How long a writer waits while no upload is freeing room: a release may be on its way, or a file moving to the
+/// cache.
 const LULL: Duration = Duration::from_secs(2);
 
 pub struct Room {
     books: Arc<Books>,
     janitor: Arc<Janitor>,
-    limit: Option<Amount>,
+    limit: Mutex<Option<Amount>>,
     largest_file: AtomicU64,
     was_full: AtomicBool,
 }
@@ -33,17 +36,26 @@ impl Room {
         Arc::new(Self {
             books,
             janitor,
-            limit: options.spool_size,
+            limit: Mutex::new(options.spool_size),
             largest_file: 0.into(),
             was_full: false.into(),
         })
+    }
+
+    /// `spool_size`.
+    fn limit(&self) -> Option<Amount> {
+        *self.limit.lock()
+    }
+
+    pub fn set_limit(&self, limit: Option<Amount>) {
+        *self.limit.lock() = limit;
     }
 
     /// The bytes that the spool holds, and how many more fit.
     pub fn fill(&self) -> (u64, u64) {
         let spool = self.books.spool();
         let (used, (drive, free)) = (spool.used_bytes(), spool.drive_bytes());
-        let allowed = self.limit.map_or(u64::MAX, |size| size.of(drive).saturating_sub(used));
+        let allowed = self.limit().map_or(u64::MAX, |size| size.of(drive).saturating_sub(used));
         (used, allowed.min(free.saturating_sub(DRIVE_RESERVE)))
     }
 

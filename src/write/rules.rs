@@ -1,4 +1,4 @@
-//! What the options say a name is.
+//! Classifies names by the options: markers, pointers, live files and checkpoint directories.
 
 use super::op::{Class, dirs_above};
 use crate::config::{Access, Options, Patterns, Writers};
@@ -8,7 +8,7 @@ use crate::path::split;
 
 #[derive(Clone)]
 pub struct Rules {
-    /// Of every key.
+    /// The prefix of every key.
     pub prefix: String,
     /// False for an overlay.
     pub uploads: bool,

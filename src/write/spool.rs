@@ -3,26 +3,33 @@
 //! ```text
 //! spool_dir/ID/spool.json   the format, and where the data belongs
 //! spool_dir/ID/journal      what is owed
+//! spool_dir/ID/keeper       locked while the owner's keeper lives
 //! spool_dir/ID/data/N       file contents
 //! spool_dir/set-aside/      what recovery could not publish
 //! ```
 //!
 //! Whoever holds the `flock` on `ID` owns all of it, so two daemons never work on one entry.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Connection, Location, Scheme, UploadChecksum, Writers, boot_id};
+use crate::handover::Handover;
+use crate::private_dir::private_dir;
 
 const FORMAT: u64 = 1;
 const HEADER: &str = "spool.json";
+const KEEPER_LOCK: &str = "keeper";
+/// A server ends within this of its keeper.
+const SERVER_LAG: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SpoolError {
@@ -72,7 +79,7 @@ impl Header {
             == (&other.store_identity, &other.prefix, other.overlay)
     }
 
-    fn read(dir: &Path) -> Result<Self, SpoolError> {
+    pub(super) fn read(dir: &Path) -> Result<Self, SpoolError> {
         let path = dir.join(HEADER);
         let text = fs::read(&path).map_err(at(&path))?;
         let bad = |error: serde_json::Error| at(&path)(error.into());
@@ -100,20 +107,13 @@ pub enum Found {
 }
 
 impl Spool {
-    /// Every spool under `root`, oldest first. Each is locked only when the iterator reaches it, and only
-    /// if its header is `wanted`: a look must not keep another daemon from its spool.
+    /// Every spool under `root`, oldest first. Each is locked only when the iterator reaches it, and only if its
+    /// header is `wanted`, so that a search doesn't lock another daemon out of its spool.
     pub fn find(
         root: &Path,
         wanted: impl Fn(&Header) -> bool,
     ) -> Result<impl Iterator<Item = Found>, SpoolError> {
-        let entries = match fs::read_dir(root) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            entries => entries.and_then(Iterator::collect).map_err(at(root))?,
-        };
-        let mut dirs: Vec<_> =
-            entries.iter().map(fs::DirEntry::path).filter(|d| d.join(HEADER).exists()).collect();
-        dirs.sort();
-        Ok(dirs.into_iter().filter_map(move |dir| {
+        Ok(dirs_in(root)?.into_iter().filter_map(move |dir| {
             let found = Header::read(&dir).and_then(|header| match wanted(&header) {
                 true => {
                     Ok(Some(Self::lock(&dir)?.map_or(Found::InUse, |s| Found::Abandoned(s, header.into()))))
@@ -127,12 +127,8 @@ impl Spool {
 
     pub fn create(root: &Path) -> Result<Arc<Self>, SpoolError> {
         private_dir(root).map_err(at(root))?;
+        check_spool_dir(root)?;
         let metadata = fs::metadata(root).map_err(at(root))?;
-        let me = nix::unistd::geteuid().as_raw();
-        // In another user's directory that user could swap our files, unless it is sticky like /tmp.
-        if metadata.uid() != me && metadata.mode() & libc::S_ISVTX == 0 {
-            return Err(SpoolError::NotOurs(root.to_owned()));
-        }
         // A directory that holds other things is not ours to close; each spool in it is private anyway.
         if metadata.mode() & libc::S_ISVTX == 0 && fs::read_dir(root).map_err(at(root))?.next().is_none() {
             fs::set_permissions(root, fs::Permissions::from_mode(0o700)).map_err(at(root))?;
@@ -148,12 +144,36 @@ impl Spool {
         if lock.metadata().map_err(at(dir))?.uid() != nix::unistd::geteuid().as_raw() {
             return Err(SpoolError::NotOurs(dir.to_owned()));
         }
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Ok(None),
-            result => result.map_err(|error| at(dir)(error.into()))?,
+        let is_orphaned =
+            || File::open(dir.join(KEEPER_LOCK)).is_ok_and(|file| file.try_lock_shared().is_ok());
+        let began = Instant::now();
+        loop {
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) if is_orphaned() && began.elapsed() < SERVER_LAG => {
+                    std::thread::sleep(SERVER_LAG / 1000)
+                }
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(error) => return Err(at(dir)(error.into())),
+                Ok(()) => return Ok(Some(Self::of(dir.to_owned(), lock))),
+            }
         }
-        let (dir, garbage) = (dir.to_owned(), Mutex::default());
-        Ok(Some(Arc::new(Self { dir, lock, next_file: 1.into(), used_bytes: 0.into(), garbage })))
+    }
+
+    fn of(dir: PathBuf, lock: File) -> Arc<Self> {
+        Arc::new(Self { dir, lock, next_file: 1.into(), used_bytes: 0.into(), garbage: Mutex::default() })
+    }
+
+    pub fn resume(dir: PathBuf, handover: &Handover) -> io::Result<Arc<Self>> {
+        Ok(Self::of(dir, handover.file("spool-lock")?))
+    }
+
+    /// Has the keeper hold the lock, so that it lasts from one server to the next.
+    pub fn keep(&self, handover: &Handover) {
+        handover.hold("spool-lock", &self.lock);
+        // The keeper locks this file. A process that finds it unlocked knows that the daemon is ending, and waits for
+        // the server to release the spool.
+        let marker = File::create(self.dir.join(KEEPER_LOCK)).and_then(|file| file.lock().map(|()| file));
+        marker.iter().for_each(|file| handover.hold("spool-keeper", file));
     }
 
     pub fn write_header(&self, header: &Header) -> Result<(), SpoolError> {
@@ -166,7 +186,7 @@ impl Spool {
             self.lock.sync_all()?;
             File::open(self.root())?.sync_all()
         };
-        // On a full drive an earlier header will do: it names the same tree.
+        // If the drive is full, keep the old header, which names the same tree.
         let can_stay = |error: &io::Error| is_full(error) && self.dir.join(HEADER).exists();
         write().or_else(|error| if can_stay(&error) { Ok(()) } else { Err(error) }).map_err(at(&self.dir))
     }
@@ -197,7 +217,7 @@ impl Spool {
         File::open(self.data_dir())?.sync_all()
     }
 
-    /// Changes whenever writes that were never synced may have been lost.
+    /// A value that changes whenever unsynced writes may have been lost, as at a reboot.
     pub fn epoch(&self) -> String {
         let boot = boot_id().unwrap_or_default();
         format!("{}/{}", boot.trim(), self.lock.metadata().map_or(0, |metadata| metadata.dev()))
@@ -259,10 +279,38 @@ impl Spool {
     }
 }
 
-pub(super) fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+/// The spools in `root`, oldest first.
+pub(super) fn dirs_in(root: &Path) -> Result<Vec<PathBuf>, SpoolError> {
+    let entries = match fs::read_dir(root) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        entries => entries.and_then(Iterator::collect).map_err(at(root))?,
+    };
+    let mut dirs: Vec<_> =
+        entries.iter().map(fs::DirEntry::path).filter(|it| it.join(HEADER).exists()).collect();
+    dirs.sort();
+    Ok(dirs)
 }
 
-pub(super) fn private_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
+/// Whether a daemon has the spool. This doesn't try the spool's own lock, so it keeps no daemon from taking that.
+pub(super) fn has_keeper(dir: &Path) -> bool {
+    File::open(dir.join(KEEPER_LOCK)).is_ok_and(|file| file.try_lock_shared().is_err())
+}
+
+/// In another user's directory that user could swap our files, unless it is sticky like /tmp.
+pub fn check_spool_dir(root: &Path) -> Result<(), SpoolError> {
+    let is_others =
+        |it: fs::Metadata| it.uid() != nix::unistd::geteuid().as_raw() && it.mode() & libc::S_ISVTX == 0;
+    if fs::metadata(root).is_ok_and(is_others) { Err(SpoolError::NotOurs(root.to_owned())) } else { Ok(()) }
+}
+
+/// Whether any spool is in `root`, in use or not.
+pub fn has_spools(root: &Path) -> bool {
+    let has_header =
+        |entry: io::Result<fs::DirEntry>| entry.map_or(true, |it| it.path().join(HEADER).exists());
+    fs::read_dir(root)
+        .map_or_else(|error| error.kind() != io::ErrorKind::NotFound, |mut it| it.any(has_header))
+}
+
+pub(super) fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

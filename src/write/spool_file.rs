@@ -1,5 +1,6 @@
 //! One data file in the spool. It holds no descriptor: each use opens it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -10,9 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::journal::Replayed;
 use super::spool::Spool;
+use crate::private_dir::private_dir;
 
 /// What a file looked like when it was closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +31,11 @@ impl Stamp {
         let mtime_ns = metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec());
         Self { len: metadata.len(), mtime_ns }
     }
+}
+
+/// What a file counts against the spool. A hole takes no room.
+pub fn taken_bytes(file: &fs::Metadata) -> u64 {
+    file.len().min(file.blocks().saturating_mul(512))
 }
 
 /// Dropping the last reference deletes the file, once the journal no longer names it.
@@ -43,6 +53,20 @@ impl SpoolFile {
     pub(super) fn at(spool: &Arc<Spool>, id: u64) -> Arc<Self> {
         let spool = spool.clone();
         Arc::new(Self { id, spool, counted_bytes: 0.into(), generation: 0.into(), leaving: Mutex::new(None) })
+    }
+
+    /// Blocking. Those that an earlier server left, by id. No new file gets an id that it or its journal has used.
+    pub(super) fn all(spool: &Arc<Spool>, journal: &Replayed) -> io::Result<BTreeMap<u64, Arc<Self>>> {
+        private_dir(&spool.data_dir())?;
+        let mut files = BTreeMap::new();
+        for entry in fs::read_dir(spool.data_dir())? {
+            if let Some(id) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) {
+                files.insert(id, Self::at(spool, id));
+            }
+        }
+        let highest = files.keys().chain(&journal.named_files).max().copied().unwrap_or(0);
+        spool.skip_file_ids(highest.max(journal.head.next_file));
+        Ok(files)
     }
 
     pub(super) fn create(spool: &Arc<Spool>) -> io::Result<Arc<Self>> {
@@ -67,36 +91,63 @@ impl SpoolFile {
     /// Also counts the file's size against the spool: the kernel may have written behind our back.
     pub fn look(&self) -> io::Result<(Stamp, SystemTime)> {
         let metadata = fs::metadata(self.path())?;
-        self.count(metadata.len());
+        self.count(taken_bytes(&metadata));
         Ok((Stamp::of(&metadata), metadata.modified()?))
     }
 
-    pub fn count(&self, len: u64) {
+    /// Blocking.
+    pub fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        let file = self.open_to_write()?;
+        file.write_all_at(data, offset)?;
+        file.metadata().map(|metadata| self.count(taken_bytes(&metadata)))
+    }
+
+    /// At most how much more room a write of `len` bytes that ends at `end` takes.
+    pub fn growth(&self, end: u64, len: u64) -> u64 {
+        end.saturating_sub(self.counted_bytes()).min(len)
+    }
+
+    fn count(&self, len: u64) {
         self.spool.recount(self.counted_bytes.swap(len, SeqCst), len);
     }
 
-    pub fn counted_bytes(&self) -> u64 {
+    fn counted_bytes(&self) -> u64 {
         self.counted_bytes.load(SeqCst)
     }
 
-    /// Whether any descriptor or mapping can still write the file. A read lease is refused just then.
+    /// Whether any descriptor or mapping can still write the file. The kernel refuses a read lease in exactly that
+    /// case.
     pub fn has_writer(&self) -> bool {
         self.open_to_read()
             .is_ok_and(|file| lease(&file).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock))
     }
 
-    /// Blocking. Copies the first `len` bytes of `from` here.
+    /// Blocking. Copies the first `len` bytes of `from` here. Holes stay holes.
     pub fn fill_from(&self, from: &File, len: u64) -> io::Result<()> {
         // The descriptor may be shared, so its position is not ours to move.
-        let from = File::open(format!("/proc/self/fd/{}", from.as_raw_fd()))?;
-        let copied = io::copy(&mut from.take(len), &mut self.open_to_write()?)?;
-        self.count(copied);
-        if copied < len { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+        let (from, mut to) =
+            (File::open(format!("/proc/self/fd/{}", from.as_raw_fd()))?, self.open_to_write()?);
+        let mut done = 0;
+        while done < len {
+            let start = match seek(&from, SeekFrom::Data(done)) {
+                Err(Errno::NXIO) => break,
+                start => start?.min(len),
+            };
+            done = if start < len { seek(&from, SeekFrom::Hole(start))?.min(len) } else { len };
+            [&from, &to].into_iter().try_for_each(|file| seek(file, SeekFrom::Start(start)).map(drop))?;
+            io::copy(&mut (&from).take(done - start), &mut to)?;
+        }
+        if from.metadata()?.len() < len {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        to.set_len(len)?;
+        self.look().map(drop)
     }
 
-    /// Blocking. Gives this file's inode, which the kernel is bound to, a new identity that is free to change.
-    /// The closed versions that know it under the old one get a copy of the first `keep` bytes.
-    pub fn hand_over(&self, keep: u64) -> io::Result<Arc<Self>> {
+    /// Blocking. Lets a program go on writing this inode, to which the kernel is bound, without changing the closed
+    /// versions that share it. The inode gets a new id, and the old id gets a copy of the first `keep` bytes.
+    /// `announce` is given the new id before that takes effect.
+    pub fn hand_over(&self, keep: u64, announce: impl FnOnce(u64)) -> io::Result<Arc<Self>> {
         let copy = Self::create(&self.spool)?;
         let original = File::open(self.path())?;
         copy.fill_from(&original, keep)?;
@@ -105,10 +156,17 @@ impl SpoolFile {
         written.sync_all()?;
         let same_inode = Self::at(&self.spool, self.spool.next_file_id());
         fs::hard_link(self.path(), same_inode.path())?;
+        announce(same_inode.id);
         fs::rename(copy.path(), self.path())?;
         self.generation.fetch_add(1, SeqCst);
-        self.count(keep);
+        self.look()?;
         Ok(same_inode)
+    }
+
+    /// Whether a [`Self::hand_over`] that announced `successor` took effect.
+    pub fn was_handed_to(&self, successor: &Self) -> bool {
+        let inode = |file: &Self| fs::metadata(file.path()).ok().map(|metadata| metadata.ino());
+        inode(successor).is_some_and(|theirs| Some(theirs) != inode(self))
     }
 
     pub(super) fn generation(&self) -> u64 {

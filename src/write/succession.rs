@@ -5,12 +5,12 @@ use std::time::Instant;
 use super::op::{Op, Seq};
 use super::plan::Plan;
 
-/// What revoking their leases has shown.
+/// The result of revoking the lost writers' leases.
 #[derive(Clone, Debug)]
 pub struct Takeover {
     /// The directories that their notes still list, and that our mount does not hide.
     pub remains: Vec<String>,
-    /// If one had come back: when the last step that its lease allowed is over.
+    /// If one of them came back before that: the time until which its last renewal allows it to write.
     pub quiet_at: Option<Instant>,
 }
 
@@ -28,11 +28,12 @@ pub struct Succession {
     stage: Stage,
     /// The last change that we inherited from our own spool.
     inherited: Option<Seq>,
-    /// The last change that need not wait for them. It is an earlier one if our last daemon died meanwhile.
+    /// Changes after this one wait until the lost writers can no longer write. It is older than `inherited` if our
+    /// last daemon died during that wait.
     waits_after: Option<Seq>,
-    /// The last change that may have been made on a listing to which they have added since.
+    /// Changes up to this one may be based on a listing that a lost writer has since added to.
     contested: Seq,
-    /// What they began after we mounted. Each stays hidden by their note until we write there.
+    /// Directories that lost writers began after we mounted. Their notes hide each until we write there.
     remains: Vec<String>,
 }
 
@@ -46,7 +47,7 @@ impl Succession {
         self.waits_after.filter(|_| !matches!(self.stage, Stage::Done) || !self.remains.is_empty())
     }
 
-    /// They must be shut out before any change after `last` shows.
+    /// Holds back the changes after `last` until the lost writers can no longer write.
     pub fn expect(&mut self, last: Seq) {
         self.waits_after = Some(self.waits_after.map_or(last, |earlier| earlier.min(last)));
         (self.stage, self.inherited, self.contested) = (Stage::Expected, Some(last), Seq(u64::MAX));
@@ -75,28 +76,28 @@ impl Succession {
         None
     }
 
-    /// Whether one of them may still add to the store.
+    /// Whether a lost writer may still add to the store.
     pub fn has_rivals(&self) -> bool {
         matches!(self.stage, Stage::Expected | Stage::Revoked(_))
     }
 
-    /// Whether it may be one of them that has changed this key since the mount saw it.
+    /// Whether a lost writer may have changed the op's key since this mount saw it.
     pub fn is_contested(&self, op: &Op) -> bool {
         Some(op.first) > self.waits_after && op.first <= self.contested
     }
 
-    /// The remains that we have begun to write in.
+    /// The directories in `remains` in which we owe a change.
     pub fn touched<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = &'a String> {
         self.remains.iter().filter(|dir| plan.has_below(dir))
     }
 
-    /// Whether our changes must not show yet.
+    /// Whether our visible steps must wait.
     pub fn blocks(&self, plan: &Plan) -> bool {
         self.has_rivals() && plan.ops().any(|op| Some(op.seq) > self.waits_after)
             || self.touched(plan).next().is_some()
     }
 
-    /// Whether that is for want of a request.
+    /// Whether they wait for an `Errand::Succeed`, and not just for time to pass.
     pub fn is_due(&self, plan: &Plan) -> bool {
         !matches!(self.stage, Stage::Revoked(_)) && self.blocks(plan)
     }

@@ -31,7 +31,7 @@ pub struct Uploader {
     /// For reading.
     store: Arc<dyn Origin>,
     shelf: Option<Shelf>,
-    /// What waits for its commit. It is given up when this mount changes its key: see [`Sink::stage`].
+    /// Staged uploads, by key. One is dropped when this mount changes its key: see [`Sink::stage`].
     staged: Mutex<HashMap<Key, (Seq, Upload)>>,
     traffic: Arc<Traffic>,
 }
@@ -132,7 +132,8 @@ impl Uploader {
 
     async fn delete(&self, step: &Step, key: &str) -> Result<()> {
         match self.sink.delete(key, &self.fence(step)).await {
-            // Removing a file that the store has refused must end the trouble, not inherit it.
+            // The store may refuse to delete a key that it refused to store. That counts as success, so that removing
+            // the file ends the error.
             Err(StoreError::Refused { status: 400 | 414, .. }) if !step.overwrites => Ok(()),
             Err(StoreError::Denied { .. }) if matches!(self.store.stat(key).await, Ok(None)) => Ok(()),
             result => result,
@@ -295,7 +296,8 @@ impl Uploader {
         let moved = self.books.blocking(move |books| {
             shelf.inspect(|shelf| shelf.cache.rekey(&shelf.item(&from), &shelf.item(&copy)));
             books.update(&blob, |blob| blob.stored_as(copy));
-            // The source is deleted next. After a power loss the journal must not send us back to it.
+            // The source is deleted next. Sync first, or after a power loss the journal could point at the deleted
+            // source.
             books.journal().sync()
         });
         moved.await.map_err(local(&to.key))?;
@@ -357,6 +359,7 @@ impl Uploader {
             traffic: self.traffic.clone(),
             key: step.key.clone(),
             cancel: step.cancel.clone(),
+            is_edit: step.is_edit,
             file: file.map(|file| (file.generation(), file)),
             multipart: Mutex::new(None),
             sent_bytes: 0.into(),
@@ -375,7 +378,8 @@ impl Uploader {
         }
     }
 
-    /// No part is sent before the id is journalled, so an upload of ours whose id we never learnt has none.
+    /// An upload's id is journalled before its first part is sent. So an upload of ours whose id we never learnt has
+    /// no parts.
     pub async fn abort_strays(&self) -> Result<()> {
         let in_use = |id: &str| {
             self.books.read(|core| core.multiparts().values().any(|it| it.id.as_deref() == Some(id)))
@@ -406,6 +410,7 @@ struct Tracker {
     traffic: Arc<Traffic>,
     key: Key,
     cancel: Arc<AtomicBool>,
+    is_edit: bool,
     /// The file being read, and its generation at the start.
     file: Option<(u64, Arc<SpoolFile>)>,
     /// The journal's number for its open multipart upload.
@@ -452,6 +457,10 @@ impl Watch for Tracker {
 
     fn retrying(&self, error: &StoreError) {
         *self.traffic.retrying.lock() = Some((self.key.clone(), error.to_string()));
+    }
+
+    fn is_edit(&self) -> bool {
+        self.is_edit
     }
 
     fn may_commit(&self) -> bool {

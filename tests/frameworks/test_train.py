@@ -2,13 +2,16 @@
 
 import io
 import json
+import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from conftest import Bucket
+from conftest import Bucket, warmfs
 from PIL import Image
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "train.py"
@@ -52,3 +55,39 @@ def test_training_on_a_mount_equals_training_on_disk(bucket: Bucket, tmp_path: P
     torch.testing.assert_close(
         stored["model"], torch.load(local / "output/epoch-2.pt")["model"], rtol=0, atol=0
     )
+
+
+def test_training_through_five_kills_and_an_upgrade_gives_the_same_loss(
+    bucket: Bucket, tmp_path: Path
+) -> None:
+    make_images(tmp_path / "data")
+    expected = train("--data", tmp_path / "data", "--output", tmp_path / "output", "--epochs", 12)
+    bucket.upload(tmp_path / "data", "job/data")
+
+    # Without fast paths, every open of every epoch needs the server.
+    with bucket.mount("rw,fast_path=off") as top:
+        command = [
+            sys.executable,
+            SCRIPT,
+            "--data",
+            top / "data",
+            "--output",
+            top / "output",
+            "--epochs",
+            "12",
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+            losses = []
+            for epoch, line in enumerate(trainer.stdout):
+                losses.append(json.loads(line)["loss"])
+                time.sleep(0.03 * epoch if epoch < 6 else 0)
+                if epoch == 3:
+                    warmfs("upgrade", str(top))
+                elif epoch < 6:
+                    os.kill(json.loads(warmfs("status", str(top), "--json"))["server_pid"], signal.SIGKILL)
+                assert epoch >= 6 or trainer.poll() is None
+        status = json.loads(warmfs("status", str(top), "--json"))
+
+    assert (losses, status["restarts_total"], status["upgrades_total"]) == (expected, 5, 1)
+    stored = torch.load(io.BytesIO(bucket.get("job/output/epoch-12.pt")))["model"]
+    torch.testing.assert_close(stored, torch.load(tmp_path / "output/epoch-12.pt")["model"], rtol=0, atol=0)

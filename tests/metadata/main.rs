@@ -1,4 +1,4 @@
-//! Names, sizes and times through real mounts. `docs/metadata.md` states what is tested here.
+//! Names, sizes and times through real mounts. `docs/reading.md` states what is tested here.
 //!
 //! Large trees, and keys that a real server refuses, come from a mock LIST in the proxy.
 

@@ -30,6 +30,19 @@ fn requests(mount: &Mount) -> u64 {
     mount.status()["figures"]["fuse_requests_total"].as_u64().unwrap()
 }
 
+fn lists_of(rig: &Rig, prefix: &str) -> usize {
+    let log = rig.proxy.log();
+    log.iter().filter(|it| it.kind == Kind::List && it.query("prefix").as_deref() == Some(prefix)).count()
+}
+
+#[test]
+fn the_directory_above_a_watched_one_is_listed_before_a_reader_asks() {
+    let (rig, _mount) = watched("consistency=ttl");
+    rig.proxy.reset();
+    sleep(PAUSE);
+    assert!(lists_of(&rig, "data/") > 0);
+}
+
 #[test]
 fn an_unchanged_directory_costs_no_lookup_for_each_file_after_it_expired() {
     for options in ["rw", "consistency=ttl"] {
@@ -78,7 +91,8 @@ fn a_watch_ends_with_the_reads_and_leaves_no_name_behind() {
         sleep(PAUSE);
         rig.proxy.total() == before
     });
-    assert!(rig.proxy.count(Kind::List) <= 7, "{} LISTs", rig.proxy.count(Kind::List));
+    let lists = ["data/dir/", "data/"].map(|prefix| lists_of(&rig, prefix));
+    assert!(lists.iter().all(|count| *count <= 7), "{lists:?} LISTs");
     rig.bucket.put("data/dir/00100", "newer");
     assert_eq!(size(&mount, "dir/00100"), Some(5));
 }

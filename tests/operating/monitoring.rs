@@ -104,7 +104,7 @@ fn metrics_hold_every_figure_of_status_and_all_that_the_dashboard_and_alerts_nam
     for document in [
         include_str!("../../packaging/monitoring/alerts.yml"),
         include_str!("../../packaging/monitoring/dashboard.json"),
-        include_str!("../../docs/monitoring.md"),
+        include_str!("../../docs/deployment.md"),
     ] {
         let words = document.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         let named: Vec<_> =

@@ -73,3 +73,25 @@ fn a_listing_is_followed_over_its_pages() {
     });
     assert_eq!(source.mount_afresh("").list(""), ["first", "second"]);
 }
+
+#[test]
+fn a_blob_gets_a_type_from_its_name_and_keeps_it_through_an_edit() {
+    let source = Container::new();
+    let mount = source.mount("rw");
+    mount.write("page.html", "a");
+    mount.sync().ok();
+    let label = Action::edit(|reply| *reply = reply.clone().header("x-ms-meta-by", "them"));
+    source.proxy.on(|request: &Request| request.method == "HEAD", label);
+    std::io::Write::write_all(
+        &mut std::fs::File::options().append(true).open(mount.join("page.html")).unwrap(),
+        b"b",
+    )
+    .unwrap();
+    mount.sync().ok();
+    let puts =
+        source.proxy.log().into_iter().filter(|it| it.method == "PUT" && it.key.ends_with("page.html"));
+    let labels = |put: rig::Exchange| {
+        ["x-ms-blob-content-type", "x-ms-meta-by"].map(|it| put.header(it).unwrap_or("").to_owned())
+    };
+    assert_eq!(puts.map(labels).collect::<Vec<_>>(), [["text/html", ""], ["text/html", "them"]]);
+}

@@ -51,7 +51,7 @@ fn odd_names_are_written_renamed_listed_and_read() {
 #[test]
 fn files_of_each_size_are_stored_renamed_and_deleted() {
     let rig = rig::new!();
-    rig.set_env("WARMFS_TEST_COPY_LIMIT", (9 * MIB).to_string());
+    rig.set_env("WARMFS_COPY_LIMIT", (9 * MIB).to_string());
     let mount = rig.mount("out", "rw");
     for len in [0, 1, 8 * MIB, LARGE] {
         let bytes = save(&rig, &mount, "old", len);

@@ -167,7 +167,7 @@ fn b2_refuses_conditions_and_gcs_ignores_them_and_publish_says_so() {
 #[test]
 fn r2_gets_equal_parts_from_uploads_appends_and_copies() {
     let rig = rig::new!();
-    rig.set_env("WARMFS_TEST_COPY_LIMIT", MIB.to_string());
+    rig.set_env("WARMFS_COPY_LIMIT", MIB.to_string());
     let mount = rig.mount("out", "rw");
     let mut bytes = save(&rig, &mount, "old", LARGE);
     let more = rig::data(2, 9 * MIB);

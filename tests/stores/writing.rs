@@ -108,7 +108,7 @@ fn the_parts_of_an_older_upload_go_first() {
 fn storage_class_and_encryption_go_with_every_new_object() {
     let rig = rig::new!();
     rig.bucket.allow_anonymous(&["s3:*"]);
-    rig.set_env("WARMFS_TEST_COPY_LIMIT", (9 * MIB).to_string());
+    rig.set_env("WARMFS_COPY_LIMIT", (9 * MIB).to_string());
     // MinIO refuses encryption without a key service.
     rig.proxy.on(Request::writes, Action::Ignore("x-amz-server-side-encryption"));
     let mount = rig.mount("out", "rw,storage_class=REDUCED_REDUNDANCY,sse=AES256");

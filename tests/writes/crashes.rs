@@ -144,7 +144,8 @@ fn crash_repeatedly(seed: u64, kills: usize) -> usize {
             let output = rig.warmfs_with(["recover", "--json"], "");
             report = serde_json::from_str(&output.stdout).unwrap();
             assert_eq!(report["errors"], serde_json::json!([]), "{output}");
-            assert_eq!(output.code == Some(0), report["set_aside"] == serde_json::json!([]));
+            let has_none = |list: &str| report[list].as_array().is_none_or(Vec::is_empty);
+            assert_eq!(output.code == Some(0), has_none("set_aside") && has_none("set_aside_earlier"));
         }
         mount = mount.remount();
         mount.sync().ok();

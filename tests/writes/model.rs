@@ -162,6 +162,11 @@ fn bucket_tree(rig: &Rig) -> BTreeMap<String, String> {
 }
 
 fn agree(seed: u64, options: &str) {
+    agree_under(seed, options, false);
+}
+
+/// With `kills`, the server is killed every few calls: within one, or just after it.
+fn agree_under(seed: u64, options: &str, kills: bool) {
     let (rig, mut rng) = (rig::new!(), Rng::with_seed(seed));
     rig.proxy.set_link(Link { latency_ms: seed % 3 * 4, ..Link::default() });
     let mut mount = rig.mount("out", options);
@@ -177,7 +182,22 @@ fn agree(seed: u64, options: &str) {
             }
             std::thread::sleep(std::time::Duration::from_millis(rng.u64(..3)));
             let (call, bytes) = (call(&mut rng), rng.u64(..));
+            let victim =
+                (kills && step % 8 == 3).then(|| (mount.status(), mount.daemon.server_pid().unwrap()).1);
+            let delay = std::time::Duration::from_micros(bytes % 1500);
+            let killer = victim.map(|pid| {
+                // A server that is killed at once counts towards the keeper's giving up.
+                std::thread::sleep(std::time::Duration::from_millis(25));
+                std::thread::spawn(move || {
+                    std::thread::sleep(delay);
+                    nix::sys::signal::kill(
+                        nix::unistd::Pid::from_raw(pid.cast_signed()),
+                        rig::Signal::SIGKILL,
+                    )
+                })
+            });
             let (got, expected) = (ours.apply(&call, bytes), local.apply(&call, bytes));
+            killer.into_iter().for_each(|killer| killer.join().unwrap().unwrap());
             calls.push(format!("{call:?} -> {:?}", expected.as_ref().map(Vec::len)));
             assert!(got == expected, "seed {seed}: got {:?} after {calls:#?}", got.map(|it| it.len()));
         }
@@ -205,7 +225,7 @@ fn agree(seed: u64, options: &str) {
 }
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("WARMFS_TEST_SEEDS").map_or(3, |count| count.parse().unwrap())
+    0..std::env::var("RIG_SEEDS").map_or(3, |count| count.parse().unwrap())
 }
 
 #[test]
@@ -221,4 +241,10 @@ fn without_passthrough() {
 #[test]
 fn with_listings_that_expire_at_once() {
     seeds().take(2).for_each(|seed| agree(seed * 3 + 2001, "rw,metadata_ttl=20ms,live_interval=10ms"));
+}
+
+#[test]
+fn while_the_server_is_being_killed() {
+    let options = [PATHS[0], PATHS[1], "rw,metadata_ttl=20ms,live_interval=10ms"];
+    seeds().for_each(|seed| agree_under(seed + 3000, options[seed as usize % 3], true));
 }

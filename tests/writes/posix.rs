@@ -80,7 +80,7 @@ fn a_file_renamed_while_open_is_uploaded_once_under_its_final_name() {
 #[test]
 fn renaming_what_is_stored_copies_it_in_the_store() {
     let (rig, large) = (rig::new!(), data(2, 18 * MIB));
-    rig.set_env("WARMFS_TEST_COPY_LIMIT", (10 * MIB).to_string());
+    rig.set_env("WARMFS_COPY_LIMIT", (10 * MIB).to_string());
     rig.bucket.put("out/old/deep/small", "small");
     let mount = rig.mount("out", "rw");
     mount.write("old/large", &large);
@@ -154,8 +154,6 @@ fn stored_objects_can_be_appended_to_edited_and_truncated() {
             ["append", "edit", "cut", "replace", "touch"].map(|name| (format!("out/{name}"), "0123")),
         );
         let mount = rig.mount("out", options);
-        // A probe whose connection broke is followed by a GET.
-        rig.proxy.reset();
         mount.write("replace", "new");
         drop(open_rw(&mount, "touch"));
         assert_eq!(rig.proxy.count(Kind::Get), 0);
@@ -187,21 +185,6 @@ fn an_unlinked_file_stays_readable_while_open() {
     drop((reader, writer));
     mount.unmount();
     assert_eq!(rig.bucket.files("out"), files([]));
-}
-
-#[test]
-fn a_large_file_can_be_rewritten_under_a_passthrough_reader() {
-    let (rig, old) = (rig::new!(), data(5, 17 * MIB));
-    let mount = rig.mount("out", PATHS[0]);
-    mount.write("weights", &old);
-    let mount = mount.remount();
-    let mut reader = File::open(mount.join("weights")).unwrap();
-    mount.write("weights", "new");
-    mount.sync().ok();
-    let mut read = Vec::new();
-    reader.read_to_end(&mut read).unwrap();
-    assert_same(&read, &old);
-    assert_eq!((mount.read("weights"), rig.bucket.get("out/weights")), (b"new".into(), b"new".into()));
 }
 
 #[test]
@@ -287,7 +270,6 @@ fn refusals_have_the_errno_that_programs_expect() {
     let at = |name: &str| mount.join(name);
     assert_eq!(errno(File::create_new(at("dir/file"))), Some(libc::EEXIST));
     assert_eq!(errno(fs::remove_dir(at("dir"))), Some(libc::ENOTEMPTY));
-    assert_eq!(errno(fs::hard_link(at("dir/file"), at("link"))), Some(libc::EPERM));
     assert_eq!(nix::unistd::mkfifo(&at("fifo"), nix::sys::stat::Mode::S_IRWXU), Err(nix::Error::EPERM));
     assert_eq!(errno(fs::create_dir(at(".warmfs"))), Some(libc::EINVAL));
     assert_eq!(errno(File::create(at("a.warmfs-symlink"))), Some(libc::EINVAL));

@@ -12,10 +12,13 @@ use memmap2::MmapMut;
 use parking_lot::{Condvar, Mutex};
 use rig::MIB;
 
+use super::Prototype;
 use super::get::Connection;
 
 const REQUEST_BYTES: usize = 8 * MIB;
 const REQUESTS_AHEAD: usize = 24;
+/// A frugal prototype may fetch so many bytes ahead for each that has been read, as warmfs does in a stream.
+const AHEAD_FOR_A_BYTE: usize = 8;
 const CONNECTIONS_FOR_LARGE: usize = 16;
 const CONNECTIONS_FOR_SMALL: usize = 64;
 
@@ -44,6 +47,7 @@ struct State {
     /// With how much of each is still to be read.
     held: HashMap<Spot, (Arc<Block>, usize)>,
     waiting: Vec<Waiting>,
+    read_bytes: usize,
 }
 
 static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
@@ -76,12 +80,13 @@ pub struct Blocks {
     objects: Vec<Object>,
     state: Mutex<State>,
     work: Condvar,
+    is_frugal: bool,
     /// To the thread that writes with `O_DIRECT`, if there is one.
     direct: Option<mpsc::Sender<(Spot, Arc<Block>)>>,
 }
 
 impl Blocks {
-    pub fn start(objects: Vec<(String, usize)>, dir: PathBuf, is_direct: bool) -> Arc<Self> {
+    pub fn start(objects: Vec<(String, usize)>, dir: PathBuf, kind: Prototype) -> Arc<Self> {
         let create = move |name: usize, flags| {
             let mut options = File::options();
             options.read(true).write(true).create(true).custom_flags(flags);
@@ -94,8 +99,9 @@ impl Blocks {
         };
         let objects: Vec<_> = objects.into_iter().enumerate().map(object).collect();
         let (sender, arrivals) = mpsc::channel();
-        let (state, work, direct) = (Mutex::default(), Condvar::new(), is_direct.then_some(sender));
-        let blocks = Arc::new(Self { objects, state, work, direct });
+        let (state, work, direct) =
+            (Mutex::default(), Condvar::new(), (kind == Prototype::Direct).then_some(sender));
+        let blocks = Arc::new(Self { objects, state, work, is_frugal: kind == Prototype::Frugal, direct });
         for _ in 0..if end > 0 { CONNECTIONS_FOR_SMALL } else { CONNECTIONS_FOR_LARGE } {
             let blocks = blocks.clone();
             std::thread::spawn(move || blocks.fetch());
@@ -122,7 +128,15 @@ impl Blocks {
             state.queue.extend((0..self.objects.len()).map(|file| (file, 0)));
         }
         let first = offset - offset % REQUEST_BYTES;
-        for start in (first..size).step_by(REQUEST_BYTES).take(REQUESTS_AHEAD) {
+        state.read_bytes += len;
+        // A read can lie across two requests.
+        let needed = (offset + len - first).div_ceil(REQUEST_BYTES);
+        let earned = if self.is_frugal {
+            needed + state.read_bytes * AHEAD_FOR_A_BYTE / REQUEST_BYTES
+        } else {
+            usize::MAX
+        };
+        for start in (first..size).step_by(REQUEST_BYTES).take(REQUESTS_AHEAD.min(earned)) {
             if !state.asked.contains(&(file, start)) {
                 match start == first {
                     true => state.queue.push_front((file, start)),

@@ -25,6 +25,8 @@ pub enum Prototype {
     Direct,
     /// Answers OPEN and RELEASE, as a writable mount must.
     Writable,
+    /// As `NoOpen`, but it fetches ahead only in proportion to what has been read, so that a header stays cheap.
+    Frugal,
 }
 
 pub struct BareMount {
@@ -40,11 +42,14 @@ impl BareMount {
 
 impl Prototype {
     pub const FOR_LARGE_FILES: [Self; 2] = [Self::NoOpen, Self::Direct];
+    /// One for each column.
+    pub const SHOWN: [Self; 3] = [Self::NoOpen, Self::Direct, Self::Frugal];
 
     pub const fn column(self) -> &'static str {
         match self {
             Self::NoOpen | Self::Writable => "bare",
             Self::Direct => "bare, `O_DIRECT`",
+            Self::Frugal => "bare, frugal",
         }
     }
 
@@ -69,12 +74,12 @@ impl Prototype {
 /// The daemon, with the arguments that [`Prototype::mount`] gives after [`COMMAND`].
 pub fn serve(args: &[String]) {
     let [kind, prefix, dir, point] = args else { panic!("four arguments") };
-    let kind =
-        [Prototype::NoOpen, Prototype::Direct, Prototype::Writable][kind.parse::<usize>().expect("a kind")];
+    let kind = [Prototype::NoOpen, Prototype::Direct, Prototype::Writable, Prototype::Frugal]
+        [kind.parse::<usize>().expect("a kind")];
     let list = std::fs::read_to_string(Path::new(dir).join("list")).expect("the list of files");
     let files: Vec<_> = list.lines().filter_map(|line| line.split_once(' ')).collect();
     let objects =
         files.iter().map(|(size, name)| (format!("{prefix}/{name}"), size.parse().expect("a size")));
-    let blocks = blocks::Blocks::start(objects.collect(), PathBuf::from(dir), kind == Prototype::Direct);
+    let blocks = blocks::Blocks::start(objects.collect(), PathBuf::from(dir), kind);
     tree::serve(files.iter().map(|(_, name)| *name), blocks, Path::new(point), kind == Prototype::Writable);
 }

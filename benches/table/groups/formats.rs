@@ -83,8 +83,8 @@ impl Format {
         bench.sheet.add(self.dataset.name, COPY_FIRST, seconds + self.time_read(&machine, copy));
     }
 
-    fn measure_prototypes(&self, bench: &Bench) {
-        for prototype in bench.prototypes(&[self.dataset.name], &Prototype::FOR_LARGE_FILES) {
+    fn measure_prototypes(&self, bench: &Bench, prototypes: &[Prototype]) {
+        for prototype in bench.prototypes(&[self.dataset.name], prototypes) {
             let machine = bench.machine(DISTANT);
             let mount = prototype.mount(bench, &machine, &self.dataset);
             bench.sheet.add(self.dataset.name, prototype.column(), self.time_read(&machine, mount.path()));
@@ -115,7 +115,7 @@ fn safetensors(bench: &Bench) {
             Turn::S5cmd => format.measure_s5cmd(bench),
         }
     }
-    format.measure_prototypes(bench);
+    format.measure_prototypes(bench, &Prototype::SHOWN);
 }
 
 fn parquet(bench: &Bench) {
@@ -142,5 +142,5 @@ fn webdataset(bench: &Bench) {
             Turn::Peer(_) => {}
         }
     }
-    format.measure_prototypes(bench);
+    format.measure_prototypes(bench, &Prototype::FOR_LARGE_FILES);
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use rig::{Action, Kind, Reply};
+use rig::{Action, Kind, MIB, Mount, Reply};
 use serde_json::json;
 
 use super::Group;
@@ -35,6 +35,19 @@ pub const REVISION: Group = Group {
         &[Time(2.0, &[FEW_FILES]), AtMost(2.0, REQUESTS)],
     )],
     run: revision,
+};
+
+const REMOUNT: &str = "a remount";
+const KEEPER: &str = "MiB resident in the keeper";
+const KEEPERS_OWN: &str = "MiB of that its own, not the binary's";
+
+pub const TAKEOVER: Group = Group {
+    rows: &[Row::main(
+        "takeover",
+        "The pause when the server is killed, with 5 million files indexed and 1,000 open",
+        &[Time(2.0, &[REMOUNT]), AtMost(10.0, KEEPER), AtMost(10.0, KEEPERS_OWN)],
+    )],
+    run: takeover,
 };
 
 /// Sizes don't vary between rounds as times do, so this runs once.
@@ -81,15 +94,49 @@ fn store_manifest(bench: &Bench, prefix: &str, count: usize) {
     bench.bucket.put(&format!("{prefix}/_SUCCESS.json"), head.to_string());
 }
 
+/// A mount is of no use until its last file can be found.
+fn with_last_file(mount: Mount, count: usize) -> Mount {
+    let (path, size) = small_file(count - 1, PER_DIR);
+    assert_eq!(mount.join(path).metadata().expect("the last file").len(), size as u64);
+    mount
+}
+
+fn takeover(bench: &Bench) {
+    const SAMPLES: usize = 5;
+    let (machine, prefix, count) = (bench.machine(DISTANT), "manifest-many", bench.scaled(OBJECTS));
+    bench.once(prefix, || store_manifest(bench, prefix, count));
+    // With no-open, the server would know of no open file.
+    let mount = || with_last_file(bench.mount(&machine, prefix, "fast_path=off,prefetch=off"), count);
+    mount().unmount();
+    for _ in 0..SAMPLES {
+        let (seconds, mount) = timed(mount);
+        bench.sheet.add("takeover", REMOUNT, seconds);
+        let open = |index| std::fs::File::open(mount.join(small_file(index, PER_DIR).0)).expect("a file");
+        let files: Vec<_> = (0..count).step_by(count / 1000).map(open).collect();
+        settle(&machine);
+        let server = nix::unistd::Pid::from_raw(mount.daemon.server_pid().expect("a server").cast_signed());
+        let (seconds, ()) = timed(|| {
+            nix::sys::signal::kill(server, rig::Signal::SIGKILL).expect("killing the server");
+            drop(open(count - 2));
+        });
+        assert_eq!(mount.status()["restarts_total"], 1);
+        bench.record("takeover", seconds, &mount);
+        for (column, field) in [(KEEPER, "VmHWM"), (KEEPERS_OWN, "RssAnon")] {
+            bench.sheet.add(
+                "takeover",
+                column,
+                rig::memory_of(mount.daemon.pid(), field) as f64 / MIB as f64,
+            );
+        }
+        drop(files);
+        mount.unmount();
+    }
+}
+
 fn revision(bench: &Bench) {
     let machine = bench.machine(DISTANT);
     let revisions = [("manifest-many", bench.scaled(OBJECTS)), ("manifest-few", bench.scaled(5000))];
-    // A mount is of no use until its last file can be found.
-    let mount_and_stat = |prefix, count: usize| {
-        let (mount, (path, size)) = (bench.mount(&machine, prefix, ""), small_file(count - 1, PER_DIR));
-        assert_eq!(mount.join(path).metadata().expect("the last file").len(), size as u64);
-        mount
-    };
+    let mount_and_stat = |prefix, count| with_last_file(bench.mount(&machine, prefix, ""), count);
     for (prefix, count) in revisions {
         bench.once(prefix, || store_manifest(bench, prefix, count));
         let mount = mount_and_stat(prefix, count);

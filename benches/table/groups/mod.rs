@@ -24,8 +24,10 @@ pub struct Group {
 }
 
 /// The first rows of groups that take long and have absolute targets, or that it can't run, and so leave the baseline out.
-pub const WITHOUT_BASELINE: [&str; 6] =
-    ["rw-warm", "slow-directory", "zip-cold", "tar-index", "accelerator", "link-read"];
+pub const WITHOUT_BASELINE: [&str; 7] =
+    ["takeover", "rw-warm", "slow-directory", "zip-cold", "tar-index", "accelerator", "link-read"];
+
+pub const WITHOUT_RESTART_OFF: [&str; 1] = ["takeover"];
 
 pub const ALL: &[Group] = &[
     small::FIND,
@@ -38,6 +40,7 @@ pub const ALL: &[Group] = &[
     writes::LARGE_UPLOAD,
     writes::SMALL_UPLOADS,
     index::REVISION,
+    index::TAKEOVER,
     fleet::SHARING,
     fleet::TIER_DOWN,
     fleet::THROTTLED,

@@ -121,6 +121,8 @@ fn epochs(bench: &Bench) {
                     bench.sheet.add_to_each(&rows, S5CMD, cold::download(bench, &dataset));
                 }
             }
+            // It takes nine minutes, and is the slowest in each row.
+            Turn::Peer(Peer::S3fs) => {}
             Turn::Peer(peer) => {
                 if bench.wants(&["small-cold", "small-packed", "small-warm", "small-dropped"]) {
                     peer_epochs(bench, &dataset, peer);
@@ -169,7 +171,10 @@ fn peer_epochs(bench: &Bench, dataset: &Dataset, peer: Peer) {
     bench.sheet.add_to_each(&["small-cold", "small-packed"], peer.name(), seconds);
     let column = [(peer.name(), &*mount.path)];
     bench.sample("small-warm", &column, |dir| dataset.time_pass(dir));
-    bench.sample("small-dropped", &column, |dir| time_dropped_pass(dataset, dir));
+    // Mountpoint takes three minutes, six times as long as the fastest peer.
+    if peer != Peer::Mountpoint {
+        bench.sample("small-dropped", &column, |dir| time_dropped_pass(dataset, dir));
+    }
 }
 
 fn prefetch(bench: &Bench, dataset: &Dataset) {

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rig::{GIB, Kind, Link, MIB, Mount, Rig};
+use rig::{GIB, Kind, Link, MIB, Mount, Process, Rig};
 
 use super::Group;
-use crate::bench::{Bench, DISTANT, Turn, finish, s5cmd, timed};
+use crate::bare::Prototype;
+use crate::bench::{Bench, DISTANT, Turn, finish, s5cmd, s5cmd_command, timed, touch_free_memory};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer};
@@ -60,13 +61,16 @@ pub const SMALL_UPLOADS: Group = Group {
 };
 
 /// The seconds spent in writing `count` files of `size` bytes, which are then removed. Between two, a second passes,
-/// in which uploads run.
-fn time_shards(dir: &Path, count: usize, size: usize) -> f64 {
+/// in which uploads run. `saved` hears of each file.
+fn time_shards(dir: &Path, count: usize, size: usize, mut saved: impl FnMut(&Path)) -> f64 {
+    touch_free_memory();
     let save = |shard| {
         std::thread::sleep(Duration::from_secs((shard > 0).into()));
-        let start = Instant::now();
-        loads::write_files(dir, &[(format!("shard-{shard}.bin"), size)]);
-        start.elapsed().as_secs_f64()
+        let (name, start) = (format!("shard-{shard}.bin"), Instant::now());
+        loads::write_files(dir, &[(name.clone(), size)]);
+        let seconds = start.elapsed().as_secs_f64();
+        saved(&dir.join(name));
+        seconds
     };
     let (_, seconds) = timed(|| (0..count).map(save).sum());
     let (names, sizes): (Vec<_>, Vec<_>) = loads::sizes_in(dir).into_iter().unzip();
@@ -83,7 +87,7 @@ fn shards_against_local(bench: &Bench, row: &str, link: Link, count: usize, size
         _ => (bench.mount_job(&machine, "").0, "out"),
     };
     bench.against_local(row, &machine.dir("local"), &mount, dir, |dir| {
-        let seconds = time_shards(dir, count, size);
+        let seconds = time_shards(dir, count, size, |_| {});
         // The mount frees its spool in the background, which must not fall into the next sample.
         rig::wait_until("the spool is empty", || {
             let mounts = mount.status()["mounts"].take();
@@ -107,7 +111,9 @@ fn close(bench: &Bench) {
                 let (machine, output) = (bench.machine(DISTANT), bench.new_output());
                 peer.prepare(bench, Job::Write(&output));
                 let mount = peer.mount(bench, &machine, Job::Write(&output));
-                bench.sample("write-close", &[(peer.name(), &mount.path)], |dir| time_shards(dir, 1, size));
+                bench.sample("write-close", &[(peer.name(), &mount.path)], |dir| {
+                    time_shards(dir, 1, size, |_| {})
+                });
             }
             _ => {}
         }
@@ -116,7 +122,19 @@ fn close(bench: &Bench) {
 
 fn stall(bench: &Bench) {
     let link = Link { total_up: 100_000_000, ..DISTANT };
-    shards_against_local(bench, "write-stall", link, 4, bench.scaled(512 * MIB));
+    let (count, size) = (4, bench.scaled(512 * MIB));
+    shards_against_local(bench, "write-stall", link, count, size);
+    for prototype in bench.prototypes(&["write-stall"], &[Prototype::Writable]) {
+        let (machine, to) = (bench.machine(link), format!("{}/", bench.new_output()));
+        bench.sample("write-stall", &[(prototype.column(), &machine.dir("local"))], |dir| {
+            // The least that can deliver them: no mount, and s5cmd started on each. Those end with the sample.
+            let mut uploads = Vec::new();
+            time_shards(dir, count, size, |shard| {
+                let upload = s5cmd_command(&machine, &shard.to_string_lossy(), &machine.url(&to));
+                uploads.push(Process::spawn(upload));
+            })
+        });
+    }
 }
 
 fn assert_stored(bench: &Bench, output: &str, dataset: &Dataset) {
@@ -201,6 +219,10 @@ fn large_upload(bench: &Bench) {
 fn small_uploads(bench: &Bench) {
     let dataset = bench.few();
     uploads(bench, &dataset, ["write-small", "publish-small"], false, |peer| {
+        // Their `close` waits for the store, so they take ten minutes between them.
+        if matches!(peer, Peer::S3fs | Peer::Mountpoint) {
+            return;
+        }
         let (machine, output) = (bench.machine(DISTANT), bench.new_output());
         peer.prepare(bench, Job::Write(&output));
         let mount = peer.mount(bench, &machine, Job::Write(&output));

@@ -18,7 +18,7 @@ use crate::cache::{Item, figures};
 
 const PIECE_BYTES: u64 = 1 << 20;
 /// Files on their way into the cache.
-pub const DRAFT_PREFIX: &str = "draft-";
+pub const TEMPORARY_PREFIX: &str = "draft-";
 
 /// Calls `each` on the file's pieces in order, until it returns false.
 fn for_each_piece(
@@ -74,7 +74,7 @@ impl Adoption<'_> {
     /// Takes the data `file` of another item out of the cache and adopts it again, since sums are salted with the key.
     pub fn take_over(&self, from: &Item, file: &File) -> io::Result<()> {
         let loose = tempfile::Builder::new()
-            .prefix(DRAFT_PREFIX)
+            .prefix(TEMPORARY_PREFIX)
             .tempfile_in(self.dir.layout.objects())?
             .into_temp_path();
         self.dir.ledger.edit(|totals| {
@@ -91,8 +91,9 @@ impl Adoption<'_> {
     /// `None` if the file can't be renamed, as across two bind mounts of one drive.
     fn move_in(&self, file: &File, path: &Path) -> io::Result<Option<bool>> {
         let item = self.item;
-        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(self.dir.layout.objects())?;
-        let (map, verified) = (draft.as_file(), item.proof().is_some());
+        let temporary =
+            tempfile::Builder::new().prefix(TEMPORARY_PREFIX).tempfile_in(self.dir.layout.objects())?;
+        let (map, verified) = (temporary.as_file(), item.proof().is_some());
         let before = map::fingerprint(&file.metadata()?);
         for_each_piece(file, item, |offset, bytes| {
             let sums = Sum::over(item.key, offset / GRAIN, bytes).map(|sum| sum.with_verified(verified));
@@ -113,7 +114,7 @@ impl Adoption<'_> {
                 }
                 self.objects.unlink(totals, item.key)?;
                 self.dir.admit_resident(totals, bytes)?;
-                fs::hard_link(draft.path(), self.dir.layout.head(unit))?;
+                fs::hard_link(temporary.path(), self.dir.layout.head(unit))?;
                 totals.resize(0, allocated(&map.metadata()?), false);
                 renamable = fs::rename(path, self.dir.layout.data(item.key)).is_ok();
                 if renamable {
@@ -131,7 +132,8 @@ impl Adoption<'_> {
             return Ok(None);
         }
         figures::WRITTEN_BYTES.add(item.size);
-        // The file is ours now. If this fails, it is only left unsealed.
+        // The file is in the cache now. If this step fails, it only stays unsealed, and is checked before
+        // passthrough.
         self.dir.attempt(|| {
             file.set_permissions(Permissions::from_mode(0o600))?;
             let grains = item.size.div_ceil(GRAIN);

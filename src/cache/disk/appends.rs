@@ -1,4 +1,5 @@
-//! Small objects on their way to a drive. One thread takes all that have gathered, and writes them as one.
+//! Small objects that wait to be written to a drive. One thread takes all that have gathered, and writes them
+//! together.
 
 use std::time::Duration;
 
@@ -10,9 +11,9 @@ use super::volume::Volume;
 use crate::cache::Item;
 use crate::cache::policy::Claim;
 
-/// Nobody waits for these writes, so they can wait for company.
+/// How long a write waits for others to join it. No reader waits for these writes.
 const LINGER: Duration = Duration::from_millis(10);
-/// So much is company enough.
+/// With this many bytes gathered, the write starts at once.
 const AMPLE_BYTES: usize = 1 << 20;
 
 pub struct Append {
@@ -36,14 +37,14 @@ impl Appends {
         self.0.lock().has_writer
     }
 
-    /// Returns where to hear whether it was stored, and whether the caller must have [`Self::write`] run.
+    /// Returns a receiver for whether it was stored, and whether the caller must start [`Self::write`].
     pub fn add(&self, append: Append) -> (oneshot::Receiver<bool>, bool) {
         let ((done, outcome), state) = (oneshot::channel(), &mut *self.0.lock());
         state.waiting.push((append, done));
         (outcome, !std::mem::replace(&mut state.has_writer, true))
     }
 
-    /// Lets go of those that nobody is waiting to hear of.
+    /// Drops the objects whose callers have stopped waiting.
     pub fn drop_abandoned(&self) {
         self.0.lock().waiting.retain(|(_, done)| !done.is_closed());
     }

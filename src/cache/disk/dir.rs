@@ -85,7 +85,7 @@ pub struct Facts {
 
 pub struct CacheDir {
     pub layout: Layout,
-    limits: Limits,
+    pub limits: Mutex<Limits>,
     /// As last worked out.
     known_space: Mutex<Space>,
     pub health: Arc<Health>,
@@ -99,7 +99,7 @@ impl CacheDir {
         let ledger = layout::private().create(true).open(layout.file("ledger"))?;
         Ok(Self {
             layout: layout.clone(),
-            limits,
+            limits: Mutex::new(limits),
             known_space: Mutex::default(),
             health,
             marks: Marks::new(ledger.try_clone()?),
@@ -150,12 +150,13 @@ impl CacheDir {
             (bytes(drive.blocks_available()), bytes(drive.blocks().saturating_sub(drive.blocks_free())));
         let (used, pinned) = (totals.used(), totals.pinned);
         let others = taken.saturating_sub(used + resident_bytes);
-        let limit = self.limits.size.of(free + used);
+        let limits = *self.limits.lock();
+        let limit = limits.size.of(free + used);
         let share = |fraction, of| Amount::Fraction(fraction).of(of);
         let on_drive = |fraction| share(fraction, free + taken).saturating_sub(others);
         let mark = |fraction| share(fraction, limit).min(on_drive(fraction));
-        let tolerated = limit.min(on_drive(self.limits.high + 0.01));
-        Ok(Space { used, pinned, limit, high: mark(self.limits.high), low: mark(self.limits.low), tolerated })
+        let tolerated = limit.min(on_drive(limits.high + 0.01));
+        Ok(Space { used, pinned, limit, high: mark(limits.high), low: mark(limits.low), tolerated })
     }
 
     /// Checks, under the ledger's lock, that `bytes` more may be allocated.
@@ -179,7 +180,7 @@ impl CacheDir {
         }
     }
 
-    /// Runs something that may fail only by the drive's fault, and notes it if it does.
+    /// Runs `work`, and counts a failure against the drive's health. For work that can fail for no other reason.
     pub fn attempt<T>(&self, work: impl FnOnce() -> io::Result<T>) -> Option<T> {
         work().inspect_err(|error| self.health.failed(error)).ok()
     }

@@ -2,13 +2,15 @@
 //!
 //! Each drive has its own upkeep thread and queues, so one that hangs holds up no other.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::appends::{Append, Appends};
 use super::dir::{Limits, Space};
@@ -30,16 +32,17 @@ pub enum Patience {
     OfPrefetch,
 }
 
-/// What a reopened volume must be told again.
+/// The groups and holds to register again when the volume is reopened.
 #[derive(Default)]
 struct Claims {
-    groups: FxHashSet<Group>,
+    /// Each with its source.
+    groups: FxHashMap<Group, String>,
     holds: FxHashMap<Key, (Item, usize)>,
 }
 
 pub struct Drive {
     layout: Layout,
-    limits: Limits,
+    limits: Mutex<Limits>,
     /// Gives the drive its place in each object's order of preference.
     pub seed: u64,
     pub health: Arc<Health>,
@@ -52,32 +55,17 @@ pub struct Drive {
 
 impl Drive {
     pub fn open_all(options: &Options) -> Result<Vec<Arc<Self>>, CacheError> {
-        let mut dirs = options.cache_dirs.clone();
-        dirs.sort();
-        dirs.dedup();
-        let layouts: Vec<_> = dirs.iter().map(|dir| Layout::new(dir)).collect();
+        let layouts: Vec<_> = distinct_dirs(options).iter().map(|dir| Layout::new(dir)).collect();
         for layout in &layouts {
             layout.prepare().or_else(|error| if is_passing(&error) { Ok(()) } else { Err(error) })?;
         }
-        let open_files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         let open = |layout: &Layout| {
-            let neighbours = dirs.iter().filter(|dir| layout.shares_file_system_with(dir)).count().max(1);
-            let limits = Limits {
-                size: match options.cache_size {
-                    Amount::Bytes(bytes) => Amount::Bytes(bytes / dirs.len() as u64),
-                    Amount::Fraction(share) => Amount::Fraction(share / neighbours as f64),
-                },
-                high: options.cache_high,
-                low: options.cache_low,
-                descriptors: (open_files / 4).min(4096) as usize / dirs.len(),
-                page_cache_bytes: options.ram_cache.saturating_mul(2).max(512 << 20),
-            };
             let queue = |name| {
                 Queue::new(name).map_err(|cause| CacheError::Unusable { dir: layout.dir.clone(), cause })
             };
             let drive = Self {
                 layout: layout.clone(),
-                limits,
+                limits: Mutex::new(share_of(options, layout)),
                 seed: Key::of(&[layout.dir.as_os_str().as_encoded_bytes()]).short(),
                 health: Arc::new(Health::new(layout.dir.clone())),
                 volume: RwLock::default(),
@@ -93,14 +81,23 @@ impl Drive {
     }
 
     fn reopen(&self) {
-        let opened = Volume::open(&self.layout, self.limits, self.health.clone());
+        let limits = *self.limits.lock();
+        let opened = Volume::open(&self.layout, limits, self.health.clone());
         let volume = opened.inspect_err(|error| self.health.failed(error)).ok();
         let claims = self.claims.lock();
         if let Some(volume) = &volume {
-            claims.groups.iter().for_each(|group| volume.dir.marks.mount(*group));
+            claims.groups.iter().for_each(|(group, source)| volume.attach(*group, source));
+            volume.compare_limits();
             claims.holds.values().for_each(|(item, _)| volume.hold(item));
         }
         let _closed_outside_the_lock = std::mem::replace(&mut *self.volume.write(), volume.map(Arc::new));
+    }
+
+    /// Upkeep evicts what no longer fits.
+    pub fn set_limits(&self, options: &Options) {
+        let limits = share_of(options, &self.layout);
+        *self.limits.lock() = limits;
+        self.opened().inspect(|volume| *volume.dir.limits.lock() = limits);
     }
 
     fn opened(&self) -> Option<Arc<Volume>> {
@@ -112,9 +109,9 @@ impl Drive {
         self.opened().filter(|_| !self.health.is_resting())
     }
 
-    pub fn attach(&self, group: Group) {
-        self.claims.lock().groups.insert(group);
-        self.opened().inspect(|volume| volume.dir.marks.mount(group));
+    pub fn attach(&self, group: Group, source: &str) {
+        self.claims.lock().groups.insert(group, source.into());
+        self.opened().inspect(|volume| volume.attach(group, source));
     }
 
     pub fn hold(&self, item: &Item) {
@@ -139,7 +136,8 @@ impl Drive {
         queued.await.inspect_err(|_| self.health.reads_are_stuck()).ok()?
     }
 
-    /// `None` if the drive is too far behind. A write that outlasts its patience goes on.
+    /// `None` if the drive has too many writes queued. A write that takes longer than its patience continues
+    /// unawaited.
     pub async fn write<T: Send + 'static>(
         &self,
         patience: Patience,
@@ -194,11 +192,13 @@ impl Drive {
         let space = self.opened().map(|volume| volume.dir.known_space());
         let crowded = space.is_some_and(|space| space.high < space.segment_bytes());
         let Space { used, pinned, limit, .. } = space.unwrap_or_default();
+        let rival = self.opened().and_then(|volume| *volume.rival.lock());
         let (recent, usual) = self.health.latency();
         DriveStatus {
             path: self.layout.dir.clone(),
             bytes: used,
-            limit_bytes: limit,
+            limit_bytes: rival.map_or(limit, |rival| rival.theirs.min(limit)),
+            notice: rival.map(|rival| rival.notice(&self.layout.dir)),
             pinned_bytes: pinned,
             problem: self.health.problem().or_else(|| crowded.then(|| "no room below cache_high".to_owned())),
             recent_latency_micros: recent.as_micros() as u64,
@@ -207,7 +207,28 @@ impl Drive {
     }
 }
 
-/// A full or failing drive may recover, so it doesn't stop a mount. A wrong path does.
+pub fn distinct_dirs(options: &Options) -> BTreeSet<&PathBuf> {
+    options.cache_dirs.iter().collect()
+}
+
+pub fn share_of(options: &Options, layout: &Layout) -> Limits {
+    let (dirs, open_files) =
+        (distinct_dirs(options), getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft));
+    let neighbours = dirs.iter().filter(|dir| layout.shares_file_system_with(dir)).count().max(1);
+    Limits {
+        size: match options.cache_size {
+            Amount::Bytes(bytes) => Amount::Bytes(bytes / dirs.len() as u64),
+            Amount::Fraction(share) => Amount::Fraction(share / neighbours as f64),
+        },
+        high: options.cache_high,
+        low: options.cache_low,
+        descriptors: (open_files / 4).min(4096) as usize / dirs.len(),
+        page_cache_bytes: options.ram_cache.saturating_mul(2).max(512 << 20),
+    }
+}
+
+/// Whether the error may go away, as on a full or failing drive. Such an error doesn't stop a mount; a wrong path
+/// does.
 fn is_passing(error: &CacheError) -> bool {
     let CacheError::Unusable { cause, .. } = error else { return false };
     matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)

@@ -22,7 +22,7 @@ use crate::cache::item::Key;
 use crate::cache::policy::{Candidate, Claim, Ghosts, Policy, Stamp};
 use crate::cache::{Item, figures};
 
-/// Room made for one writer can be taken by another.
+/// How often a write is retried, since another writer can take the room that was made for it.
 const ATTEMPTS: usize = 16;
 
 pub struct Evictor {
@@ -160,7 +160,8 @@ impl Evictor {
                 (*progress, fresh) = (Progress { survey: Some(survey), skipped: false }, true);
                 continue;
             };
-            // Just after a survey a forced claim takes even a unit in use, as all of them may be.
+            // Right after a survey, a prefetch or an upload may evict even a unit that is in use. Otherwise it would
+            // fail when all are.
             let insists = fresh && short && !matches!(goal.claim, Claim::Demand | Claim::Speculative);
             let bytes = if goal.spare == Some(unit) { 0 } else { self.evict_unit(unit, last_use, insists)? };
             progress.skipped |= bytes == 0;
@@ -214,7 +215,7 @@ impl Evictor {
         Ok(bytes)
     }
 
-    /// Misses matter only to a cache that is nearly full, so an emptier one saves none.
+    /// The history of misses matters only when the cache is nearly full, so it is not saved before that.
     pub fn save_ghosts(&self) -> io::Result<()> {
         let space = self.dir.space()?;
         if space.used < space.low / 2 || space.high == 0 {

@@ -1,4 +1,4 @@
-//! What the threads that fill one large object must know of each other.
+//! The state that is shared by the threads which write one large object.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -9,14 +9,15 @@ const MOST_RESERVED: usize = 4096;
 #[derive(Default)]
 pub struct Filling {
     writers: usize,
-    /// Whether the seal was unbroken when the first of them began.
+    /// Whether the seal was unbroken when the first of the current writers began.
     was_sealed: bool,
     /// The ranges that have been allocated ahead of their blocks, newest last.
     reserved: VecDeque<Range<u64>>,
 }
 
 impl Filling {
-    /// A write begins. Others that are under way have changed the file, so only the first can ask `is_sealed`.
+    /// Counts a writer. Only the first checks the seal, since the writes under way have changed the file's
+    /// fingerprint.
     pub fn enter<E>(&mut self, is_sealed: impl FnOnce() -> Result<bool, E>) -> Result<(), E> {
         if self.writers == 0 {
             self.was_sealed = is_sealed()?;

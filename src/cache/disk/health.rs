@@ -14,7 +14,7 @@ use crate::cache::figures;
 
 /// Reads that take this long on average are no better than the store.
 const SLOW: Duration = Duration::from_millis(250);
-/// No sample counts for more, so that it takes three bad reads in a row to rest a drive.
+/// A slower read counts as this slow, so that it takes three bad reads in a row to take a drive out of use.
 const WORST_SAMPLE: Duration = Duration::from_secs(1);
 pub const HUNG: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_secs(3);
@@ -177,7 +177,7 @@ impl Health {
         current.or_else(|| state.is_hung(now).then(|| "reads do not return".to_owned()))
     }
 
-    /// Recent and usual.
+    /// The recent latency, and the usual one.
     pub fn latency(&self) -> (Duration, Duration) {
         let state = self.state.lock();
         (state.recent, state.usual)

@@ -1,8 +1,8 @@
 //! The files of one `cache_dir`, and the header that each evictable unit starts with.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut};
@@ -10,6 +10,7 @@ use bytes::{Buf, BufMut};
 use crate::cache::checksum::{seal, unseal};
 use crate::cache::item::Key;
 use crate::cache::{CacheError, Group};
+use crate::private_dir::private_dir;
 
 pub const FORMAT: u64 = 1;
 const FORMAT_LABEL: &str = "warmfs cache format ";
@@ -34,8 +35,13 @@ impl Layout {
         Self { dir: dir.to_owned(), blocks: dir.join("blocks") }
     }
 
-    /// Checks the owner and the format before it changes anything, then makes what is missing.
+    /// Makes what is missing, unless [`Self::check`] fails.
     pub fn prepare(&self) -> Result<(), CacheError> {
+        self.create(self.check()?).map_err(|cause| CacheError::Unusable { dir: self.dir.clone(), cause })
+    }
+
+    /// Fails for another user's directory or a newer format. Returns whether it holds a cache.
+    pub fn check(&self) -> Result<bool, CacheError> {
         let me = nix::unistd::geteuid().as_raw();
         for dir in [&self.dir, &self.blocks] {
             if fs::metadata(dir).is_ok_and(|found| found.uid() != me) {
@@ -47,13 +53,12 @@ impl Layout {
         if let Some(format) = format.filter(|format| *format > FORMAT) {
             return Err(CacheError::NewerFormat { dir: self.dir.clone(), format });
         }
-        self.create(format == Some(FORMAT))
-            .map_err(|cause| CacheError::Unusable { dir: self.dir.clone(), cause })
+        Ok(format == Some(FORMAT))
     }
 
     fn create(&self, labelled: bool) -> io::Result<()> {
         for dir in [self.segments(), self.objects()] {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            private_dir(&dir)?;
         }
         // A directory that also serves others, such as /tmp, keeps its mode.
         let only_ours = fs::read_dir(&self.dir)?

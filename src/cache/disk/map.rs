@@ -89,7 +89,7 @@ impl State {
         self.verified_grains = self.verified_grains.saturating_add_signed(gain(Sum::is_verified));
     }
 
-    /// Takes `proof` as the hash of the verified grains, unless some were checked against another.
+    /// Returns whether the verified grains are checked against `proof`. Sets it if none has been verified yet.
     pub fn adopts(&mut self, proof: Key) -> bool {
         if self.proof == Key::default() {
             self.proof = proof;

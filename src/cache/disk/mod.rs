@@ -22,6 +22,7 @@ mod marks;
 mod object;
 mod queue;
 mod segment;
+mod sources;
 mod survey;
 mod table;
 mod usage;
@@ -31,13 +32,14 @@ mod whole;
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 pub use layout::FORMAT;
+pub use sources::Cleared;
 pub use waiting::{at_once, without_waiting};
 
 use super::buffer::Buffer;
@@ -76,6 +78,17 @@ pub fn footprint(size: u64) -> u64 {
     }
 }
 
+/// Fails where a mount would, for the directory's owner or format.
+pub fn check_dir(dir: &Path) -> Result<(), CacheError> {
+    layout::Layout::new(dir).check().map(drop)
+}
+
+/// Those of the `cache_dir`s that hold a cache.
+pub fn visit(options: &Options) -> Result<Vec<sources::Visit>, CacheError> {
+    let open = |dir: &PathBuf| sources::Visit::open(dir, drive::share_of(options, &layout::Layout::new(dir)));
+    drive::distinct_dirs(options).into_iter().filter_map(|dir| open(dir).transpose()).collect()
+}
+
 pub struct Disk {
     drives: Arc<[Arc<Drive>]>,
 }
@@ -88,6 +101,10 @@ impl Disk {
             drive::start_upkeep(&drives, index);
         }
         Ok(Self { drives })
+    }
+
+    pub fn set_limits(&self, options: &Options) {
+        self.drives.iter().for_each(|drive| drive.set_limits(options));
     }
 
     /// True for `cache_dir=none`.
@@ -104,8 +121,8 @@ impl Disk {
         place(&self.drives, item)
     }
 
-    pub fn attach(&self, group: Group) {
-        self.drives.iter().for_each(|drive| drive.attach(group));
+    pub fn attach(&self, group: Group, source: &str) {
+        self.drives.iter().for_each(|drive| drive.attach(group, source));
     }
 
     pub fn hold(&self, item: &Item) {
@@ -295,15 +312,16 @@ fn by_preference<'a>(
     order.into_iter()
 }
 
-/// What a mount wrote, what was read before it was sealed, and what earlier releases cached is under its object's name.
+/// Looks under the object's own name before the name by hash. Uploads, reads from before a `seal`, and older releases
+/// all cache under the former.
 fn place(drives: &[Arc<Drive>], item: &Item) -> Option<(Arc<Volume>, Item)> {
     let placed = |item: Item| Some((home(drives, &item)?, item));
     let as_object = item.as_object().and_then(placed).filter(|(volume, item)| volume.unit_of(item).is_some());
     as_object.or_else(|| placed(*item))
 }
 
-/// A small object belongs to its preferred drive. Large ones are too few to even out by hash alone,
-/// so one stays where it is, or else goes to the first drive with room for all of it.
+/// A small object goes to its preferred drive. Large ones are too few for hashing to spread them evenly, so each
+/// stays where it is, or else goes to the first drive with room for all of it.
 fn home(drives: &[Arc<Drive>], item: &Item) -> Option<Arc<Volume>> {
     if item.is_small() || drives.len() == 1 {
         return by_preference(drives, item).next()?.volume();

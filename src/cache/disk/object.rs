@@ -132,7 +132,7 @@ impl Objects {
         Ok(Sum::decode(&bytes))
     }
 
-    /// The test that a grain must pass to be seen through `item`.
+    /// The test that a grain's sum must pass for `item` to count it as present.
     fn visibility(object: &Object, item: &Item) -> fn(Sum) -> bool {
         match item.proof() {
             None => Sum::is_present,
@@ -144,7 +144,7 @@ impl Objects {
     pub fn read(&self, item: &Item, range: Range<u64>) -> io::Result<Option<Found>> {
         let Some(mut object) = self.pooled(item)? else { return Ok(None) };
         let mut reading = self.read_grains(&object, item, &range)?;
-        // A second look settles a sum that was read while being written, and a file that was replaced.
+        // Read again before calling it damage: the sum may have been read while it was written, or the file replaced.
         if matches!(reading, Reading::Damaged) || (matches!(reading, Reading::Absent) && object.is_gone()) {
             let Some(current) = self.get(item)? else { return Ok(None) };
             reading = self.read_grains(&current, item, &range)?;
@@ -234,7 +234,7 @@ impl Objects {
         })
     }
 
-    /// The block starts a grain, and ends one.
+    /// The block must start and end at grain boundaries.
     pub fn put(&self, block: &Block, pinned: bool) -> Result<(), Refusal> {
         let Block { item, offset, bytes, .. } = block;
         let range = *offset..offset + bytes.len() as u64;
@@ -277,7 +277,8 @@ impl Objects {
         Ok(())
     }
 
-    /// The object's state and its sums for `grains`. If they tell of other bytes than `new` does, it is dropped.
+    /// Returns the object's state and its stored sums for `grains`. If those differ from `new`, the object is
+    /// dropped.
     fn compare(
         &self,
         object: &Object,
@@ -303,7 +304,7 @@ impl Objects {
         Ok(object.data.write_all_at(block.bytes, block.offset)?)
     }
 
-    /// Takes room for the block's whole request if that evicts nothing, so the others need not lock the ledger.
+    /// Allocates the block's whole request if that evicts nothing, so that its other blocks need not lock the ledger.
     fn allocate_block(
         &self,
         totals: &mut Totals,

@@ -237,8 +237,8 @@ impl Segments {
         })
     }
 
-    /// Appends a first few of `appends` with one write, under one lock, if they are new and fit without eviction.
-    /// Says of each of those few, and at least one, whether it was stored.
+    /// Appends the first few of `appends` with one write, if they are new and fit without eviction. Returns whether
+    /// each of those was stored. The result has at least one entry.
     pub fn put_run(&self, appends: &[Append]) -> Vec<bool> {
         let header = Header { group: appends[0].item.group, pinned: appends[0].pinned, dead_bytes: 0 };
         let (most_bytes, mut bytes) = (RUN_BYTES.min(self.dir.known_space().segment_bytes() / 4), 0);
@@ -248,7 +248,7 @@ impl Segments {
         };
         let run = &appends[..appends.iter().take(RUN_OBJECTS).take_while(joins).count().max(1)];
         let mut stored = vec![false; run.len()];
-        // Whatever is in the way is met again by each object's own write.
+        // An error can be ignored: each object that wasn't stored is then written alone, and meets it again.
         _ = self.dir.ledger.edit(|totals| self.append_run(totals, header, run, &mut stored));
         stored
     }
@@ -425,7 +425,7 @@ impl Segments {
         self.dir.ledger.edit(|totals| {
             let (Some(record), Some(table)) = (self.record(item)?, self.table()?) else { return Ok(0) };
             let held = Mark::Held(Unit::Segment(record.place.segment));
-            // Another daemon's mark doesn't say which of the segment's records it is for.
+            // Another daemon's hold covers the whole segment, since its mark doesn't say which record it is for.
             let kept = record.segment.header.pinned
                 || self.dir.marks.holds(item.key)
                 || self.dir.marks.is_set_by_others(held);

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::adopt::DRAFT_PREFIX;
+use super::adopt::TEMPORARY_PREFIX;
 use super::dir::CacheDir;
-use super::layout::{self, Unit, allocated};
+use super::layout::{self, Layout, Unit, allocated};
 use super::ledger::Totals;
 use crate::cache::Group;
 use crate::cache::item::Key;
@@ -18,7 +18,7 @@ use crate::cache::policy::Stamp;
 
 /// Bounds the heap. When a group's candidates run out, the next survey finds more.
 const CANDIDATES_MAX: usize = 16 << 10;
-const DRAFT_LIFETIME: Duration = Duration::from_secs(3600);
+const TEMPORARY_LIFETIME: Duration = Duration::from_secs(3600);
 
 type Unlink<'a> = dyn Fn(&mut Totals, Unit) -> io::Result<u64> + 'a;
 
@@ -46,8 +46,14 @@ fn parse(name: &str) -> Option<(Unit, bool)> {
     }
 }
 
+/// Every unit that has a head file.
+pub fn units(layout: &Layout) -> io::Result<impl Iterator<Item = Unit> + use<>> {
+    let entries = fs::read_dir(layout.segments())?.chain(fs::read_dir(layout.objects())?).flatten();
+    Ok(entries.filter_map(|entry| parse(entry.file_name().to_str()?).filter(|it| it.1)).map(|it| it.0))
+}
+
 impl Survey {
-    /// Whether another survey now would keep surveying under one part in `duty` of the time.
+    /// Whether so much time has passed that another survey would keep surveying below 1/`duty` of the time.
     pub fn is_older_than(&self, duty: u32, at_least: Duration) -> bool {
         self.ended.elapsed() > (self.took * duty).max(at_least)
     }
@@ -116,8 +122,8 @@ fn remove_if_broken(dir: &CacheDir, unit: Unit, unlink: &Unlink) -> io::Result<(
 
 fn remove_if_abandoned(entry: &fs::DirEntry) {
     let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|then| then.elapsed().ok());
-    if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)
-        && age.is_some_and(|age| age > DRAFT_LIFETIME)
+    if entry.file_name().to_string_lossy().starts_with(TEMPORARY_PREFIX)
+        && age.is_some_and(|age| age > TEMPORARY_LIFETIME)
     {
         let _ = fs::remove_file(entry.path());
     }

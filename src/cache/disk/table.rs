@@ -110,15 +110,17 @@ impl Table {
     /// Replaces the table by one of twice the size, or by an empty one. Readers keep the old file until
     /// they miss in it.
     pub fn replace(layout: &Layout, old: Option<&Self>, totals: &mut Totals) -> io::Result<()> {
-        let (path, draft) = (layout.file("table"), layout.file("table.new"));
+        let (path, temporary) = (layout.file("table"), layout.file("table.new"));
         let before = fs::metadata(&path).map_or(0, |found| allocated(&found));
-        let file = layout::private().create(true).truncate(true).open(&draft)?;
+        let file = layout::private().create(true).truncate(true).open(&temporary)?;
         let new = Self { file: file.into(), bytes: old.map_or(PAGE, |old| 2 * old.bytes) };
         let filled = match old {
             Some(old) => File::open(&path).and_then(|source| new.split_from(source, old.bytes)),
             None => new.file.write_all_at(&[0; PAGE as usize], 0),
         };
-        filled.and_then(|()| fs::rename(&draft, &path)).inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        filled
+            .and_then(|()| fs::rename(&temporary, &path))
+            .inspect_err(|_| drop(fs::remove_file(&temporary)))?;
         totals.resize(before, allocated(&new.file.metadata()?), false);
         Ok(())
     }

@@ -56,9 +56,9 @@ impl Usage {
         }
     }
 
-    /// Notes a read that went to the drive, and loads the whole file once they keep coming: a few large
-    /// reads then replace one for each small object. The file's share of all such reads tells the size of
-    /// the working set; one too large for the page cache would only be read many times over.
+    /// Counts a read that went to the drive. If such reads keep coming, the whole file is loaded into the page cache,
+    /// so that a few large reads replace one for each small object. The file's share of all cold reads gives the size
+    /// of the working set. If that exceeds the page cache, nothing is loaded, since it would be read many times over.
     pub fn cold_read(&self, segment: Option<u32>, file_bytes: u64, path: impl FnOnce() -> PathBuf) {
         let mut state = self.state.lock();
         state.cold_reads += 1;

@@ -5,6 +5,8 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::Block;
 use super::adopt::Adoption;
 use super::appends::Append;
@@ -16,7 +18,8 @@ use super::object::Objects;
 use super::segment::Segments;
 use super::whole::Seals;
 use crate::cache::policy::Claim;
-use crate::cache::{CacheError, Item};
+use crate::cache::{CacheError, Group, Item};
+use crate::config::Size;
 
 pub struct Volume {
     pub dir: Arc<CacheDir>,
@@ -24,6 +27,25 @@ pub struct Volume {
     pub segments: Arc<Segments>,
     pub evictor: Evictor,
     seals: Arc<Seals>,
+    pub rival: Mutex<Option<Rival>>,
+}
+
+/// Another daemon on this directory has a limit far from ours.
+#[derive(Clone, Copy)]
+pub struct Rival {
+    ours: u64,
+    pub theirs: u64,
+}
+
+impl Rival {
+    pub fn notice(self, dir: &Path) -> String {
+        let (ours, theirs, least) = (Size(self.ours), Size(self.theirs), Size(self.ours.min(self.theirs)));
+        format!(
+            "this mount's cache_size allows {ours} in {}, and another's {theirs}: both mounts' files are evicted \
+             down to {least}; give them the same cache_size, or each its own cache_dir",
+            dir.display()
+        )
+    }
 }
 
 impl Volume {
@@ -34,9 +56,30 @@ impl Volume {
             let objects = Arc::new(Objects::new(dir.clone(), limits.descriptors / 4));
             let segments = Arc::new(Segments::new(dir.clone(), limits.descriptors / 2));
             let evictor = Evictor::open(dir.clone(), objects.clone(), segments.clone())?;
-            Ok(Self { seals: Seals::new(dir.clone(), objects.clone()), dir, objects, segments, evictor })
+            Ok(Self {
+                seals: Seals::new(dir.clone(), objects.clone()),
+                rival: Mutex::default(),
+                dir,
+                objects,
+                segments,
+                evictor,
+            })
         };
         open().map_err(|cause| CacheError::Unusable { dir: layout.dir.clone(), cause })
+    }
+
+    pub fn attach(&self, group: Group, source: &str) {
+        self.dir.marks.mount(group);
+        super::sources::label(&self.dir.layout, group, source);
+    }
+
+    /// Shows our limit to the other daemons, and looks at theirs.
+    pub fn compare_limits(&self) {
+        let ours = self.dir.last_space().limit;
+        let rival = self.dir.marks.compare_limit(ours).map(|theirs| Rival { ours, theirs });
+        if let (None, Some(rival)) = (std::mem::replace(&mut *self.rival.lock(), rival), rival) {
+            tracing::warn!("{}", rival.notice(&self.dir.layout.dir));
+        }
     }
 
     pub fn put(&self, block: &Block, claim: Claim, pinned: bool) -> bool {
@@ -48,7 +91,7 @@ impl Volume {
         if item.is_small() {
             return self.evictor.with_room(claim, None, || self.segments.put(item, bytes, pinned));
         }
-        // On demand an object may displace itself: the part in use may have moved within it.
+        // A reader's block may evict its own object, since the reader may have moved on to another part of it.
         let spare = (claim != Claim::Demand).then_some(Unit::Object(item.key));
         self.evictor.with_room(claim, spare, || self.objects.put(block, pinned))
     }
@@ -109,6 +152,7 @@ impl Volume {
         self.segments.close_unlinked();
         self.objects.close_unlinked();
         self.dir.attempt(|| self.evictor.tidy());
+        self.compare_limits();
     }
 
     /// Keeps what eviction has learnt.

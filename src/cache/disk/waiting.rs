@@ -1,7 +1,7 @@
 //! Whether this thread may wait for a drive.
 //!
-//! A FUSE thread or a task runs the drive's code [`at_once`]. Each call that would wait then declines, and the
-//! same code is run again in the drive's queue. So there is one way to read the cache, not a quick and a slow one.
+//! A FUSE thread or a task runs the drive's code inside [`at_once`]. Any call that would wait then fails instead, and
+//! the same code is run again in the drive's queue. So the cache needs only one implementation of each read.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -45,7 +45,7 @@ pub fn at_once<T>(work: impl FnOnce() -> T) -> Option<T> {
     is_sound.then_some(outcome)
 }
 
-/// If so, whatever has gone wrong since says nothing of the drive or its files.
+/// Whether a call has refused to wait. If so, later errors are no sign of a bad drive or a damaged file.
 pub fn has_declined() -> bool {
     MODE.get() == Mode::Declined
 }

@@ -46,7 +46,7 @@ impl Ghosts {
         (before_last != Stamp::default()).then_some(before_last)
     }
 
-    /// Misses older than every resident unit's last use can prove nothing.
+    /// Drops the misses that are older than every cached unit's last use. They can't show that any unit is stale.
     pub fn forget_before(&mut self, coldest: Stamp) {
         self.misses.retain(|_, [_, last]| *last >= coldest);
         if self.misses.len() < self.capacity / 8 {

@@ -35,8 +35,8 @@ pub enum Claim {
     Speculative,
     Demand,
     Forced,
-    /// A finished upload. Older ones go first, or checkpoints would push out a data set that only
-    /// looks unused because the kernel serves it.
+    /// A finished upload. It evicts older uploads first. Otherwise checkpoints would push out a data set that looks
+    /// unused only because the kernel serves it from its page cache.
     Written(Group),
 }
 

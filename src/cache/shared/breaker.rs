@@ -18,12 +18,12 @@ use crate::cache::{SharedStatus, figures};
 /// Nodes start together and read at once, so the first reads wait this long for the first connection.
 const FIRST_CONNECTION: Duration = Duration::from_millis(500);
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
-/// For one request, however many others are being answered.
+/// The longest that one request may take, even while others are being answered.
 pub const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 /// Waits are counted in ticks, so that a pause of this process isn't blamed on the engine.
 const TICK: Duration = Duration::from_millis(50);
 const RESTS: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_secs(15);
-/// After this long without trouble the rests start short again.
+/// After this long without a failure, the pause before reconnecting is reset to its shortest.
 const CALM: Duration = Duration::from_secs(60);
 const DECLINE_SHOWN: Duration = Duration::from_secs(60);
 
@@ -165,7 +165,8 @@ impl Breaker {
         figures::SHARED_UP.set(u64::from(open_lanes != 0));
     }
 
-    /// Rests grow while trouble recurs, so an engine that passes probes but stalls under load costs little.
+    /// The pause before reconnecting grows while failures recur, so an engine that passes probes but stalls under
+    /// load costs little.
     async fn watch(&self) {
         let mut rest = RESTS.start;
         loop {

@@ -6,10 +6,10 @@
 //! - A lease only saves work. Two nodes that both believe they hold one fetch the same bytes.
 
 mod backend;
-mod blob;
 mod breaker;
 mod dir;
 mod lease;
+mod parcel;
 mod s3;
 mod valkey;
 
@@ -24,7 +24,7 @@ use crc_fast::crc64_nvme;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Semaphore;
 
-pub use blob::{Blob, BlobLease};
+pub use parcel::{Parcel, ParcelLease};
 
 use super::buffer::Buffer;
 use super::item::Key;

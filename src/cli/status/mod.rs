@@ -1,6 +1,7 @@
 //! `warmfs status`.
 
 mod activity;
+pub mod overview;
 mod state;
 
 use std::fmt;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Report;
+use super::{OptionArgs, Report};
 use crate::control::{Client, ClientError, Status};
 use activity::{Activity, Verdict};
 
@@ -21,11 +22,14 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 /// Show what a mount is doing, and whether readers wait for storage
 #[derive(clap::Args)]
 pub struct Args {
-    /// The mount point, or any path inside it
-    mountpoint: PathBuf,
+    /// The mount point, or any path inside it. Without one: your mounts, spools, overlays and set-aside files
+    #[arg(conflicts_with = "options")]
+    mountpoint: Option<PathBuf>,
     /// Show the last second again and again, until interrupted or unmounted
-    #[arg(long)]
+    #[arg(long, requires = "mountpoint")]
     watch: bool,
+    #[command(flatten)]
+    options: OptionArgs,
     #[command(flatten)]
     report: Report,
 }
@@ -53,7 +57,11 @@ impl fmt::Display for View<'_> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut client = Client::connect(&args.mountpoint)?;
+    let Some(mountpoint) = &args.mountpoint else {
+        args.report.print(&overview::Overview::take(&args.options.resolve()?.spool_dir)?)?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let mut client = Client::connect(mountpoint)?;
     client.expect_progress(true)?;
     let (mut status, mut earlier) = (client.status()?, None);
     if !args.watch {
@@ -77,7 +85,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         match client.status() {
             Ok(newer) => earlier = Some(std::mem::replace(&mut status, newer)),
             // A daemon that died leaves its mount behind, and connecting again says so.
-            Err(ClientError::Gone(_)) => match Client::connect(&args.mountpoint) {
+            Err(ClientError::Gone(_)) => match Client::connect(mountpoint) {
                 Err(ClientError::NotMounted(_)) | Ok(_) => return Ok(ExitCode::SUCCESS),
                 Err(error) => return Err(error.into()),
             },

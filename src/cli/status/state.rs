@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::cache::CacheStatus;
 use crate::config::{Access, Size};
 use crate::control::{MountReport, Status};
+use crate::fs::RecentError;
 use crate::write::Owed;
 
 pub struct State<'a>(pub &'a Status);
@@ -13,7 +14,14 @@ pub struct State<'a>(pub &'a Status);
 impl fmt::Display for State<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Status { version, pid, uptime_seconds, mounts, cache, .. } = self.0;
-        writeln!(f, "warmfs {version}, pid {pid}, up {}\n", age(*uptime_seconds as u64))?;
+        writeln!(f, "warmfs {version}, pid {pid}, up {}", age(*uptime_seconds as u64))?;
+        if let Some(cause) = &self.0.last_restart_cause {
+            row(f, "restarts", format!("{}; the last server ended thus: {cause}", self.0.restarts_total))?;
+        }
+        if let Some(obstacle) = &self.0.restart_obstacle {
+            row(f, "no restart", obstacle)?;
+        }
+        writeln!(f)?;
         mounts.iter().try_for_each(|report| mount(f, report))?;
         tiers(f, cache)
     }
@@ -60,6 +68,9 @@ fn mount(f: &mut fmt::Formatter, report: &MountReport) -> fmt::Result {
     }
     if fs.access != Access::Ro {
         row(f, "spool", fill(fs.uploads.spool_bytes, fs.uploads.spool_capacity_bytes))?;
+    }
+    for RecentError { path, cause, count, time } in &fs.recent_errors {
+        row(f, "error", format!("{path}: {cause} ({count}x, last at {time})"))?;
     }
     writeln!(f)
 }
@@ -108,6 +119,7 @@ fn tiers(f: &mut fmt::Formatter, cache: &CacheStatus) -> fmt::Result {
             "disk",
             format!("{held}, {pinned} pinned, in {}{}", drive.path.display(), trouble(&drive.problem)),
         )?;
+        drive.notice.iter().try_for_each(|notice| row(f, "notice", notice))?;
     }
     cache
         .shared

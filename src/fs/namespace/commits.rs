@@ -51,6 +51,10 @@ impl Commits {
         self.placed.insert(dir.to_owned());
     }
 
+    pub fn is_placed(&self, dir: &str) -> bool {
+        self.placed.contains(dir)
+    }
+
     /// Sends no request. `is_ours` says whether this mount has changed a name in a directory.
     pub fn site(
         &mut self,

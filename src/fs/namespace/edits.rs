@@ -5,29 +5,41 @@ use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 
+use super::attributes::Event;
 use super::freshness::Freshness;
 use super::incomplete::Incomplete;
-use super::subtree::{Views, keep_dir};
+use super::lock::Use;
+use super::subtree::{Views, folder_marker, keep_dir};
 use super::tree::{Child, Tree};
 use super::{Namespace, View, subtree};
 use crate::config::MAX_KEY_BYTES;
 use crate::fs::attr::{Attr, node_attr};
 use crate::fs::mounted::Mounted;
 use crate::fs::node::{Node, NodeState, Owner};
-use crate::fs::{FsError, Result};
+use crate::fs::{CallId, FsError, Result};
 use crate::index::{Kind, NodeId};
 use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
-use crate::path::{is_within, rebase, split};
+use crate::path::{is_within, join, rebase, split};
 use crate::write::{Blob, Cause, Place, Then, key_of};
 
 const MOST_NAME_BYTES: usize = 255;
 
-/// Who makes something, and with what mode.
+/// Who makes something, with what mode, and by which call.
 #[derive(Clone, Copy)]
 pub struct Creator {
     pub uid: u32,
     pub gid: u32,
     pub mode: u16,
+    pub call: CallId,
+}
+
+/// What something new begins with.
+pub enum Start {
+    /// Nothing: it is a file that is about to be written.
+    Empty,
+    Closed(Arc<Blob>),
+    /// A copy of another, with its owner, its mtime, and whether that was set.
+    Link(Arc<Blob>, Owner, SystemTime, bool),
 }
 
 pub enum Made {
@@ -86,7 +98,7 @@ impl Edits {
         by: Creator,
         body: Bytes,
     ) -> Result<Attr> {
-        match self.make(parent, name, kind, by, Some(Blob::inline(body))).await? {
+        match self.make(parent, name, kind, by, Start::Closed(Blob::inline(body))).await? {
             Made::New(node) => {
                 self.mount.writer()?.journalled()?;
                 node_attr(&node)
@@ -107,9 +119,13 @@ impl Edits {
         name: &str,
         kind: Kind,
         by: Creator,
-        blob: Option<Arc<Blob>>,
+        start: Start,
     ) -> Result<Made> {
         let writer = self.mount.writer()?;
+        let made_before = self.names.tree.lock().done_before(by.call);
+        if let Some(id) = made_before {
+            return Ok(Made::New(Arc::clone(&*Use::of(&self.names.tree, id)?)));
+        }
         loop {
             let probe = self.incomplete.probe_to_change(parent, name).await?;
             let path = probe.path();
@@ -123,15 +139,26 @@ impl Edits {
             }
             self.mount.admit_change(&path)?;
             admitted?;
-            let within = tree.touch(&probe.dir).state.lock().owner;
+            let within = tree.touch(&probe.dir).state().owner;
             let now = if kind == Kind::Dir { tree.times.tick(&path) } else { SystemTime::now() };
-            let mut state =
-                NodeState { blob, ..NodeState::new(&path, now, self.owner_for(by, kind, within)) };
+            let mut state = NodeState::new(&path, now, self.owner_for(by, kind, within));
+            let (mut cause, mut set_mtime) = (Cause::Written, None);
+            match start {
+                Start::Empty => {}
+                Start::Closed(blob) => state.blob = Some(blob),
+                Start::Link(blob, owner, mtime, is_set) => {
+                    (state.blob, state.owner, state.mtime) = (Some(blob), owner, mtime);
+                    // Programs commit by `link` because it never replaces a file. An edit's upload has the same rule.
+                    (cause, set_mtime) = (Cause::Edited, is_set.then_some(mtime));
+                }
+            }
             (state.made_at, state.has_marker) = ((kind == Kind::Dir).then(Instant::now), true);
             state.site = tree.site(&path, true);
-            writer.change(|change| state.publish(change, kind, Place::Now, Cause::Written));
+            tree.note_version(kind, &state, set_mtime);
+            tree.change(writer, |change| state.publish(change, kind, Place::Now, cause));
             let node = tree.add(kind, state);
             tree.place(&path, node.clone());
+            tree.do_once(by.call, node.id);
             return Ok(Made::New(node));
         }
     }
@@ -162,18 +189,18 @@ impl Edits {
         if name == HIDDEN_DIR || name.ends_with(SYMLINK_SUFFIX) { Err(FsError::Reserved) } else { Ok(()) }
     }
 
-    pub async fn remove(&self, parent: NodeId, name: &str, is_rmdir: bool) -> Result<()> {
+    pub async fn remove(&self, parent: NodeId, name: &str, is_rmdir: bool, call: CallId) -> Result<()> {
         let writer = self.mount.writer()?;
-        loop {
+        while self.names.tree.lock().done_before(call).is_none() {
             let probe = self.incomplete.probe_to_change(parent, name).await?;
             let path = probe.path();
             let view = if is_rmdir { Some(self.view_to_change(&path).await?) } else { None };
-            // Another node's marker may be counting on this file, and can't tell a cancelled upload from a
-            // finished one.
+            // Finish the upload first. Another node's marker may be waiting for this file, and that node can't tell a
+            // cancelled upload from a finished one.
             if self.mount.has_peers() && writer.is_overdue(&path) {
                 let _ = writer.debts().sync(&path, Then::KeepLease).await;
             }
-            let admitted = writer.admit(2, true);
+            let admitted = writer.admit(3, true);
             let tree = &mut *self.names.tree.lock();
             let Some(child) = self.names.resolve(tree, &probe) else { continue };
             let child = child.ok_or(FsError::NotFound)?;
@@ -183,16 +210,20 @@ impl Edits {
             let (site, node) = (tree.site(&path, false), tree.node(&path, child));
             tree.keep(node.id);
             tree.times.remove(&path);
-            let dir = tree.touch(&probe.dir);
-            let (dir_state, state) = (&mut *dir.state.lock(), &mut *node.state.lock());
-            writer.change(|change| {
+            tree.note(&path, Event::Removed);
+            let (dir, marker) =
+                (tree.touch(&probe.dir), is_rmdir.then(|| folder_marker(&self.mount, &path)).flatten());
+            let (dir_state, state) = (&mut *tree.edit(&dir), &mut *tree.edit(&node));
+            tree.change(writer, |change| {
                 if let Some((kind, blob)) = state.orphan(change) {
                     keep_dir(change, dir_state);
                     change.delete(&path, kind, &blob, site);
+                    marker.iter().for_each(|(path, blob)| change.delete(path, Kind::File, blob, site));
                     (state.plain_handles == 0).then(|| change.forget(&blob));
                 }
             });
             self.names.vacate(tree, &path, node.kind);
+            tree.do_once(call, node.id);
             break;
         }
         Ok(writer.journalled()?)
@@ -220,9 +251,18 @@ impl Edits {
         self.names.view(dir, Some(Instant::now())).await
     }
 
-    pub async fn rename(&self, from: (NodeId, &str), to: (NodeId, &str), may_replace: bool) -> Result<()> {
+    pub async fn rename(
+        &self,
+        from: (NodeId, &str),
+        to: (NodeId, &str),
+        may_replace: bool,
+        call: CallId,
+    ) -> Result<()> {
         let writer = self.mount.writer()?;
         let new_path = loop {
+            if self.names.tree.lock().done_before(call).is_some() {
+                break join(&self.names.tree.lock().path_of(to.0)?, to.1);
+            }
             let (source, target) = (
                 self.incomplete.probe_to_change(from.0, from.1).await?,
                 self.incomplete.probe_to_change(to.0, to.1).await?,
@@ -265,6 +305,7 @@ impl Edits {
                 watches.renamed(top.id(), to.0, to.1);
             }
             subtree::move_to(&self.mount, &self.names, tree, subtree, &new_path, replaced, true)?;
+            tree.do_once(call, to.0);
             break new_path;
         };
         writer.journalled()?;

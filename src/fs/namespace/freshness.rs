@@ -11,7 +11,7 @@ use crate::config::Consistency;
 use crate::fs::attr::Attr;
 use crate::fs::mounted::Mounted;
 use crate::fs::{Kernel, Result};
-use crate::index::{IndexError, Kind, NodeId};
+use crate::index::{IndexError, Kind, NodeId, SavedListing};
 
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// How long a writable mount waits for a newer listing when it has an expired one.
@@ -22,21 +22,36 @@ pub struct Freshness {
     mount: Arc<Mounted>,
     /// Absent unless names expire with `metadata_ttl` alone.
     watches: OnceLock<Arc<watch::Watches>>,
+    /// The last server's, until the kernel is attached.
+    inherited_watches: Mutex<Vec<(NodeId, Vec<SavedListing>)>>,
     /// Until then the store is taken to be away, and expired listings are used without waiting.
     outage_until: Mutex<Option<Instant>>,
+    /// Until then a `stat` doesn't wait for the store.
+    hurried_until: Mutex<Option<Instant>>,
 }
 
 impl Freshness {
     pub fn new(mount: &Arc<Mounted>) -> Arc<Self> {
-        Arc::new(Self { mount: mount.clone(), watches: OnceLock::new(), outage_until: Mutex::default() })
+        let (watches, inherited_watches, outage_until, hurried_until) = Default::default();
+        Arc::new(Self { mount: mount.clone(), watches, inherited_watches, outage_until, hurried_until })
+    }
+
+    pub fn resume(&self) -> std::io::Result<()> {
+        *self.inherited_watches.lock() = self.mount.handover.take(watch::WATCHES)?;
+        Ok(())
     }
 
     pub fn attach(&self, kernel: &Arc<dyn Kernel>) {
-        let Mounted { options, index, .. } = &*self.mount;
+        let Mounted { options, index, handover, .. } = &*self.mount;
         let is_by_ttl = options.consistency == Consistency::Ttl && !self.mount.has_peers();
         if is_by_ttl && options.metadata_ttl >= watch::LEAST_TTL && kernel.can_expire() {
-            let _ =
-                self.watches.set(watch::Watches::new(index.clone(), kernel.clone(), options.metadata_ttl));
+            let new =
+                || watch::Watches::new(index.clone(), kernel.clone(), options.metadata_ttl, handover.clone());
+            let watches = self.watches.get_or_init(new);
+            self.inherited_watches
+                .lock()
+                .drain(..)
+                .for_each(|(dir, saved)| watches.end_inherited(dir, saved));
         }
     }
 
@@ -46,7 +61,8 @@ impl Freshness {
 
     /// How long the kernel may keep a name and its attributes.
     pub fn lifetime(&self) -> Duration {
-        // The index's answer may be as old again, and together they must stay within `metadata_ttl`.
+        // Half, because the index's answer may be just as old, and the two ages together must stay within
+        // `metadata_ttl`.
         if self.mount.options.consistency == Consistency::Snapshot {
             FOREVER
         } else {
@@ -55,11 +71,15 @@ impl Freshness {
     }
 
     pub fn name_lifetime(&self, dir: NodeId, name: &str, attr: &Attr) -> Duration {
-        self.lifetime_if_watched(|watches| watches.covers_name(dir, name, attr.id))
+        self.lifetime_if_watched(|watches| {
+            watches.covers_name(dir, name, attr.id) && !self.mount.may_grow(attr.id)
+        })
     }
 
     pub fn attr_lifetime(&self, attr: &Attr) -> Duration {
-        self.lifetime_if_watched(|watches| attr.kind == Kind::File && watches.covers_attributes(attr.id))
+        self.lifetime_if_watched(|watches| {
+            attr.kind == Kind::File && watches.covers_attributes(attr.id) && !self.mount.may_grow(attr.id)
+        })
     }
 
     fn lifetime_if_watched(&self, covers: impl FnOnce(&watch::Watches) -> bool) -> Duration {
@@ -84,7 +104,8 @@ impl Freshness {
             .filter(|_| self.mount.options.consistency != Consistency::Snapshot)
     }
 
-    /// A save must go on while the store is away, so a lone writer then makes do with an expired answer.
+    /// Waits only briefly for the store if there is an expired answer to fall back on. A single writer's save must go
+    /// on during an outage.
     pub async fn patiently<T>(
         &self,
         ask: impl Future<Output = Result<T, IndexError>>,
@@ -97,7 +118,7 @@ impl Freshness {
         let Some(old) = old else { return Ok(Answer { value: ask.await?, since }) };
         let is_in_outage = self.is_in_outage();
         let answer = match is_in_outage {
-            // Enough to set a listing going.
+            // Polling once starts the listing in the background.
             true => ask.now_or_never(),
             false => tokio::time::timeout(patience, ask).await.ok(),
         };
@@ -109,6 +130,15 @@ impl Freshness {
             *self.outage_until.lock() = Some(Instant::now() + OUTAGE);
         }
         Ok(Answer { value: old, since: None })
+    }
+
+    /// Runs work that only makes a `stat` more recent. The `stat` doesn't fail with it, or wait long for it.
+    pub async fn briefly(&self, work: impl Future<Output = Result<()>>) {
+        let is_hurried =
+            self.is_in_outage() || self.hurried_until.lock().is_some_and(|it| it > Instant::now());
+        if !is_hurried && !matches!(tokio::time::timeout(PATIENCE, work).await, Ok(Ok(()))) {
+            *self.hurried_until.lock() = Some(Instant::now() + OUTAGE);
+        }
     }
 
     fn is_in_outage(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Showing a checkpoint that a lost node left half uploaded as `.incomplete-NAME`.
 //!
-//! At first that is only how this mount shows it, so it turns back if the node returns and delivers. It becomes
-//! a real rename when a program here needs the name or changes the directory.
+//! At first only this mount's view changes, so the name comes back if the node returns and finishes. The directory is
+//! renamed in the store only when a program here needs the name or changes the directory.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -23,7 +23,13 @@ pub struct Alias {
     checked: Instant,
 }
 
-/// Accelerate names its checkpoints `checkpoint_N`, and resumes from whichever entry has the highest first number.
+impl Alias {
+    pub fn new((real, shown): (String, String)) -> Self {
+        Self { real, shown, checked: Instant::now() }
+    }
+}
+
+/// Accelerate resumes from the entry whose name has the highest first number, so `checkpoint_N` gets a 0 in front.
 fn shown_name(name: &str) -> String {
     let is_sorted_by_number =
         name.strip_prefix("checkpoint_").is_some_and(|number| number.parse::<u64>().is_ok());
@@ -64,7 +70,7 @@ impl Incomplete {
             }
             let views = subtree::survey(&self.names, &real, None).await?;
             let tree = &mut *self.names.tree.lock();
-            // What our own spool still owes there makes it ours.
+            // If our own spool has changes there, the directory is this mount's, and is not hidden.
             if tree.slot(dir, name).is_some() {
                 continue;
             }
@@ -74,9 +80,9 @@ impl Incomplete {
             tree.dir_node(dir);
             subtree::reslot(tree, subtree, &shown)
                 .into_iter()
-                .for_each(|(node, path)| node.state.lock().path = Some(path));
+                .for_each(|(node, path)| tree.edit(&node).path = Some(path));
             self.mount.peers.set_hidden(&real, true);
-            tree.aliases.push(Alias { real, shown, checked: Instant::now() });
+            tree.aliases.push(Alias::new((real, shown)));
         }
         Ok(())
     }
@@ -129,12 +135,12 @@ impl Incomplete {
                 for (name, slot) in tree.slots_in(&dir) {
                     let path = rebase(&join(&dir, name), &alias.shown, &alias.real);
                     if let Some(Child::Node(node)) = slot {
-                        node.state.lock().path = Some(path);
+                        tree.edit(&node).path = Some(path);
                     }
                 }
             }
             if let Some(node) = tree.node_at(&alias.shown) {
-                node.state.lock().path = Some(alias.real.clone());
+                tree.edit(node).path = Some(alias.real.clone());
             }
             tree.clear(&alias.shown);
             tree.clear(&alias.real);
@@ -161,8 +167,8 @@ impl Incomplete {
                 }
                 _ => None,
             };
-            // Were every rank to move the remains away, one's deletes could hit another's new shards.
-            // So with several writers the new checkpoint is saved over them.
+            // If every rank moved the remains away, one's deletes could hit another's new shards. So with several
+            // writers the new checkpoint is saved over the remains.
             let keeps_its_name = self.mount.has_peers() && is_within(path, &alias.real);
             self.unhide(&alias, keeps_its_name);
             while !keeps_its_name && !self.set_aside(&alias).await? {}

@@ -1,10 +1,14 @@
-//! What a name stands for: its slot first, then the index.
+//! Resolving names: this mount's own changes come first, and then the index.
 
+pub mod attributes;
 mod commits;
 pub mod edits;
 pub mod freshness;
 pub mod incomplete;
+pub mod lock;
+pub mod news;
 pub mod readdir;
+pub mod record;
 pub mod refresh;
 mod resting;
 mod subtree;
@@ -13,21 +17,23 @@ pub mod tree;
 mod watch;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use self::freshness::{Freshness, PATIENCE};
+use self::lock::TreeLock;
 use self::tree::{Child, Slot, Tree};
-use super::attr::{Attr, node_attr};
+use super::attr::{Attr, node_attr, shown_ctime};
 use super::mounted::Mounted;
-use super::node::Owner;
 use super::{FsError, Result};
 use crate::index::{Entry, Kind, Listing, NodeId};
+use crate::origin::HIDDEN_DIR;
 use crate::path::{is_within, join, split};
-use crate::write::key_of;
+use crate::write::{Then, Unsynced, Writer, key_of};
 
-/// What the store has in a directory. No listing means that it is known to have nothing.
+/// What the store has in a directory. `None` means that it is known to be empty.
 pub type View = Answer<Option<Listing>>;
 
 /// All that the store had to say about one name.
@@ -51,32 +57,34 @@ impl Probe<'_> {
 }
 
 fn made_at(tree: &Tree, dir: &str) -> Option<Instant> {
-    tree.node_at(dir)?.state.lock().made_at
+    tree.node_at(dir)?.state().made_at
 }
 
 pub struct Namespace {
     mount: Arc<Mounted>,
     fresh: Arc<Freshness>,
-    /// A change holds this from its last look at a name until it is booked.
-    pub(super) tree: Arc<Mutex<Tree>>,
-    /// Held while the directories' times are written out, so that versions are booked in order.
+    /// A change holds this lock from its last check of a name until the writer has it.
+    pub(super) tree: Arc<TreeLock>,
+    /// Held while the directories' times are written out, so that versions reach the writer in order.
     saving_times: Mutex<()>,
+    /// The same for attributes.
+    saving_attributes: Mutex<()>,
+    /// Whether anything was looked at since others' attributes were last read.
+    is_in_use: AtomicBool,
     /// Whether the index alone answers for every name.
     is_index_only: bool,
 }
 
 impl Namespace {
-    pub fn new(mount: &Arc<Mounted>, fresh: &Arc<Freshness>) -> Arc<Self> {
+    pub fn new(mount: &Arc<Mounted>, fresh: &Arc<Freshness>, is_index_only: bool) -> Arc<Self> {
         Arc::new(Self {
             mount: mount.clone(),
             fresh: fresh.clone(),
-            tree: Arc::new(Mutex::new(Tree::new(
-                mount.index.clone(),
-                &mount.location.prefix,
-                &mount.options,
-            ))),
+            tree: TreeLock::new(Tree::new(mount)),
             saving_times: Mutex::default(),
-            is_index_only: !mount.is_writable() && mount.peers.incomplete_dirs().is_empty(),
+            saving_attributes: Mutex::default(),
+            is_in_use: false.into(),
+            is_index_only,
         })
     }
 
@@ -155,22 +163,26 @@ impl Namespace {
         }
     }
 
-    /// Whether an answer from `since` or later has seen all that we did at `path`.
+    /// Whether a listing from `since` or later reflects all our changes to `path`.
     fn is_settled(&self, tree: &Tree, path: &str, since: Option<Instant>) -> bool {
         since.is_some_and(|since| {
             self.mount.writer.as_ref().is_none_or(|writer| writer.was_settled(path, since))
         }) && !tree.aliases.iter().any(|alias| is_within(path, &alias.real) || is_within(path, &alias.shown))
     }
 
-    /// Drops the slot at `path` if the store has had our change and now says something else, or if the slot
-    /// only hides what is gone. Returns whether the name's meaning changed.
+    /// Drops the slot at `path` if the store has had our change and has changed again since, or if the slot hides a
+    /// name that the store no longer has. Returns whether the name now resolves differently.
     fn reconcile(&self, tree: &mut Tree, path: &str, entry: Option<Entry>, since: Option<Instant>) -> bool {
         let (dir, name) = split(path);
+        news::notice_movements(self, tree);
         let Some(slot) = tree.slot(dir, name).filter(|_| since.is_some()) else { return false };
         let (agrees, is_hiding) = (self.agrees(path, &slot, entry), slot.is_none());
         let is_dropped = (is_hiding || !agrees) && self.is_settled(tree, path, since);
         if is_dropped {
             tree.clear(path);
+        }
+        if is_dropped && is_hiding == entry.is_some() {
+            tree.notice(dir);
         }
         is_dropped && !agrees
     }
@@ -179,7 +191,7 @@ impl Namespace {
         let (Some(child), Some(entry)) = (slot, entry) else { return slot.is_none() && entry.is_none() };
         let same_version = || {
             let ours = match child {
-                Child::Node(node) => node.state.lock().blob.as_ref()?.object()?,
+                Child::Node(node) => node.state().blob.as_ref()?.object()?,
                 Child::Resting(file) => file.object(&self.mount.location.prefix),
                 Child::Listed(_) => return None,
             };
@@ -227,6 +239,7 @@ impl Namespace {
 
     /// Returns the names whose meaning changed.
     fn reconcile_dir(&self, tree: &mut Tree, dir: &str, view: &View) -> Vec<String> {
+        news::notice_movements(self, tree);
         let mut names: Vec<_> = tree.slots_in(dir).map(|(name, _)| name.to_owned()).collect();
         names.retain(|name| {
             let entry = view.value.as_ref().and_then(|listing| listing.find(name));
@@ -243,7 +256,7 @@ impl Namespace {
         ours.chain(listed.map(|(name, entry)| (name, entry.kind)))
     }
 
-    /// Ends a name. One that neither the store nor the index has known leaves no trace.
+    /// Removes a name. If neither the store nor the index ever had it, no slot is needed to hide it.
     fn vacate(&self, tree: &mut Tree, path: &str, kind: Kind) {
         let (dir, name) = split(path);
         let since = self.fresh.horizon();
@@ -280,11 +293,17 @@ impl Namespace {
 
     /// Takes the tree's lock.
     pub fn attr(&self, child: &Child) -> Result<Attr> {
+        if !self.is_in_use.load(Relaxed) {
+            self.is_in_use.store(true, Relaxed);
+        }
+        if child.kind() == Kind::Dir {
+            news::notice_movements(self, &mut self.tree.lock());
+        }
         match child {
             Child::Node(node) => node_attr(node),
             Child::Resting(file) => {
                 let (owner, mtime) = (file.owner(), file.mtime());
-                let ctime = file.ctime().max(mtime.min(SystemTime::now()));
+                let ctime = shown_ctime(file.ctime(), mtime);
                 Ok(Attr {
                     id: file.id(),
                     kind: Kind::File,
@@ -300,11 +319,24 @@ impl Namespace {
         }
     }
 
-    fn listed_attr(&self, &Entry { id, kind, size, mtime }: &Entry) -> Attr {
-        let recorded = || self.tree.lock().times.of(&self.mount.index.path(id)?);
-        let mtime = (kind == Kind::Dir).then(recorded).flatten().unwrap_or(mtime);
-        let owner = Owner::by_default(&self.mount.options, kind);
-        Attr { id, kind, size, atime: mtime, mtime, ctime: mtime, owner, is_linked: true }
+    fn listed_attr(&self, entry: &Entry) -> Attr {
+        let (&Entry { id, kind, size, mtime: stored }, (owner, set)) =
+            (entry, self.mount.listed_attributes(entry));
+        let (mtime, ctime) = match (kind == Kind::Dir).then(|| self.mount.index.path(id)).flatten() {
+            Some(dir) => [self.tree.lock().times.of(&dir, set, stored); 2].into(),
+            None => set.map_or((stored, stored), |mtime| (mtime, shown_ctime(stored, mtime))),
+        };
+        Attr { id, kind, size, atime: mtime, mtime, ctime, owner, is_linked: true }
+    }
+
+    /// Returns once all that was closed under `path` is in the store with its attributes, or an upload has failed.
+    pub async fn sync(&self, writer: &Writer, path: &str, then: Then) -> Result<(), Unsynced> {
+        let synced = writer.debts().sync(path, then).await;
+        attributes::save(self, writer, path);
+        if synced.is_ok() && self.mount.attributes.is_used() {
+            writer.debts().sync(HIDDEN_DIR, then).await?;
+        }
+        synced
     }
 
     /// Makes the kernel look `path` up again, soon.
@@ -316,7 +348,7 @@ impl Namespace {
         }
     }
 
-    /// What a symlink in `path` leads to may be anywhere in the mount.
+    /// The part of the mount that a `sync` of `path` must cover. A symlink in `path` may lead anywhere.
     pub fn scope<'a>(&self, path: &'a str) -> &'a str {
         let tree = self.tree.lock();
         let is_link = |path: &str| {

@@ -17,8 +17,11 @@ use crate::fs::Result;
 use crate::fs::attr::Attr;
 use crate::fs::mounted::Mounted;
 use crate::fs::open::HandleId;
-use crate::index::{Listing, NodeId};
+use crate::handover::{Table, Tag};
+use crate::index::{Listing, NodeId, SavedListing};
 use crate::path::{join, split};
+
+const STREAMS: Table<HandleId, (Vec<String>, Option<SavedListing>)> = Table::new(Tag::Streams);
 
 /// The names of a directory when its reading began. Offsets into it stay valid whatever changes.
 pub struct Snapshot {
@@ -54,6 +57,15 @@ impl Directories {
         })
     }
 
+    pub fn resume(&self) -> std::io::Result<()> {
+        for (handle, (first, listing)) in self.mount.handover.take(STREAMS)? {
+            let listing = listing.and_then(|saved| self.mount.index.resume_listing(saved));
+            let skipped = first.iter().cloned().collect();
+            self.open.lock().insert(handle, Arc::new(Snapshot { first, skipped, listing }));
+        }
+        Ok(())
+    }
+
     /// Also says whether the kernel may keep the entries.
     pub fn opendir(&self) -> (HandleId, bool) {
         (
@@ -63,7 +75,9 @@ impl Directories {
     }
 
     pub fn releasedir(&self, handle: HandleId) {
-        self.open.lock().remove(&handle);
+        if self.open.lock().remove(&handle).is_some() {
+            self.mount.handover.remove(STREAMS, &handle);
+        }
     }
 
     /// Fetches what [`Self::entries`] needs.
@@ -87,6 +101,8 @@ impl Directories {
                 break Arc::new(self.snapshot(tree, &dir, view));
             }
         };
+        let saved = || (snapshot.first.clone(), snapshot.listing.as_ref().map(Listing::saved));
+        self.mount.handover.record(|batch| batch.put(STREAMS, &handle, &saved()));
         self.open.lock().insert(handle, snapshot.clone());
         Ok(snapshot)
     }
@@ -95,7 +111,8 @@ impl Directories {
         self.names.reconcile_dir(tree, dir, &view);
         let mut skipped: HashSet<_> = tree.slots_in(dir).map(|(name, _)| name.to_owned()).collect();
         let is_marker = |name: &str| self.mount.options.commit_markers.matches(&join(dir, name));
-        // Programs prune a checkpoint in this order. Stopped halfway, they then leave no marker behind.
+        // Markers are listed first. Programs delete a checkpoint in this order, so one that stops halfway leaves no
+        // marker.
         if let Some(listing) =
             view.value.as_ref().filter(|it| self.mount.is_writable() && it.len() <= MOST_ENTRIES)
         {

@@ -1,16 +1,22 @@
 //! Showing what the store holds now.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::incomplete::Incomplete;
-use super::{Answer, Namespace};
+use super::{Answer, Namespace, news};
 use crate::fs::Result;
 use crate::fs::mounted::Mounted;
 use crate::index::Kind;
 use crate::path::{join, split};
 
 /// Lists all that is known at or below `path` again. For a file, that is its directory.
-pub async fn refresh(mount: &Mounted, names: &Namespace, incomplete: &Incomplete, path: &str) -> Result<()> {
+pub async fn refresh(
+    mount: &Mounted,
+    names: &Arc<Namespace>,
+    incomplete: &Incomplete,
+    path: &str,
+) -> Result<()> {
     let began = Some(Instant::now());
     incomplete.recheck(true).await;
     let mut dir = path;
@@ -22,9 +28,10 @@ pub async fn refresh(mount: &Mounted, names: &Namespace, incomplete: &Incomplete
         }
         dir = split(dir).0;
     }
-    let changed = mount.index.refresh(mount.index.dir_at(dir)?).await?;
+    let listed = mount.index.refresh(mount.index.dir_at(dir)?).await?;
+    news::notice_movements(names, &mut names.tree.lock());
     let mut changed: Vec<_> =
-        changed.into_iter().filter_map(|(id, name)| Some((mount.index.path(id)?, name))).collect();
+        listed.iter().filter_map(|(id, name)| Some((mount.index.path(*id)?, name.clone()))).collect();
     let with_slots = names.tree.lock().dirs_with_slots(dir);
     for dir in with_slots {
         let view =
@@ -32,7 +39,7 @@ pub async fn refresh(mount: &Mounted, names: &Namespace, incomplete: &Incomplete
         let tree = &mut *names.tree.lock();
         changed.extend(names.reconcile_dir(tree, &dir, &view).into_iter().map(|name| (dir.clone(), name)));
         for (name, _) in tree.slots_in(&dir) {
-            tree.node_at(&join(&dir, name)).map(|node| node.state.lock().made_at.take());
+            tree.node_at(&join(&dir, name)).map(|node| tree.edit(node).made_at.take());
         }
     }
     let changed = {
@@ -42,5 +49,6 @@ pub async fn refresh(mount: &Mounted, names: &Namespace, incomplete: &Incomplete
     if let Some(kernel) = mount.kernel.get() {
         let _ = kernel.invalidate(changed).await;
     }
-    Ok(())
+    mount.index.forget_changes(listed);
+    news::read_attributes(names).await
 }

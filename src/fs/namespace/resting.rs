@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hashbrown::HashTable;
+use serde::{Deserialize, Serialize};
 
 use crate::fs::node::{NodeState, Owner};
 use crate::index::{Kind, NodeId};
@@ -38,6 +39,10 @@ struct File {
     owner: Owner,
     has_stale_pages: bool,
 }
+
+/// Without its directory, which is in its path.
+#[derive(Serialize, Deserialize)]
+pub struct SavedResting(NodeId, [u64; 3], Owner, bool, Box<str>);
 
 impl File {
     fn text<'a>(&self, texts: &'a str) -> &'a str {
@@ -82,6 +87,11 @@ impl Resting {
         let field = |at| self.text.split('\0').nth(at).filter(|text| !text.is_empty()).map(str::to_owned);
         let key = format!("{prefix}{}", self.path());
         ObjectRef { key, size: self.size(), etag: field(1), version_id: field(2), sha256: None }
+    }
+
+    pub fn saved(self) -> SavedResting {
+        let File { id, size, mtime_ns, ctime_ns, owner, has_stale_pages, .. } = self.file;
+        SavedResting(id, [size, mtime_ns, ctime_ns], owner, has_stale_pages, self.text)
     }
 
     pub fn wake(&self, prefix: &str) -> NodeState {
@@ -147,13 +157,12 @@ impl RestingFiles {
         let [etag, version] =
             [&object.etag, &object.version_id].map(|text| text.as_deref().unwrap_or_default());
         let text: Box<str> = format!("{name}\0{etag}\0{version}").trim_end_matches('\0').into();
-        let neighbour = self.in_dir(dir).next().map(|(_, other)| other.file.dir);
         let file = File {
             id,
             size: object.size,
             mtime_ns: nanos(state.mtime),
             ctime_ns: nanos(state.ctime),
-            dir: neighbour.unwrap_or_else(|| Arc::new(dir.to_owned())),
+            dir: self.shared(dir),
             text_at: self.texts.len(),
             text_len: text.len().try_into().ok()?,
             owner: state.owner,
@@ -168,11 +177,27 @@ impl RestingFiles {
         {
             return None;
         }
+        self.push(resting).map(|()| path.clone())
+    }
+
+    pub fn resume(&mut self, dir: &str, saved: SavedResting) {
+        let SavedResting(id, [size, mtime_ns, ctime_ns], owner, has_stale_pages, text) = saved;
+        let (dir, text_at, text_len) = (self.shared(dir), self.texts.len(), text.len() as u16);
+        let file = File { id, size, mtime_ns, ctime_ns, dir, text_at, text_len, owner, has_stale_pages };
+        self.push(Resting { file, text });
+    }
+
+    /// The one copy of a directory's path.
+    fn shared(&self, dir: &str) -> Arc<String> {
+        self.in_dir(dir).next().map_or_else(|| Arc::new(dir.to_owned()), |(_, other)| other.file.dir)
+    }
+
+    fn push(&mut self, resting: Resting) -> Option<()> {
         let at = u32::try_from(self.files.len()).ok()?;
         self.texts.push_str(&resting.text);
         self.files.push(resting.file);
         self.link(at);
-        Some(path.clone())
+        Some(())
     }
 
     fn link(&mut self, at: u32) {

@@ -4,14 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use super::attributes::Event;
 use super::tree::{Child, Tree};
 use super::{Namespace, View};
 use crate::fs::Result;
 use crate::fs::mounted::Mounted;
 use crate::fs::node::{Node, NodeState};
 use crate::index::Kind;
+use crate::origin::FOLDER_SUFFIX;
 use crate::path::{join, rebase, split};
-use crate::write::{Cause, Change, Place, Writer};
+use crate::write::{Blob, Cause, Change, Place, Site, Writer};
 
 /// What the store has in each directory of a subtree.
 pub type Views = HashMap<String, View>;
@@ -60,7 +62,7 @@ pub fn collect(tree: &mut Tree, path: &str, top: Child, views: &Views) -> Option
 /// Blocking. Fails unless the journal can take the move of a name with all that `views` has below it.
 pub fn admit(writer: &Writer, names: &Namespace, views: &Views) -> std::io::Result<()> {
     let count = |(dir, view): (&String, _)| Namespace::names(&names.tree.lock(), dir, view).count();
-    writer.admit(2 * (1 + views.iter().map(count).sum::<usize>()) + 1, false)
+    writer.admit(2 * (1 + views.iter().map(count).sum::<usize>()) + 1 + views.len(), false)
 }
 
 /// The move has been [admitted](admit). `commits`: a program did this, so a directory counts as renamed into place.
@@ -82,25 +84,37 @@ pub fn move_to(
     replaced.iter().for_each(|node| tree.keep(node.id));
     let (old_dir, new_dir) = (tree.touch(split(&from).0), tree.touch(split(to).0));
     tree.times.rename(&from, to);
+    let folders = subtree.iter().filter(|(_, child)| child.kind() == Kind::Dir).map(|(path, _)| &**path);
+    let folder_markers: Vec<_> = folders.filter_map(|path| folder_marker(mount, path)).collect();
     let moves = reslot(tree, subtree, to);
+    let mut mtimes = Vec::new();
+    for (node, _) in &moves {
+        let state = node.state();
+        mtimes.push(tree.set_mtime(&state));
+        state.path.iter().for_each(|path| tree.note(path, Event::Removed));
+    }
+    for ((node, path), mtime) in moves.iter().zip(mtimes) {
+        let owner = node.state().owner;
+        tree.note(path, Event::New(node.kind, owner, mtime));
+    }
     let is_placed = commits && kind == Kind::Dir;
     let new_sites: Vec<_> = moves.iter().map(|(_, path)| tree.site(path, false)).collect();
     if is_placed {
         tree.mark_placed(to);
     }
 
-    let mut old_dir = (old_dir.id != new_dir.id).then(|| old_dir.state.lock());
-    let mut replaced = replaced.as_ref().map(|node| node.state.lock());
+    let mut old_dir = (old_dir.id != new_dir.id).then(|| tree.edit(&old_dir));
+    let mut replaced = replaced.as_ref().map(|node| tree.edit(node));
     let mut states = Vec::new();
     for (((node, new_path), old_site), new_site) in moves.iter().zip(old_sites).zip(new_sites) {
-        let mut state = node.state.lock();
+        let mut state = tree.edit(node);
         state.site = new_site;
         states.push((node.kind, new_path, old_site, state));
     }
-    // Markers that vouch for each other must arrive in the order in which they were written, and the
-    // directory that commits them all comes last.
+    // Nested markers must be stored in the order in which they were written, and the directory that commits them all
+    // comes last.
     states.sort_by_key(|(_, new_path, _, state)| (*new_path == to, state.mtime));
-    writer.change(|change| {
+    tree.change(writer, |change| {
         let mut inherited = replaced.as_mut().and_then(|state| state.orphan(change));
         if is_placed {
             change.begin_placing(to);
@@ -120,7 +134,8 @@ pub fn move_to(
                 () => Cause::Written,
             };
             state.publish(change, *kind, place, cause);
-            // After that, so that a file which proves to be closed takes the place of its older version.
+            // Rename the draft after publishing the closed version, so that it replaces that version if it proves to
+            // be closed.
             if let Some(draft) = &mut state.draft {
                 draft.is_edit = false;
                 change.draft(draft.file.id, new_path, site, overwrites);
@@ -130,6 +145,7 @@ pub fn move_to(
         }
         old_dir.iter_mut().filter(|_| !deletes.is_empty()).for_each(|dir| keep_dir(change, dir));
         deletes.iter().for_each(|(path, (kind, blob), site)| change.delete(path, *kind, blob, *site));
+        folder_markers.iter().for_each(|(path, blob)| change.delete(path, Kind::File, blob, Site::default()));
     });
     names.vacate(tree, &from, kind);
     Ok(())
@@ -142,12 +158,17 @@ pub fn reslot(tree: &mut Tree, subtree: Subtree, to: &str) -> Vec<(Arc<Node>, St
     let one = |(path, child): (String, Child)| {
         let (node, new_path) = (tree.node(&path, child), rebase(&path, &from, to));
         // All that is in it has a slot now.
-        node.state.lock().made_at = (node.kind == Kind::Dir).then_some(now);
+        tree.edit(&node).made_at = (node.kind == Kind::Dir).then_some(now);
         tree.hide(&path);
         tree.place(&new_path, node.clone());
         (node, new_path)
     };
     subtree.into_iter().map(one).collect()
+}
+
+/// The object that marks a directory in Hadoop's way, and must go with it.
+pub fn folder_marker(mount: &Mounted, dir: &str) -> Option<(String, Arc<Blob>)> {
+    mount.index.folder_marker(dir).map(|object| (format!("{dir}{FOLDER_SUFFIX}"), Blob::stored(object, None)))
 }
 
 /// Without a marker a directory would vanish from the store with its last file.

@@ -1,8 +1,8 @@
 //! Sparing the kernel its lookups under `consistency=ttl`, in directories whose files are being read.
 //!
 //! Such a directory is *watched*: it is listed again before its listing expires, the kernel keeps its files' names,
-//! and only the names that changed are expired. Each open pays for one LIST. When the opens stop or a listing is
-//! late, all the names are expired and the watch ends.
+//! and only the names that changed are expired. Each open of a file earns the watch one LIST request. When the opens
+//! stop or a listing is late, all the names are expired and the watch ends.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,16 +13,21 @@ use rustc_hash::FxHashMap;
 use tokio::time::{sleep_until, timeout_at};
 
 use crate::fs::Kernel;
-use crate::index::{Index, Kind, Listing, NodeId, PAGE_KEYS};
+use crate::handover::{Handover, Table, Tag};
+use crate::index::{Index, Kind, Listing, NodeId, PAGE_KEYS, SavedListing};
 
 /// How long the kernel keeps a watched name that nothing expires.
 pub const LIFETIME: Duration = Duration::from_secs(3600);
 /// Below this `metadata_ttl`, a listing would seldom be in time.
 pub const LEAST_TTL: Duration = Duration::from_secs(1);
-/// A watch begins once opens have paid for this many listings, and saves up for no more.
+/// A watch begins once opens have earned this many listings. It also never saves up more.
 const LISTINGS_AHEAD: usize = 6;
 
+/// By directory: the listings from which the kernel may have kept names.
+pub const WATCHES: Table<NodeId, Vec<SavedListing>> = Table::new(Tag::Watches);
+
 pub struct Watches {
+    handover: Handover,
     index: Arc<Index>,
     kernel: Arc<dyn Kernel>,
     ttl: Duration,
@@ -36,7 +41,7 @@ struct Watch {
     listing: Option<Listing>,
     /// The names that the kernel has kept are true until then.
     valid_until: Instant,
-    /// The LISTs that opens have paid for.
+    /// The LIST requests that opens have earned.
     credit: AtomicUsize,
 }
 
@@ -45,9 +50,32 @@ fn pages(listing: &Listing) -> usize {
 }
 
 impl Watches {
-    pub fn new(index: Arc<Index>, kernel: Arc<dyn Kernel>, ttl: Duration) -> Arc<Self> {
+    pub fn new(index: Arc<Index>, kernel: Arc<dyn Kernel>, ttl: Duration, handover: Handover) -> Arc<Self> {
         let candidates = Mutex::new((Instant::now(), FxHashMap::default()));
-        Arc::new(Self { index, kernel, ttl, watched: RwLock::default(), candidates })
+        Arc::new(Self { handover, index, kernel, ttl, watched: RwLock::default(), candidates })
+    }
+
+    /// Ends a watch of the last server's. Until its names are expired, they count as overdue.
+    pub fn end_inherited(self: &Arc<Self>, dir: NodeId, listings: Vec<SavedListing>) {
+        let watch = Watch { listing: None, valid_until: Instant::now(), credit: 0.into() };
+        self.watched.write().insert(dir, watch);
+        let watches = self.clone();
+        tokio::spawn(async move {
+            for saved in listings {
+                watches.expire(dir, &watches.index.resume_listing(saved), &None).await;
+            }
+            watches.end(dir);
+        });
+    }
+
+    fn record(&self, dir: NodeId, listings: [&Option<Listing>; 2]) {
+        let saved = || listings.into_iter().flatten().map(Listing::saved).collect();
+        self.handover.record(|batch| batch.put(WATCHES, &dir, &saved()));
+    }
+
+    fn end(&self, dir: NodeId) {
+        self.handover.remove(WATCHES, &dir);
+        self.watched.write().remove(&dir);
     }
 
     /// Whether the kernel may keep `name` as `file` for [`LIFETIME`].
@@ -57,7 +85,8 @@ impl Watches {
         entry.is_some_and(|entry| entry.id == file && entry.kind == Kind::File)
     }
 
-    /// The same for a file's attributes. Nobody else can change those, since an id names one version.
+    /// The same for a file's attributes. They can't go stale: an id names one version, and changes of mode are pushed
+    /// to the kernel.
     pub fn covers_attributes(&self, file: NodeId) -> bool {
         self.index.parent(file).is_some_and(|dir| self.watched.read().contains_key(&dir))
     }
@@ -83,7 +112,7 @@ impl Watches {
         false
     }
 
-    /// A name takes its lifetime along to a directory that may not be watched.
+    /// Expires a renamed file's name. It would keep its long lifetime in the new directory, which may not be watched.
     pub fn renamed(&self, file: NodeId, dir: NodeId, name: &str) {
         if self.index.entry(file).is_some_and(|entry| entry.kind == Kind::File) {
             drop(self.kernel.expire(dir, Box::new([name.to_owned()].into_iter())));
@@ -96,6 +125,7 @@ impl Watches {
         let Some(valid_until) = listed_at.checked_add(self.ttl) else { return };
         let listing = self.index.try_list(dir, Some(horizon));
         self.watched.write().entry(dir).or_insert_with(|| {
+            self.record(dir, [&listing, &None]);
             tokio::spawn(self.clone().watch(dir, listed_at));
             Watch { listing, valid_until, credit: credit.into() }
         });
@@ -105,17 +135,34 @@ impl Watches {
         sleep_until((listed_at + self.ttl / 2).into()).await;
         loop {
             let deadline = std::mem::replace(&mut listed_at, Instant::now()) + self.ttl;
+            self.renew_above(dir, listed_at);
             let listed = timeout_at(deadline.into(), self.index.list(dir, Some(listed_at))).await;
             let new = listed.ok().and_then(Result::ok).filter(|listing| self.pay(dir, pages(listing)));
-            let old = self.change(dir, |watch| std::mem::replace(&mut watch.listing, new.clone())).flatten();
+            let old = self.change(dir, |watch| watch.listing.clone()).flatten();
+            if new.is_some() && new.as_ref().map(Listing::id) != old.as_ref().map(Listing::id) {
+                self.record(dir, [&old, &new]);
+            }
+            self.change(dir, |watch| watch.listing.clone_from(&new));
             self.expire(dir, &old, &new).await;
             self.change(dir, |watch| watch.valid_until = listed_at + self.ttl);
             sleep_until((listed_at + self.ttl / 2).into()).await;
-            // The answer to a lookup that was on its way may have undone the first.
+            // Expire them again: a lookup that was answered during the first pass may have brought an old name back.
             self.expire(dir, &old, &new).await;
             if new.is_none() {
-                self.watched.write().remove(&dir);
-                return;
+                return self.end(dir);
+            }
+        }
+    }
+
+    /// The kernel looks up the directories on the way to `dir` whenever they expire, and every reader would wait for
+    /// their listings. So those of one page are listed now, unless another watch has just done that.
+    fn renew_above(&self, dir: NodeId, now: Instant) {
+        let since = now.checked_sub(self.ttl / 4);
+        let parent = |&dir: &NodeId| self.index.parent(dir).filter(|_| dir != NodeId::ROOT);
+        for above in std::iter::successors(parent(&dir), parent) {
+            if self.index.try_list(above, None).is_some_and(|listing| pages(&listing) == 1) {
+                let index = self.index.clone();
+                tokio::spawn(async move { index.list(above, since).await.is_ok() });
             }
         }
     }
@@ -124,7 +171,7 @@ impl Watches {
         self.watched.write().get_mut(&dir).map(change)
     }
 
-    /// Returns whether there is credit left for another listing.
+    /// Spends the credit for one listing. Returns whether there is enough for another.
     fn pay(&self, dir: NodeId, pages: usize) -> bool {
         let pay = |watch: &mut Watch| {
             let credit = watch.credit.get_mut();

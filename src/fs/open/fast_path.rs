@@ -6,18 +6,18 @@ use std::sync::{Arc, OnceLock};
 use super::OpenMode;
 use super::reads::{Reads, Whereabouts};
 use crate::cache::SMALL_MAX;
-use crate::config::{Consistency, FastPath, Fsync};
+use crate::config::{Access, Consistency, FastPath, Fsync};
 use crate::fs::mounted::Mounted;
 use crate::fs::node::{Backed, Node, NodeState};
+use crate::handover::{Table, Tag};
 use crate::index::IndexStats;
-use crate::write::{Blob, Source};
 
-/// A passthrough reader keeps the version that it opened, so on a writable mount it is used only where it pays.
-const LEAST_BYTES_TO_PASS_WHEN_WRITABLE: u64 = 16 << 20;
 /// Passthrough saves about as much on this many bytes as no-open saves on one open and release.
 const BYTES_WORTH_AN_OPEN: u64 = 256 << 10;
 
-#[derive(Clone)]
+const CHOICE: Table<(), Choice> = Table::new(Tag::FastPath);
+
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Choice {
     /// Never `Auto`.
     pub path: FastPath,
@@ -35,6 +35,11 @@ impl FastPaths {
         Arc::new(Self { mount: mount.clone(), reads: reads.clone(), chosen: OnceLock::new() })
     }
 
+    pub fn resume(&self) -> std::io::Result<()> {
+        self.mount.handover.take_one(CHOICE)?.into_iter().for_each(|choice| _ = self.chosen.set(choice));
+        Ok(())
+    }
+
     /// What was chosen, or would be now.
     pub fn choice(&self) -> Choice {
         self.chosen.get().cloned().unwrap_or_else(|| self.choose_fast_path())
@@ -42,7 +47,12 @@ impl FastPaths {
 
     /// Fixed at the first open: the kernel can't go back from no-open.
     pub fn fast_path(&self) -> FastPath {
-        self.chosen.get_or_init(|| self.choose_fast_path()).path
+        let choose = || {
+            let choice = self.choose_fast_path();
+            self.mount.handover.put(CHOICE, &(), &choice);
+            choice
+        };
+        self.chosen.get_or_init(choose).path
     }
 
     fn choose_fast_path(&self) -> Choice {
@@ -71,22 +81,28 @@ impl FastPaths {
         state.backed.is_none() && state.plain_handles == 0 && self.fast_path() == FastPath::Passthrough
     }
 
-    fn worth_passing<'a>(&self, state: &'a NodeState) -> Option<&'a Arc<Blob>> {
-        let least = if self.mount.is_writable() { LEAST_BYTES_TO_PASS_WHEN_WRITABLE } else { SMALL_MAX };
-        state.blob.as_ref().filter(|blob| blob.len() > least && state.draft.is_none())
-    }
-
-    /// The cache's copy, where a reader can be given that. The caller has the node's turn, so its bytes stay the same.
+    /// The cache's copy of the file, if a reader can be passed through to it. The caller has the node's turn, so the
+    /// bytes stay the same.
+    ///
+    /// The kernel binds an inode to that copy while it is open, so this is only for a file that can neither be
+    /// written nor grow. Otherwise a writer would need another inode, and locks and readers would miss it.
     pub async fn cached_backing(&self, node: &Node, mode: OpenMode) -> Option<File> {
-        let source = {
-            let state = node.state.lock();
-            self.worth_passing(&state).filter(|_| !mode.write && self.may_back(&state))?.source().ok()?
+        let residence = {
+            let state = node.state();
+            let path =
+                state.path.as_ref().filter(|_| !mode.write && !mode.direct && self.may_back(&state))?;
+            let is_fixed = match self.mount.options.access {
+                Access::Ro => !self.mount.may_grow(node.id),
+                Access::Rw => self.mount.index.is_in_revision(path),
+                Access::Overlay => false,
+            };
+            state.blob.as_ref().filter(|blob| is_fixed && blob.len() > SMALL_MAX)?.residence().ok()?
         };
-        let Whereabouts::Stored(target) = source.into() else { return None };
+        let Whereabouts::Stored(target) = residence.into() else { return None };
         self.reads.reader().backing(&target).await
     }
 
-    /// Registers the file that the kernel can use by itself, if there is one and that is wise.
+    /// Registers a backing file for passthrough, if this open can and should have one.
     pub fn back(
         &self,
         state: &NodeState,
@@ -98,16 +114,7 @@ impl FastPaths {
             Some(draft) if draft.is_direct || is_fresh && self.may_write_directly(state, mode) => {
                 (draft.file.open_to_read().ok()?, Some(draft.file.clone()))
             }
-            None if !mode.write => {
-                let blob = self.worth_passing(state)?;
-                match (blob.spool_file(), blob.source().ok()?) {
-                    (Some(file), Source::Local(opened, len)) if opened.metadata().ok()?.len() == len => {
-                        (opened, Some(file))
-                    }
-                    (_, Source::Stored(..)) => (cached?.into(), None),
-                    _ => return None,
-                }
-            }
+            None => (cached?.into(), None),
             _ => return None,
         };
         let registered = self.mount.kernel.get()?.register_backing(&opened);
@@ -116,12 +123,18 @@ impl FastPaths {
         Some(Backed { backing, file, handles: 0 })
     }
 
-    /// Writes that we don't see can't wait for room, be uploaded while open, or be known to have ended.
+    /// The daemon doesn't see passthrough writes. So it can't make them wait for room, or upload the file while it is
+    /// open, and it may not notice when they end.
     fn may_write_directly(&self, state: &NodeState, mode: OpenMode) -> bool {
         let (Some(writer), Some(path)) = (&self.mount.writer, &state.path) else { return false };
         let is_watched =
             mode.sync || writer.rules().is_live(path) || self.mount.options.fsync == Fsync::Remote;
-        mode.write && !is_watched && (!mode.read || writer.shows_mappings()) && writer.room().is_ample()
+        // A backing file keeps `O_DIRECT` and its rules for alignment, also once the program has turned that off.
+        mode.write
+            && !mode.direct
+            && !is_watched
+            && (!mode.read || writer.shows_mappings())
+            && writer.room().is_ample()
     }
 }
 

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -16,16 +15,39 @@ use crate::config::FastPath;
 use crate::fs::mounted::Mounted;
 use crate::fs::namespace::Namespace;
 use crate::fs::namespace::freshness::Freshness;
-use crate::fs::namespace::tree::{Child, Use};
+use crate::fs::namespace::lock::Use;
+use crate::fs::namespace::record::READERS;
+use crate::fs::namespace::tree::Child;
 use crate::fs::node::{Node, NodeState};
-use crate::fs::{FsError, Result};
+use crate::fs::{CallId, FsError, Result};
+use crate::handover::{Table, Tag};
 use crate::index::NodeId;
 use crate::read::Format;
+
+const HANDLES: Table<HandleId, (NodeId, OpenMode, Io)> = Table::new(Tag::Handles);
+
+const COUNTED_IO: Io = Io::Cached { keep_pages: true };
 
 pub struct Handle {
     pub node: Use,
     pub mode: OpenMode,
-    pub is_backed: bool,
+    io: Io,
+}
+
+impl Handle {
+    /// Adds it to its node's counts, or takes it out.
+    fn count(&self, state: &mut NodeState, step: i32) {
+        let of_its_kind = match (self.io, &mut state.backed) {
+            (Io::Passthrough(_), Some(backed)) => &mut backed.handles,
+            _ => &mut state.plain_handles,
+        };
+        *of_its_kind = of_its_kind.saturating_add_signed(step);
+        state.writers = state.writers.saturating_add_signed(step * i32::from(self.mode.write));
+    }
+
+    fn opened(&self, handle: HandleId) -> Opened {
+        Opened { handle, io: self.io, wants_flush: self.mode.write, is_direct: self.mode.direct }
+    }
 }
 
 pub struct Handles {
@@ -35,7 +57,6 @@ pub struct Handles {
     drafts: Arc<Drafts>,
     fast_paths: Arc<FastPaths>,
     open: Mutex<HashMap<HandleId, Arc<Handle>>>,
-    next: AtomicU64,
 }
 
 impl Handles {
@@ -53,11 +74,29 @@ impl Handles {
             drafts: drafts.clone(),
             fast_paths: fast_paths.clone(),
             open: Mutex::default(),
-            next: HandleId::first().into(),
         })
     }
 
-    pub async fn open_file(&self, id: NodeId, mode: OpenMode) -> Result<Opened> {
+    pub fn resume(&self) -> Result<()> {
+        for (id, (node, mode, io)) in self.mount.handover.take(HANDLES)? {
+            let handle = Handle { node: Use::of(&self.names.tree, node)?, mode, io };
+            let tree = self.names.tree.lock();
+            handle.count(&mut tree.edit(&handle.node), 1);
+            self.open.lock().insert(id, Arc::new(handle));
+        }
+        Ok(())
+    }
+
+    /// What the last server did for `call`, if it got as far as a handle.
+    pub fn opened_before(&self, call: CallId) -> Option<(NodeId, Opened)> {
+        let id = self.mount.handover.is_resumed().then_some(HandleId::of(call))?;
+        self.open.lock().get(&id).map(|handle| (handle.node.id, handle.opened(id)))
+    }
+
+    pub async fn open_file(&self, id: NodeId, mode: OpenMode, call: CallId) -> Result<Opened> {
+        if let Some((_, opened)) = self.opened_before(call) {
+            return Ok(opened);
+        }
         if self.fast_paths.fast_path() == FastPath::NoOpen {
             return Err(FsError::NoOpen);
         }
@@ -74,24 +113,26 @@ impl Handles {
                     handle: HandleId::NONE,
                     io: Io::Cached { keep_pages: true },
                     wants_flush: false,
+                    is_direct: false,
                 });
             }
         }
         if !mode.write
             && !mode.truncate
             && self.mount.is_writable()
-            && self.names.tree.lock().add_reader(id, SMALL_MAX)?
+            && self.names.tree.lock().add_reader(id, HandleId::counted(call), SMALL_MAX)?
         {
             return Ok(Opened {
-                handle: HandleId::COUNTED,
-                io: Io::Cached { keep_pages: true },
+                handle: HandleId::counted(call),
+                io: COUNTED_IO,
                 wants_flush: false,
+                is_direct: false,
             });
         }
-        Box::pin(self.open_node(id, mode)).await
+        Box::pin(self.open_node(id, mode, call)).await
     }
 
-    async fn open_node(&self, id: NodeId, mode: OpenMode) -> Result<Opened> {
+    async fn open_node(&self, id: NodeId, mode: OpenMode, call: CallId) -> Result<Opened> {
         let node = Use::of(&self.names.tree, id)?;
         let shared = Arc::clone(&node);
         if mode.write || mode.truncate {
@@ -109,24 +150,26 @@ impl Handles {
         // But we won't see the writes of one that must join a passthrough handle.
         let is_direct =
             |state: &NodeState| state.backed.is_some() || state.draft.as_ref().is_some_and(|d| d.is_direct);
-        if mode.write && is_direct(&node.state.lock()) {
+        if mode.write && is_direct(&node.state()) {
             self.drafts
                 .make_writable(&node, if mode.append && !mode.read { u64::MAX } else { 0 }, u64::MAX)
                 .await?;
         }
         let cached = self.fast_paths.cached_backing(&node, mode).await;
-        let opened = self.add_handle(node, mode, mode.truncate, cached);
+        let opened = self.add_handle(call, node, mode, mode.truncate, cached);
         self.drafts.end_draft_if_closed(&shared);
         Ok(opened)
     }
 
-    /// Passthrough writers can be made to wait only here. An empty file fits even when the wait is in vain.
+    /// An open is the only moment at which a passthrough writer can be made to wait for room. It succeeds even if
+    /// none is freed, since an empty file fits.
     pub async fn room_for_a_file(&self) -> Result<()> {
         let _ = self.mount.writer()?.room().wait_for(1).await;
         Ok(())
     }
 
-    /// RELEASE trails `close`. A writer that came in between would take the closed version for its own draft.
+    /// RELEASE arrives after `close` has returned. A writer that opened in between would continue the closed
+    /// version's draft, so it waits.
     async fn let_close_finish(&self, node: &Node) {
         let is_closing = |state: &NodeState| {
             let flushed_at =
@@ -136,7 +179,7 @@ impl Handles {
         };
         loop {
             let ended = node.draft_ended.notified();
-            if !is_closing(&node.state.lock()) {
+            if !is_closing(&node.state()) {
                 return;
             }
             let _ = tokio::time::timeout(RELEASE_LAG / 5, ended).await;
@@ -144,38 +187,45 @@ impl Handles {
     }
 
     /// The caller has the node's turn.
-    pub fn add_handle(&self, node: Use, mode: OpenMode, is_fresh: bool, cached: Option<File>) -> Opened {
-        let mut state = node.state.lock();
+    pub fn add_handle(
+        &self,
+        call: CallId,
+        node: Use,
+        mode: OpenMode,
+        is_fresh: bool,
+        cached: Option<File>,
+    ) -> Opened {
+        let (shared, tree) = (Arc::clone(&node), &mut *self.names.tree.lock());
+        let mut state = tree.edit(&shared);
         if self.fast_paths.may_back(&state) {
             state.backed = self.fast_paths.back(&state, mode, is_fresh, cached);
         }
-        // Only a mount with passthrough makes handles while read-only, and its kernel can map a direct one.
+        // A read-only mount has handles only with passthrough, and such a kernel can also map a direct handle.
         let is_sparse = !self.mount.is_writable()
             && state.path.as_deref().is_some_and(|path| Format::of(path) == Format::Parquet);
-        let NodeState { backed, draft, plain_handles, writers, has_stale_pages, .. } = &mut *state;
+        let NodeState { backed, draft, plain_handles, has_stale_pages, .. } = &mut *state;
         let io = match backed {
             Some(backed) => {
-                backed.handles += 1;
                 if let Some(draft) = draft.as_mut().filter(|_| mode.write) {
                     (draft.is_direct, draft.is_dirty) = (true, true);
                     draft.is_mappable |= mode.read;
                 }
-                Io::Passthrough(backed.backing.clone())
+                Io::Passthrough(backed.backing)
             }
             // The page cache only slows a handle down that can't read or map.
             None if !mode.read && !mode.sync && *plain_handles == 0 => Io::Direct,
-            // It would fetch up to 2 MiB past each column, and copy what is read in large pieces anyway.
+            // The page cache would read up to 2 MiB past each column. Parquet readers use large reads, and don't need
+            // it.
             None if is_sparse => Io::Direct,
             None => Io::Cached { keep_pages: !std::mem::replace(has_stale_pages, draft.is_some()) },
         };
-        let is_backed = backed.is_some();
-        *plain_handles += u32::from(!is_backed);
-        *writers += u32::from(mode.write);
         *has_stale_pages |= mode.write && !matches!(io, Io::Cached { .. });
-        drop(state);
-        let handle = HandleId(self.next.fetch_add(1, Relaxed));
-        self.open.lock().insert(handle, Arc::new(Handle { node, mode, is_backed }));
-        Opened { handle, io, wants_flush: mode.write }
+        let (id, handle) = (HandleId::of(call), Arc::new(Handle { node, mode, io }));
+        handle.count(&mut state, 1);
+        tree.unrecorded.batch.put(HANDLES, &id, &(shared.id, mode, io));
+        let opened = handle.opened(id);
+        self.open.lock().insert(id, handle);
+        opened
     }
 
     pub fn handle(&self, id: HandleId) -> Result<Arc<Handle>> {
@@ -183,12 +233,13 @@ impl Handles {
     }
 
     pub async fn flush(&self, id: HandleId) -> Result<()> {
-        let handle = (id != HandleId::COUNTED).then(|| self.handle(id)).transpose()?;
+        let handle = (!id.is_counted()).then(|| self.handle(id)).transpose()?;
         let Some(handle) = handle.filter(|handle| handle.mode.write) else { return Ok(()) };
         let writer = self.mount.writer()?;
         let path = {
-            let state = &mut *handle.node.state.lock();
-            state.draft.iter().for_each(|draft| writer.change(|change| change.flush(draft.file.id)));
+            let tree = self.names.tree.lock();
+            let state = &mut *tree.edit(&handle.node);
+            state.draft.iter().for_each(|draft| tree.change(writer, |change| change.flush(draft.file.id)));
             if !state.flushed.contains(&id) {
                 state.flushed.push(id);
             }
@@ -200,10 +251,10 @@ impl Handles {
     }
 
     pub async fn release(&self, file: NodeId, id: HandleId) {
-        let reader = |node| Arc::new(Handle { node, mode: OpenMode::default(), is_backed: false });
+        let reader = |node| Arc::new(Handle { node, mode: OpenMode::default(), io: COUNTED_IO });
         let handle = match id {
             HandleId::NONE => None,
-            HandleId::COUNTED => Use::of_reader(&self.names.tree, file).map(reader),
+            _ if id.is_counted() => Use::of_reader(&self.names.tree, file, id).map(reader),
             _ => self.open.lock().remove(&id),
         };
         if let Some(handle) = handle {
@@ -214,16 +265,24 @@ impl Handles {
     async fn close(&self, id: HandleId, handle: Arc<Handle>) {
         let node = &handle.node;
         let turn = node.turn.lock().await;
-        {
-            let state = &mut *node.state.lock();
-            state.writers -= u32::from(handle.mode.write);
-            state.plain_handles -= u32::from(!handle.is_backed);
-            state.backed.iter_mut().for_each(|backed| backed.handles -= u32::from(handle.is_backed));
-            state.backed.take_if(|backed| backed.handles == 0);
-            state.need.take_if(|_| state.plain_handles == 0);
-            self.drafts.unflush(state, id);
-        }
-        let mut is_mapped = handle.mode.write && self.drafts.end_draft_if_closed(node);
+        // Under one hold of the lock: a release that is sent again does nothing once the handle is gone.
+        let mut is_mapped = {
+            let tree = &mut *self.names.tree.lock();
+            let mut state = tree.edit(node);
+            handle.count(&mut state, -1);
+            let spent = state.backed.take_if(|backed| backed.handles == 0);
+            tree.unrecorded.spent_backings.extend(spent.map(|backed| backed.backing));
+            if state.plain_handles == 0 {
+                state.need = None;
+            }
+            self.drafts.unflush(tree, &mut state, id);
+            drop(state);
+            match id.is_counted() {
+                true => tree.unrecorded.batch.remove(READERS, &id),
+                false => tree.unrecorded.batch.remove(HANDLES, &id),
+            }
+            handle.mode.write && self.drafts.end_draft_in(tree, node)
+        };
         drop(turn);
         // The kernel lets go of the backing file just after it sends the release.
         for pause_ms in [1, 2, 4, 8, 16] {
@@ -240,7 +299,7 @@ impl Handles {
     pub async fn release_closed_handles(&self) {
         let handles: Vec<_> = self.open.lock().iter().map(|(&id, handle)| (id, handle.clone())).collect();
         for (id, handle) in handles {
-            let is_flushed = handle.node.state.lock().flushed.contains(&id);
+            let is_flushed = handle.node.state().flushed.contains(&id);
             if is_flushed || !handle.mode.write {
                 self.release(handle.node.id, id).await;
             }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::following::Following;
 use crate::config::Consistency;
 use crate::fs::mounted::Mounted;
 use crate::fs::namespace::Namespace;
@@ -14,7 +15,7 @@ use crate::fs::namespace::tree::Child;
 use crate::fs::{FsError, Result};
 use crate::index::{Kind, NodeId};
 use crate::read::{ReadError, Reader, Target};
-use crate::write::Source;
+use crate::write::Residence;
 
 /// Where a file's bytes are just now.
 pub enum Whereabouts {
@@ -24,12 +25,14 @@ pub enum Whereabouts {
     Stored(Target),
 }
 
-impl From<Source> for Whereabouts {
-    fn from(source: Source) -> Self {
-        match source {
-            Source::Inline(bytes) => Self::Inline(bytes),
-            Source::Local(file, len) => Self::Local(file, len),
-            Source::Stored(object, node) => Self::Stored(node.map_or(Target::Object(object), Target::Listed)),
+impl From<Residence> for Whereabouts {
+    fn from(residence: Residence) -> Self {
+        match residence {
+            Residence::Inline(bytes) => Self::Inline(bytes),
+            Residence::Local(file, len) => Self::Local(file, len),
+            Residence::Stored(object, node) => {
+                Self::Stored(node.map_or(Target::Object(object), Target::Listed))
+            }
         }
     }
 }
@@ -46,18 +49,27 @@ pub struct Reads {
     mount: Arc<Mounted>,
     names: Arc<Namespace>,
     reader: Arc<Reader>,
+    pub following: Following,
 }
 
 impl Reads {
     pub fn new(mount: &Arc<Mounted>, names: &Arc<Namespace>, reader: Arc<Reader>) -> Arc<Self> {
-        Arc::new(Self { mount: mount.clone(), names: names.clone(), reader })
+        Arc::new(Self {
+            mount: mount.clone(),
+            names: names.clone(),
+            reader,
+            following: Following::new(mount, names),
+        })
     }
 
     pub fn reader(&self) -> &Reader {
         &self.reader
     }
 
-    fn whereabouts(&self, id: NodeId) -> Result<Whereabouts> {
+    pub fn whereabouts(&self, id: NodeId) -> Result<Whereabouts> {
+        if let Some(later) = self.following.version_of(id) {
+            return Ok(Whereabouts::Stored(Target::Listed(later.id)));
+        }
         Ok(match self.names.child(id)? {
             Child::Listed(entry) if entry.kind == Kind::Dir => return Err(FsError::IsADirectory),
             Child::Listed(_) => Whereabouts::Stored(Target::Listed(id)),
@@ -65,12 +77,12 @@ impl Reads {
                 Whereabouts::Stored(Target::Object(file.object(&self.mount.location.prefix)))
             }
             Child::Node(node) => {
-                let state = node.state.lock();
+                let state = node.state();
                 match (&state.draft, &state.blob) {
                     (Some(draft), _) => {
                         Whereabouts::Local(draft.file.open_to_read()?, draft.file.look()?.0.len)
                     }
-                    (None, Some(blob)) => blob.source()?.into(),
+                    (None, Some(blob)) => blob.residence()?.into(),
                     (None, None) => Whereabouts::Inline(Bytes::new()),
                 }
             }

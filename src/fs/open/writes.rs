@@ -9,8 +9,8 @@ use super::{HandleId, live};
 use crate::config::Fsync;
 use crate::fs::Result;
 use crate::fs::mounted::Mounted;
-use crate::fs::namespace::tree::Use;
-use crate::fs::namespace::{Namespace, times};
+use crate::fs::namespace::lock::Use;
+use crate::fs::namespace::{Namespace, attributes, times};
 use crate::index::NodeId;
 use crate::write::Then;
 
@@ -40,9 +40,8 @@ impl Writes {
     pub fn try_write(&self, id: HandleId, offset: u64, data: &[u8], by_mapping: bool) -> Option<()> {
         let (handle, writer) = (self.handles.handle(id).ok()?, self.mount.writer.as_ref()?);
         let _turn = handle.node.turn.try_lock().ok()?;
-        let file =
-            handle.node.state.lock().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
-        let growth = end_of(offset, data.len() as u64).ok()?.saturating_sub(file.counted_bytes());
+        let file = handle.node.state().draft.as_ref().filter(|draft| offset >= draft.floor)?.file.clone();
+        let growth = file.growth(end_of(offset, data.len() as u64).ok()?, data.len() as u64);
         (growth == 0 || writer.room().left() >= growth).then_some(())?;
         self.drafts.write_draft(&handle.node, &file, offset, data, (!by_mapping).then_some(id)).ok()?;
         writer.flush();
@@ -54,7 +53,7 @@ impl Writes {
         let end = end_of(offset, data.len() as u64)?;
         let _turn = handle.node.turn.lock().await;
         let file = self.drafts.make_writable(&handle.node, offset, u64::MAX).await?;
-        writer.room().wait_for(end.saturating_sub(file.counted_bytes())).await?;
+        writer.room().wait_for(file.growth(end, data.len() as u64)).await?;
         let write =
             || self.drafts.write_draft(&handle.node, &file, offset, &data, (!by_mapping).then_some(id));
         // Filling a hole takes room without growing the file, and others share the drive.
@@ -82,7 +81,7 @@ impl Writes {
         if !flags.contains(FallocateFlags::FALLOC_FL_PUNCH_HOLE) {
             self.mount.writer()?.room().wait_for(end.saturating_sub(file.look()?.0.len).min(len)).await?;
         }
-        handle.node.state.lock().draft.iter_mut().for_each(|draft| draft.is_dirty = true);
+        handle.node.mark_dirty();
         fallocate(file.open_to_write()?, flags, offset as i64, len as i64).map_err(io::Error::from)?;
         Ok(file.look().map(drop)?)
     }
@@ -93,18 +92,25 @@ impl Writes {
         let is_remote = self.mount.options.fsync == Fsync::Remote;
         if is_remote {
             let _turn = node.turn.lock().await;
-            // A handle that syncs was not closed, and would otherwise wait for its own release.
-            self.drafts.unflush(&mut node.state.lock(), id);
-            live::snapshot(&self.mount, &self.drafts, &node, false).await?;
+            // An `fsync` proves that the handle is open. If it still counted as closing, this call would wait for its
+            // own release.
+            {
+                let tree = self.names.tree.lock();
+                self.drafts.unflush(&tree, &mut tree.edit(&node), id);
+            }
+            live::snapshot(&self.mount, &self.names, &self.drafts, &node, false).await?;
         }
         let (path, draft, blob) = {
-            let state = node.state.lock();
+            let state = node.state();
             (state.path.clone(), state.draft.as_ref().map(|draft| draft.file.clone()), state.blob.clone())
         };
         writer.check_standing()?;
         writer.sync_file(draft, blob).await?;
+        for segment in path.iter().flat_map(|path| attributes::save(&self.names, writer, path)) {
+            writer.sync_file(None, Some(segment)).await?;
+        }
         match path.filter(|_| is_remote) {
-            Some(path) => Ok(writer.debts().sync(&path, Then::KeepLease).await?),
+            Some(path) => Ok(self.names.sync(writer, &path, Then::KeepLease).await?),
             None => Ok(()),
         }
     }
@@ -112,12 +118,13 @@ impl Writes {
     pub async fn fsync_dir(&self, id: NodeId) -> Result<()> {
         let Some(writer) = &self.mount.writer else { return Ok(()) };
         writer.check_standing()?;
-        writer.sync_closed().await?;
         let path = self.names.tree.lock().path_of(id);
+        path.iter().for_each(|path| drop(attributes::save(&self.names, writer, path)));
+        writer.sync_closed().await?;
         match path.ok().filter(|_| self.mount.options.fsync == Fsync::Remote) {
             Some(path) => {
                 times::save(&self.names, writer);
-                Ok(writer.debts().sync(&path, Then::KeepLease).await?)
+                Ok(self.names.sync(writer, &path, Then::KeepLease).await?)
             }
             None => Ok(()),
         }

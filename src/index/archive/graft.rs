@@ -40,7 +40,7 @@ struct Graft<'a> {
     record: Vec<u8>,
 }
 
-/// Fails for members that can't all be true of an archive of `size` bytes, or that are over a limit.
+/// Fails if the members don't fit an archive of `size` bytes, or exceed a limit.
 pub fn check(members: impl Iterator<Item = io::Result<Member>>, size: u64) -> io::Result<()> {
     let (mut packed, mut unpacked) = (0u64, 0u64);
     for (count, member) in (1..).zip(members) {

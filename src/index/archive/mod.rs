@@ -24,9 +24,13 @@ use super::error::{IndexError, Result, blocking};
 use super::listing::Summary;
 use super::record::Nodes;
 use super::{Kind, NodeId};
+use crate::handover::{Table, Tag};
 
 /// A scan keeps a thread, and reads as fast as the link allows.
 const SCANS_AT_ONCE: usize = 16;
+
+/// Those that have been entered, by arena and id: the top and the totals of each.
+pub const ARCHIVES: Table<(u32, NodeId), (NodeId, Summary)> = Table::new(Tag::Archives);
 
 /// The read path, which is above the index. A scan goes through it, and so fills the cache.
 #[async_trait]
@@ -72,6 +76,14 @@ impl Archives {
         let (files, entered, totals) = Default::default();
         let (prefix, tables, scans) = (prefix.into(), Arc::new(tables), Semaphore::new(SCANS_AT_ONCE));
         Arc::new(Self { nodes, prefix, tables, source, base, files, entered, totals, scans })
+    }
+
+    /// Takes in the last server's rows of [`ARCHIVES`].
+    pub fn resume(&self, entered: Vec<(NodeId, (NodeId, Summary))>) {
+        for (archive, (top, totals)) in entered {
+            self.entered.write().insert(archive, Arc::new(Ok(top).into()));
+            self.totals.lock().add(&totals);
+        }
     }
 
     pub fn attach(&self, files: Weak<dyn ReadFiles>) {
@@ -150,6 +162,7 @@ impl Archives {
                 tracing::warn!("{} members of {} cannot be shown", totals.hidden, object.key);
             }
             archives.totals.lock().add(&totals);
+            nodes.arena.handover().put(ARCHIVES, &(nodes.arena.id, archive), &(top, totals));
             Ok(top)
         })
         .await

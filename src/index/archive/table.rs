@@ -1,5 +1,5 @@
 //! An archive's members as they are stored: zstd-compressed JSON lines, a [`Head`] and then each [`Member`] in the
-//! archive's order. Nothing in it has been judged, so the rules for what is shown can change without a new scan.
+//! archive's order. Nothing is filtered out, so the rules for what is shown can change without a new scan.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 

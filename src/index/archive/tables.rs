@@ -9,8 +9,8 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 
 use super::{Bytes, ReadFiles, graft, scan, table};
-use crate::cache::{Blob, SharedTier};
-use crate::config::Location;
+use crate::cache::{Parcel, SharedTier};
+use crate::config::{Location, Options};
 use crate::index::error::{IndexError, Result, blocking};
 use crate::index::{NodeId, shelf};
 use crate::manifest::{self, ArchiveTable, Digest};
@@ -22,6 +22,8 @@ const SHARED_LIFETIME: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 pub struct Tables {
     origin: Arc<dyn Origin>,
+    /// The origin, in the names of tables.
+    cache_name: String,
     shared: Option<Arc<SharedTier>>,
     /// Absent without a cache directory.
     dir: Option<PathBuf>,
@@ -38,7 +40,7 @@ fn check(mut file: &File, size: u64) -> io::Result<()> {
     file.rewind()
 }
 
-/// What the reader failed with, if it did; otherwise the archive itself is at fault.
+/// The reader's error if it had one. Otherwise the archive itself is damaged.
 pub fn blame(key: &str, error: io::Error) -> IndexError {
     let cause = crate::origin::printable(&error.to_string());
     error.downcast().unwrap_or_else(|_| IndexError::BadArchive { key: key.into(), cause })
@@ -47,11 +49,13 @@ pub fn blame(key: &str, error: io::Error) -> IndexError {
 impl Tables {
     pub fn new(
         origin: Arc<dyn Origin>,
+        options: &Options,
         shared: Option<Arc<SharedTier>>,
         dir: Option<PathBuf>,
         revision: Option<(Location, String)>,
     ) -> Self {
-        Self { origin, shared, dir, pruning: Once::new(), revision, stored: OnceCell::new() }
+        let cache_name = options.cache_name(origin.identity());
+        Self { origin, cache_name, shared, dir, pruning: Once::new(), revision, stored: OnceCell::new() }
     }
 
     /// The table is checked, and open at its start.
@@ -62,8 +66,7 @@ impl Tables {
         files: Arc<dyn ReadFiles>,
     ) -> Result<File> {
         let ObjectRef { key, size, etag, sha256, .. } = object.clone();
-        let version =
-            format!("{} {key} {size} {:?} {:?}", self.origin.identity(), etag, sha256.map(hex::encode));
+        let version = format!("{} {key} {size} {:?} {:?}", self.cache_name, etag, sha256.map(hex::encode));
         let name = format!("{:.32}.index", Digest::of(version.as_bytes()).to_string());
         let (tables, own_name) = (self.clone(), name.clone());
         if let Some(kept) = blocking(move || Ok(tables.load(&own_name, size))).await? {
@@ -74,7 +77,7 @@ impl Tables {
         let file = Arc::new(dir.map_or_else(tempfile::tempfile, tempfile::tempfile_in).map_err(no_room)?);
         let (stored, mut lease) = (self.stored(object).await, None);
         if let (None, Some(tier)) = (&stored, self.shared.as_ref().filter(|tier| tier.is_up()))
-            && let Blob::Missing(granted) = tier.blob(&format!("archive-1 {version}"), file.clone()).await
+            && let Parcel::Missing(granted) = tier.parcel(&format!("archive-1 {version}"), file.clone()).await
         {
             lease = Some(granted);
         }

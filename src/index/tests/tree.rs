@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use crate::index::builder::{Builder, Reach};
 use crate::index::commit::Policy;
 use crate::index::image::{self, Subject};
+use crate::index::pages::Pages;
 use crate::index::tree::Answer;
 use crate::index::tree::{Stamp, Tree};
 use crate::index::version::Version;
 use crate::index::*;
 
 fn empty_tree() -> Arc<Tree> {
-    Arc::new(Tree::new(None, None, crate::index::arena::MAX_BYTES).unwrap())
+    Arc::new(Tree::new(&Pages::new(None, &Default::default()), None, crate::index::arena::MAX_BYTES).unwrap())
 }
 
 /// Lists `objects`, each a key and a size, into `tree`.
@@ -75,7 +76,10 @@ fn a_snapshot_listing_gives_way_to_earlier_answers() {
 #[test]
 fn an_object_takes_under_100_bytes_also_in_small_directories() {
     let dir = tempfile::tempdir().unwrap();
-    let tree = Arc::new(Tree::new(Some(dir.path()), None, crate::index::arena::MAX_BYTES).unwrap());
+    let tree = Arc::new(
+        Tree::new(&Pages::new(Some(dir.path()), &Default::default()), None, crate::index::arena::MAX_BYTES)
+            .unwrap(),
+    );
     let keys: Vec<_> = (0..60_000).map(|n| format!("episode_{:07}/sample_{n:09}.jpg", n / 5)).collect();
     list(&tree, Policy::Keep, &keys.iter().map(|key| (key.as_str(), 7)).collect::<Vec<_>>());
     // The lower bound is past the part of the arena that is always anonymous.

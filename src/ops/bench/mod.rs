@@ -66,7 +66,7 @@ pub async fn run(mut plan: Plan, doing: impl Fn(&str)) -> anyhow::Result<Outcome
 
     doing("listing");
     let store = crate::origin::connect(&plan.source, &plan.options).await?.origin;
-    let index = Index::open(store.clone(), &plan.source, &plan.options, None).await?;
+    let index = Index::open(store.clone(), &plan.source, &plan.options, None, &Default::default()).await?;
     let sample = choose(&index, &plan).await;
     index.close().await;
     let sample = sample?;

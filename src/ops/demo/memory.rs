@@ -19,13 +19,13 @@ const PAGE_KEYS: i32 = 1000;
 
 /// An object or a part.
 #[derive(Clone)]
-struct Blob {
+struct Stored {
     bytes: Bytes,
     etag: String,
     modified: Timestamp,
 }
 
-impl Blob {
+impl Stored {
     fn new(bytes: Bytes) -> Self {
         Self { etag: hex::encode(Md5::digest(&bytes)), bytes, modified: SystemTime::now().into() }
     }
@@ -37,10 +37,10 @@ impl Blob {
                 bytes.extend_from_slice(&chunk);
             }
         }
-        let blob = Self::new(bytes.freeze());
+        let stored = Self::new(bytes.freeze());
         match content_md5.map(|sum| BASE64_STANDARD.decode(sum).map(hex::encode)) {
-            Some(sum) if sum.as_ref() != Ok(&blob.etag) => Err(s3_error!(BadDigest)),
-            _ => Ok(blob),
+            Some(sum) if sum.as_ref() != Ok(&stored.etag) => Err(s3_error!(BadDigest)),
+            _ => Ok(stored),
         }
     }
 
@@ -66,30 +66,30 @@ impl Blob {
 struct Upload {
     key: String,
     initiated: Timestamp,
-    parts: BTreeMap<i32, Blob>,
+    parts: BTreeMap<i32, Stored>,
 }
 
 #[derive(Default)]
 struct Contents {
-    objects: BTreeMap<String, Blob>,
+    objects: BTreeMap<String, Stored>,
     uploads: BTreeMap<String, Upload>,
 }
 
 impl Contents {
-    fn object(&self, key: &str, if_match: Option<&ETagCondition>) -> S3Result<Blob> {
+    fn object(&self, key: &str, if_match: Option<&ETagCondition>) -> S3Result<Stored> {
         match self.objects.get(key) {
             None => Err(s3_error!(NoSuchKey)),
-            Some(blob) if if_match.is_some_and(|etag| !blob.matches(etag)) => {
+            Some(stored) if if_match.is_some_and(|etag| !stored.matches(etag)) => {
                 Err(s3_error!(PreconditionFailed))
             }
-            Some(blob) => Ok(blob.clone()),
+            Some(stored) => Ok(stored.clone()),
         }
     }
 
     fn store(
         &mut self,
         key: String,
-        blob: Blob,
+        stored: Stored,
         if_match: Option<ETagCondition>,
         if_none_match: Option<ETagCondition>,
     ) -> S3Result<Option<ETag>> {
@@ -99,8 +99,8 @@ impl Contents {
         if self.objects.get(&key).zip(if_none_match).is_some_and(|(old, etag)| old.matches(&etag)) {
             return Err(s3_error!(PreconditionFailed));
         }
-        let etag = blob.etag();
-        self.objects.insert(key, blob);
+        let etag = stored.etag();
+        self.objects.insert(key, stored);
         Ok(etag)
     }
 
@@ -108,7 +108,7 @@ impl Contents {
         self.uploads.get_mut(id).ok_or_else(|| s3_error!(NoSuchUpload))
     }
 
-    fn join(&mut self, id: &str, named: Vec<CompletedPart>) -> S3Result<Blob> {
+    fn join(&mut self, id: &str, named: Vec<CompletedPart>) -> S3Result<Stored> {
         let upload = self.upload(id)?;
         let (mut bytes, mut digests) = (BytesMut::new(), Md5::new());
         for name in &named {
@@ -118,7 +118,7 @@ impl Contents {
             digests.update(hex::decode(&part.etag).unwrap_or_default());
         }
         let etag = format!("{}-{}", hex::encode(digests.finalize()), named.len());
-        Ok(Blob { bytes: bytes.freeze(), etag, modified: SystemTime::now().into() })
+        Ok(Stored { bytes: bytes.freeze(), etag, modified: SystemTime::now().into() })
     }
 
     /// The token is the first key of the next page, in hex, since a key may hold what XML can't.
@@ -141,7 +141,7 @@ impl Contents {
             None => name.to_owned(),
         };
         let (mut objects, mut folded, mut next) = (Vec::new(), Vec::new(), None);
-        for (key, blob) in self.objects.range((start, Bound::Unbounded)) {
+        for (key, stored) in self.objects.range((start, Bound::Unbounded)) {
             let Some(rest) = key.strip_prefix(prefix) else { break };
             let fold = delimiter.and_then(|text| Some(&key[..prefix.len() + rest.find(text)? + text.len()]));
             if fold.is_some() && fold == folded.last().copied() {
@@ -155,9 +155,9 @@ impl Contents {
                 Some(fold) => folded.push(fold),
                 None => objects.push(Object {
                     key: Some(encode(key)),
-                    size: blob.size(),
-                    e_tag: blob.etag(),
-                    last_modified: Some(blob.modified.clone()),
+                    size: stored.size(),
+                    e_tag: stored.etag(),
+                    last_modified: Some(stored.modified.clone()),
                     ..Default::default()
                 }),
             }
@@ -184,7 +184,7 @@ pub struct Memory(Arc<Mutex<BTreeMap<String, Contents>>>);
 
 impl Memory {
     pub fn insert(&self, bucket: &str, key: String, bytes: Bytes) {
-        self.with(bucket, |contents| contents.objects.insert(key, Blob::new(bytes)));
+        self.with(bucket, |contents| contents.objects.insert(key, Stored::new(bytes)));
     }
 
     pub fn get(&self, bucket: &str, key: &str) -> Option<Bytes> {
@@ -195,12 +195,12 @@ impl Memory {
         work(self.0.lock().entry(bucket.to_owned()).or_default())
     }
 
-    fn source(&self, source: &CopySource, if_match: Option<&ETagCondition>) -> S3Result<Blob> {
+    fn source(&self, source: &CopySource, if_match: Option<&ETagCondition>) -> S3Result<Stored> {
         let CopySource::Bucket { bucket, key, .. } = source else { return Err(s3_error!(NotImplemented)) };
         self.with(bucket, |contents| contents.object(key, if_match))
     }
 
-    fn add_part(&self, bucket: &str, id: &str, number: i32, part: Blob) -> S3Result<Option<ETag>> {
+    fn add_part(&self, bucket: &str, id: &str, number: i32, part: Stored) -> S3Result<Option<ETag>> {
         let etag = part.etag();
         self.with(bucket, |contents| contents.upload(id).map(|upload| upload.parts.insert(number, part)))?;
         Ok(etag)
@@ -229,27 +229,27 @@ impl S3 for Memory {
 
     async fn head_object(&self, request: S3Request<HeadObjectInput>) -> Reply<HeadObjectOutput> {
         let input = request.input;
-        let blob =
+        let stored =
             self.with(&input.bucket, |contents| contents.object(&input.key, input.if_match.as_ref()))?;
         reply(HeadObjectOutput {
-            content_length: blob.size(),
-            e_tag: blob.etag(),
-            last_modified: Some(blob.modified),
+            content_length: stored.size(),
+            e_tag: stored.etag(),
+            last_modified: Some(stored.modified),
             ..Default::default()
         })
     }
 
     async fn get_object(&self, request: S3Request<GetObjectInput>) -> Reply<GetObjectOutput> {
         let input = request.input;
-        let blob =
+        let stored =
             self.with(&input.bucket, |contents| contents.object(&input.key, input.if_match.as_ref()))?;
-        let (bytes, content_range) = input.range.map(|range| blob.slice(range)).transpose()?.unzip();
-        let bytes = bytes.unwrap_or_else(|| blob.bytes.clone());
+        let (bytes, content_range) = input.range.map(|range| stored.slice(range)).transpose()?.unzip();
+        let bytes = bytes.unwrap_or_else(|| stored.bytes.clone());
         reply(GetObjectOutput {
             content_length: Some(bytes.len() as i64),
             content_range,
-            e_tag: blob.etag(),
-            last_modified: Some(blob.modified),
+            e_tag: stored.etag(),
+            last_modified: Some(stored.modified),
             body: Some(s3s::Body::from(bytes).into()),
             ..Default::default()
         })
@@ -257,15 +257,15 @@ impl S3 for Memory {
 
     async fn put_object(&self, request: S3Request<PutObjectInput>) -> Reply<PutObjectOutput> {
         let PutObjectInput { bucket, key, body, content_md5, if_match, if_none_match, .. } = request.input;
-        let blob = Blob::receive(body, content_md5).await?;
-        let e_tag = self.with(&bucket, |contents| contents.store(key, blob, if_match, if_none_match))?;
+        let stored = Stored::receive(body, content_md5).await?;
+        let e_tag = self.with(&bucket, |contents| contents.store(key, stored, if_match, if_none_match))?;
         reply(PutObjectOutput { e_tag, ..Default::default() })
     }
 
     async fn copy_object(&self, request: S3Request<CopyObjectInput>) -> Reply<CopyObjectOutput> {
         let input = request.input;
-        let blob = Blob::new(self.source(&input.copy_source, input.copy_source_if_match.as_ref())?.bytes);
-        let e_tag = self.with(&input.bucket, |contents| contents.store(input.key, blob, None, None))?;
+        let stored = Stored::new(self.source(&input.copy_source, input.copy_source_if_match.as_ref())?.bytes);
+        let e_tag = self.with(&input.bucket, |contents| contents.store(input.key, stored, None, None))?;
         let result = CopyObjectResult { e_tag, ..Default::default() };
         reply(CopyObjectOutput { copy_object_result: Some(result), ..Default::default() })
     }
@@ -288,7 +288,7 @@ impl S3 for Memory {
 
     async fn upload_part(&self, request: S3Request<UploadPartInput>) -> Reply<UploadPartOutput> {
         let input = request.input;
-        let part = Blob::receive(input.body, input.content_md5).await?;
+        let part = Stored::receive(input.body, input.content_md5).await?;
         let e_tag = self.add_part(&input.bucket, &input.upload_id, input.part_number, part)?;
         reply(UploadPartOutput { e_tag, ..Default::default() })
     }
@@ -300,7 +300,7 @@ impl S3 for Memory {
             Some(range) => source.slice(Range::parse(range).map_err(|_| s3_error!(InvalidArgument))?)?.0,
             None => source.bytes,
         };
-        let e_tag = self.add_part(&input.bucket, &input.upload_id, input.part_number, Blob::new(bytes))?;
+        let e_tag = self.add_part(&input.bucket, &input.upload_id, input.part_number, Stored::new(bytes))?;
         let result = CopyPartResult { e_tag, ..Default::default() };
         reply(UploadPartCopyOutput { copy_part_result: Some(result), ..Default::default() })
     }
@@ -312,8 +312,8 @@ impl S3 for Memory {
         let input = request.input;
         let named = input.multipart_upload.and_then(|upload| upload.parts).unwrap_or_default();
         self.with(&input.bucket, |contents| {
-            let blob = contents.join(&input.upload_id, named)?;
-            let e_tag = contents.store(input.key, blob, input.if_match, input.if_none_match)?;
+            let stored = contents.join(&input.upload_id, named)?;
+            let e_tag = contents.store(input.key, stored, input.if_match, input.if_none_match)?;
             contents.uploads.remove(&input.upload_id);
             reply(CompleteMultipartUploadOutput { e_tag, ..Default::default() })
         })
@@ -346,7 +346,7 @@ impl S3 for Memory {
     }
 
     async fn list_parts(&self, request: S3Request<ListPartsInput>) -> Reply<ListPartsOutput> {
-        let describe = |(number, part): (&i32, &Blob)| Part {
+        let describe = |(number, part): (&i32, &Stored)| Part {
             part_number: Some(*number),
             e_tag: part.etag(),
             size: part.size(),

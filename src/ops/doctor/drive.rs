@@ -49,6 +49,14 @@ impl std::fmt::Display for Drive {
 }
 
 pub(super) fn cache(dir: &Path, checks: &mut Vec<Check>) -> Option<Drive> {
+    if let Err(error) = crate::cache::check_dir(dir) {
+        checks.push(Check::fail(
+            "cache",
+            error,
+            "point cache_dir at another directory, or use cache_dir=none",
+        ));
+        return None;
+    }
     let drive = match measure(dir) {
         Ok(drive) => drive,
         Err(error) => {
@@ -78,10 +86,10 @@ pub(super) fn cache(dir: &Path, checks: &mut Vec<Check>) -> Option<Drive> {
 /// `needed` says that a mount will write.
 pub(super) fn spool(dir: &Path, needed: bool) -> Check {
     let fix = "point spool_dir at a local drive that keeps its data and has room for two checkpoints";
-    let drive = match measure(dir) {
+    let measured = measure(dir).map_err(|error| format!("cannot write to {}: {error}", dir.display()));
+    let drive = match crate::write::check_spool_dir(dir).map_err(|error| error.to_string()).and(measured) {
         Ok(drive) => drive,
-        Err(error) => {
-            let finding = format!("cannot write to {}: {error}", dir.display());
+        Err(finding) => {
             return if needed {
                 Check::fail("spool", finding, fix)
             } else {

@@ -1,19 +1,15 @@
 //! Whether this kernel, and this process's privileges, allow a mount and passthrough.
 
 use std::fs::{File, read_to_string};
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::io::{BufRead, BufReader};
 
 use super::Check;
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 
 pub(super) fn fuse(allow_other: bool) -> Check {
-    if let Err(error) = File::options().read(true).write(true).open("/dev/fuse") {
-        let fix = match error.kind() {
-            ErrorKind::PermissionDenied => "chmod 0666 /dev/fuse; in a container, allow the device",
-            _ => "modprobe fuse; in a container, add --device /dev/fuse",
-        };
-        return Check::fail("fuse", format!("cannot open /dev/fuse: {error}"), fix);
+    if let Err(crate::fuse::NoDevice { cause, fix }) = crate::fuse::check_device() {
+        return Check::fail("fuse", format!("cannot open /dev/fuse: {cause}"), fix);
     }
     if is_admin() {
         return Check::ok("fuse", "/dev/fuse opens, and this user may mount");
@@ -33,11 +29,31 @@ pub(super) fn fuse(allow_other: bool) -> Check {
     Check::ok("fuse", "/dev/fuse opens, and fusermount3 mounts for this user")
 }
 
-pub(super) fn passthrough() -> Check {
-    let release = read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let release = release.trim();
+/// The kernel's release, and whether that is before 6.9, which brought both passthrough and resending.
+fn release() -> (String, bool) {
+    let release = read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned();
     let version: Vec<u32> = release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
-    let (lack, fix) = if version[..] < [6, 9][..] {
+    (release, version[..] < [6, 9][..])
+}
+
+pub(super) fn restart(is_wanted: bool) -> Check {
+    let loss = "so a mount ends with its server, and can't be upgraded; closed files stay in the spool";
+    match release() {
+        _ if !is_wanted => Check::ok("restart", format!("it is off, {loss}")),
+        (release, true) => Check::warn(
+            "restart",
+            format!("Linux {release} can't resend calls, {loss}"),
+            "use Linux 6.9 or later",
+        ),
+        (release, false) => {
+            Check::ok("restart", format!("Linux {release} lets a new server take over a mount"))
+        }
+    }
+}
+
+pub(super) fn passthrough() -> Check {
+    let (release, is_old) = release();
+    let (lack, fix) = if is_old {
         (format!("Linux {release} is too old"), "use Linux 6.9 or later")
     } else if built_without_passthrough() {
         (format!("Linux {release} was built without it"), "use a kernel with CONFIG_FUSE_PASSTHROUGH")

@@ -60,7 +60,11 @@ pub fn diagnose(plan: &MountPlan, workload: &Workload, runtime: &tokio::runtime:
     if options.is_empty() {
         options.push(&plan.daemon);
     }
-    let mut checks = vec![kernel::fuse(options.iter().any(|mount| mount.allow_other)), kernel::passthrough()];
+    let mut checks = vec![
+        kernel::fuse(options.iter().any(|mount| mount.allow_other)),
+        kernel::passthrough(),
+        kernel::restart(plan.daemon.restart),
+    ];
     let drives: Vec<_> =
         plan.daemon.cache_dirs.iter().filter_map(|dir| drive::cache(dir, &mut checks)).collect();
     let mut spools: Vec<_> =

@@ -63,7 +63,7 @@ pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Optio
     checks.extend(server(&*store).await);
     // The index would otherwise be saved in the cache, which may not exist yet.
     let traceless = Options { cache_dirs: Vec::new(), ..options.clone() };
-    let index = match Index::open(store.clone(), source, &traceless, None).await {
+    let index = match Index::open(store.clone(), source, &traceless, None, &Default::default()).await {
         Ok(index) => index,
         Err(error) => {
             checks.push(match error {

@@ -28,7 +28,7 @@ const PART_TEXT_BYTES: usize = 8 << 20;
 const TIDY_TIME: Duration = Duration::from_secs(10);
 
 /// The files of a new revision, numbered in path order.
-pub trait Source: Send + Sync + 'static {
+pub trait Supply: Send + Sync + 'static {
     /// Whether a failed run should remove a pending manifest that it wrote itself.
     const WITHDRAWS: bool;
 
@@ -43,7 +43,7 @@ pub trait Source: Send + Sync + 'static {
         target: &Target,
     ) -> impl Future<Output = anyhow::Result<(File, Bytes)>> + Send;
 
-    /// The last word before the revision is complete.
+    /// The last check before the revision is completed.
     fn confirm(&self, target: &Target, written: &Written) -> impl Future<Output = anyhow::Result<()>>;
 }
 
@@ -77,7 +77,7 @@ impl Written {
 }
 
 /// Takes every file of `source` and completes the revision, or else gives the claim up.
-pub async fn assemble<S: Source>(
+pub async fn assemble<S: Supply>(
     source: S,
     target: Target,
     pack: bool,
@@ -122,7 +122,7 @@ pub async fn assemble<S: Source>(
     outcome
 }
 
-async fn build<S: Source>(
+async fn build<S: Supply>(
     source: &Arc<S>,
     target: &Arc<Target>,
     pack: bool,
@@ -169,7 +169,7 @@ async fn build<S: Source>(
 }
 
 /// Small files come back in order, for the packs. Large ones run beside them, so as not to hold them up.
-async fn round<S: Source>(
+async fn round<S: Supply>(
     source: &Arc<S>,
     target: &Arc<Target>,
     numbers: Range<usize>,

@@ -19,7 +19,7 @@ const TAR_BYTES: u64 = 768;
 pub struct Base {
     /// Sorted by path.
     files: Vec<File>,
-    /// `None` for one that is mostly files which the base no longer has. Its others are packed anew.
+    /// `None` for a pack that mostly holds files which the base no longer has. Its remaining files are packed anew.
     packs: Vec<Option<Pack>>,
     /// The files and packs that are in the store as the manifest has them, and for a file its position.
     objects: HashMap<Digest, (ObjectRef, Option<usize>)>,

@@ -221,7 +221,11 @@ impl Claim {
                 }
                 state.etag = etag;
             }
-            let options = PutOptions { condition: self.condition(state.etag.clone()), retain_until: until };
+            let options = PutOptions {
+                condition: self.condition(state.etag.clone()),
+                retain_until: until,
+                ..PutOptions::default()
+            };
             match self.store.put(&self.key, bytes.clone(), &options).await {
                 Ok(stored) => {
                     state.etag = stored.etag;

@@ -48,6 +48,11 @@ impl Entries {
     }
 }
 
+/// An mtime alone is no difference.
+fn likeness(file: &File) -> impl PartialEq + use<> {
+    (file.size, file.sha256, file.attributes().with_mtime(None))
+}
+
 pub async fn diff(from: &Location, to: &Location, options: &Options) -> anyhow::Result<Difference> {
     let ((first, mut olds), (second, mut news)) =
         tokio::try_join!(Entries::open(from, options), Entries::open(to, options))?;
@@ -63,7 +68,7 @@ pub async fn diff(from: &Location, to: &Location, options: &Options) -> anyhow::
         let before = if order.is_le() { std::mem::replace(&mut old, olds.next().await?) } else { None };
         let after = if order.is_ge() { std::mem::replace(&mut new, news.next().await?) } else { None };
         match (before, after) {
-            (Some(before), Some(after)) if (before.size, before.sha256) == (after.size, after.sha256) => {
+            (Some(before), Some(after)) if likeness(&before) == likeness(&after) => {
                 found.unchanged_files += u64::from(!after.is_directory());
             }
             (before, Some(after)) => {

@@ -8,8 +8,9 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 
+use crate::config::AttributeLevel;
 use crate::manifest::{MANIFEST_NAME, check_path};
-use crate::origin::{HIDDEN_DIR, SYMLINK_SUFFIX};
+use crate::origin::{Attributes, HIDDEN_DIR, SYMLINK_SUFFIX};
 
 /// What becomes of a symlink.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,12 +26,20 @@ pub struct Stamp {
     inode: u64,
     size: u64,
     times: [i64; 4],
+    mode: u32,
+    owner: (u32, u32),
 }
 
 impl Stamp {
     fn of(file: &Metadata) -> Self {
         let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
-        Self { inode: file.ino(), size: file.len(), times }
+        Self {
+            inode: file.ino(),
+            size: file.len(),
+            times,
+            mode: file.mode(),
+            owner: (file.uid(), file.gid()),
+        }
     }
 }
 
@@ -54,6 +63,18 @@ impl Entry {
             Content::File(stamp) => stamp.size,
             Content::Text(text) => text.len() as u64,
         }
+    }
+
+    /// A set mtime can't be told from the time of a write, so only `attributes=full` keeps mtimes. Otherwise the same
+    /// files would give different manifests.
+    pub fn attributes(&self, level: AttributeLevel) -> Attributes {
+        let Content::File(Stamp { mode, owner: (uid, gid), times: [seconds, nanos, ..], .. }) = self.content
+        else {
+            return Attributes::default();
+        };
+        let mtime_ns = seconds.checked_mul(1_000_000_000).and_then(|it| it.checked_add(nanos));
+        let mtime_ns = mtime_ns.filter(|_| level == AttributeLevel::Full);
+        Attributes { mtime_ns, ..Attributes::of_file(mode, uid, gid) }.at_level(level)
     }
 
     /// Blocking. All of it, as it was when the tree was scanned.

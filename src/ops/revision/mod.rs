@@ -6,6 +6,7 @@
 
 mod archives;
 mod assemble;
+mod attributes;
 mod base;
 mod claim;
 mod diff;
@@ -14,7 +15,7 @@ mod packer;
 mod publish;
 mod remote;
 mod seal;
-mod stored;
+pub(super) mod stored;
 mod target;
 mod verify;
 

@@ -11,11 +11,11 @@ use md5::{Digest as _, Md5};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use super::assemble::{Source, Written, assemble};
+use super::assemble::{Supply, Written, assemble};
 use super::local::{self, Content, Entry, Links, changed};
 use super::target::{Hashes, IN_MEMORY_BYTES, Target, Way};
 use super::{Outcome, Progress, Request, some_of};
-use crate::config::{Location, MAX_KEY_BYTES, Options};
+use crate::config::{AttributeLevel, Location, MAX_KEY_BYTES, Options};
 use crate::manifest::{File, FileHasher, Head, MANIFEST_NAME, MAX_PACKED_BYTES};
 use crate::origin::{ObjectRef, SYMLINK_SUFFIX, Watch};
 
@@ -36,7 +36,8 @@ pub async fn publish(
     let has = |path: &str| entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).is_ok();
     let target =
         Target::for_publishing(location, (&root.to_string_lossy(), has), options, request, progress).await?;
-    assemble(Directory { root, entries }, target, request.pack, &options.archives).await
+    assemble(Directory { root, entries, level: options.attributes }, target, request.pack, &options.archives)
+        .await
 }
 
 /// The entries of a tree, if a revision at `location` can hold them all.
@@ -64,11 +65,12 @@ async fn scan(root: &Arc<Path>, location: &Location) -> anyhow::Result<Vec<Entry
 struct Directory {
     root: Arc<Path>,
     entries: Vec<Entry>,
+    level: AttributeLevel,
 }
 
 type Stored = (Hashes, (ObjectRef, Way));
 
-impl Source for Directory {
+impl Supply for Directory {
     const WITHDRAWS: bool = false;
 
     fn count(&self) -> usize {
@@ -91,7 +93,7 @@ impl Source for Directory {
             ensure!(entry.is_unchanged(&file), changed(&entry.path));
             (stored?, Bytes::new())
         };
-        let file = target.entry(&entry.path, stored.0, stored.1);
+        let file = target.entry(&entry.path, stored.0, stored.1).with(entry.attributes(self.level));
         Ok((file, if size <= MAX_PACKED_BYTES { bytes } else { Bytes::new() }))
     }
 

@@ -10,14 +10,15 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::Mutex;
 
-use super::assemble::{Source, Written, assemble};
+use super::assemble::{Supply, Written, assemble};
+use super::attributes::Gathered;
 use super::target::{Hashes, IN_MEMORY_BYTES, Target, Way};
 use super::{Outcome, Progress, Request, require_complete, some_of, stored};
 use crate::config::{Location, MAX_KEY_BYTES, Options};
 use crate::manifest::{
     self, Digest, File, FileHasher, Files, Input, MANIFEST_NAME, MAX_PACKED_BYTES, PartsAt, check_path,
 };
-use crate::origin::{self, Listed, ObjectRef, Origin, StoreError, Watch};
+use crate::origin::{self, Attributes, Listed, ObjectRef, Origin, StoreError, Watch};
 
 /// Copies what `location` lacks of `source`, and completes the revision.
 pub async fn publish_source(
@@ -33,7 +34,7 @@ pub async fn publish_source(
         "{from} and {to} must not lie within each other"
     );
     let (remote, input) = progress.unless_stopped(Remote::open(source, options)).await?;
-    let unfit = remote.objects.iter().filter_map(|(path, _)| {
+    let unfit = remote.objects.iter().filter_map(|(path, ..)| {
         let is_long = location.prefix.len() + path.len() > MAX_KEY_BYTES;
         Some(format!(
             "{path:?} {}",
@@ -48,7 +49,7 @@ pub async fn publish_source(
     if !request.inputs.contains(&input) {
         request.inputs.push(input);
     }
-    let has = |path: &str| remote.objects.binary_search_by(|(own, _)| own.as_str().cmp(path)).is_ok();
+    let has = |path: &str| remote.objects.binary_search_by(|(own, ..)| own.as_str().cmp(path)).is_ok();
     let target = Target::for_publishing(location, (&from, has), options, &request, progress).await?;
     assemble(remote, target, request.pack, &options.archives).await
 }
@@ -56,7 +57,7 @@ pub async fn publish_source(
 struct Remote {
     origin: Arc<dyn Origin>,
     /// By path, sorted. Those with a SHA-256 must have that content.
-    objects: Vec<(String, ObjectRef)>,
+    objects: Vec<(String, ObjectRef, Attributes)>,
 }
 
 impl Remote {
@@ -79,20 +80,26 @@ impl Remote {
                 let mut files =
                     Files::new(head, PartsAt::Store { store: origin.clone(), prefix: prefix.clone() });
                 while let Some(batch) = files.next().await? {
-                    objects.extend(batch.into_iter().map(|File { path, size, sha256, .. }| {
+                    objects.extend(batch.into_iter().map(|file| {
+                        let (attributes, File { path, size, sha256, .. }) = (file.attributes(), file);
                         let key = format!("{prefix}{path}");
-                        (path, ObjectRef { key, size, etag: None, version_id: None, sha256: Some(sha256.0) })
+                        (
+                            path,
+                            ObjectRef { key, size, etag: None, version_id: None, sha256: Some(sha256.0) },
+                            attributes,
+                        )
                     }));
                 }
             }
             None => {
                 let listing = origin.list_all(prefix).await?;
                 stored::refuse_if_owed(&listing, source)?;
+                let attributes = Gathered::read(&origin, prefix, &listing, options.attributes).await?;
                 let is_data = |(path, listed): &(&str, &Listed)| !path.ends_with('/') || listed.size == 0;
                 objects.extend(
                     stored::data(&listing, prefix)
                         .filter(is_data)
-                        .map(|(path, it)| (path.to_owned(), it.object())),
+                        .map(|(path, it)| (path.to_owned(), it.object(), attributes.of(it))),
                 );
             }
         }
@@ -131,7 +138,7 @@ impl Remote {
     }
 }
 
-impl Source for Remote {
+impl Supply for Remote {
     const WITHDRAWS: bool = false;
 
     fn count(&self) -> usize {
@@ -143,9 +150,9 @@ impl Source for Remote {
     }
 
     async fn take(&self, number: usize, target: &Target) -> anyhow::Result<(File, Bytes)> {
-        let (path, object) = &self.objects[number];
+        let (path, object, attributes) = &self.objects[number];
         if object.size > IN_MEMORY_BYTES {
-            return Ok((self.store_large(path, object, target).await?, Bytes::new()));
+            return Ok((self.store_large(path, object, target).await?.with(*attributes), Bytes::new()));
         }
         let mut feed = Feed::new(&self.origin, object);
         let bytes = feed.read(object.size).await?;
@@ -153,7 +160,7 @@ impl Source for Remote {
         let placed = target.put(path, bytes.clone(), hashes.0).await?;
         target.progress.done_bytes.add(object.size);
         Ok((
-            target.entry(path, hashes, placed),
+            target.entry(path, hashes, placed).with(*attributes),
             if object.size <= MAX_PACKED_BYTES { bytes } else { Bytes::new() },
         ))
     }

@@ -6,7 +6,8 @@ use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use futures_util::{TryFutureExt, TryStreamExt};
 
-use super::assemble::{Source, Written, assemble};
+use super::assemble::{Supply, Written, assemble};
+use super::attributes::Gathered;
 use super::claim::Vacancy;
 use super::target::Target;
 use super::{Outcome, Progress, Request, some_of, stored};
@@ -51,16 +52,19 @@ pub async fn seal(
         .filter(|&(position, _)| !is_implied(&listing[position..]))
         .collect();
     ensure!(!objects.is_empty(), "{location} holds no objects: there is nothing to seal");
+    let attributes = Gathered::read(&store.origin(), &location.prefix, &listing, options.attributes).await?;
     let claim = vacancy.claim("seal", &request.inputs).await?;
     progress.enter("hashing");
-    let grouped = cache.clone().map(|cache| (cache.group(store.identity(), &location.prefix), cache));
+    let grouped = cache.clone().map(|cache| (cache.group(store.identity(), location), cache));
     let target = Target::new(store.clone(), claim, listing, progress);
     let outcome =
-        assemble(Prefix { objects, cache: grouped }, target, request.pack, &options.archives).await?;
+        assemble(Prefix { objects, cache: grouped, attributes }, target, request.pack, &options.archives)
+            .await?;
     if let Some(cache) = cache {
         // Opening an index saves it. If that fails, the next mount only has to fetch the manifest.
         let options = Options { access: Access::Ro, ..options.clone() };
-        let opening = Index::open(store.origin(), location, &options, cache.shared());
+        let unkept = Default::default();
+        let opening = Index::open(store.origin(), location, &options, cache.shared(), &unkept);
         if let Some(Ok(index)) = progress.stop.run_until_cancelled(opening).await {
             index.close().await;
         }
@@ -79,9 +83,10 @@ struct Prefix {
     /// Positions in the target's listing, and sizes.
     objects: Vec<(usize, u64)>,
     cache: Option<(Group, Arc<Cache>)>,
+    attributes: Gathered,
 }
 
-impl Source for Prefix {
+impl Supply for Prefix {
     const WITHDRAWS: bool = true;
 
     fn count(&self) -> usize {
@@ -120,8 +125,15 @@ impl Prefix {
         }
         let (sha256, chunks) = hasher.finish();
         let path = listed.key[target.claim.location.prefix.len()..].to_owned();
-        let file =
-            File { path, size, sha256, etag: object.etag, version_id: object.version_id, chunks, pack: None };
-        Ok((file, small))
+        let file = File {
+            path,
+            size,
+            sha256,
+            etag: object.etag,
+            version_id: object.version_id,
+            chunks,
+            ..File::default()
+        };
+        Ok((file.with(self.attributes.of(listed)), small))
     }
 }

@@ -159,7 +159,7 @@ impl Target {
     /// Counts a file that is in place, and returns its entry.
     pub fn entry(&self, path: &str, (sha256, chunks): Hashes, (object, way): (ObjectRef, Way)) -> File {
         let ObjectRef { size, etag, version_id, .. } = object;
-        let file = File { path: path.into(), size, sha256, etag, version_id, chunks, pack: None };
+        let file = File { path: path.into(), size, sha256, etag, version_id, chunks, ..File::default() };
         if way == Way::Uploaded && !file.is_directory() {
             self.uploaded_files.add(1);
             self.uploaded_bytes.add(size);
@@ -242,10 +242,13 @@ impl Target {
             }
             self.claim.ensure_fresh().await?;
             let condition = self.claim.condition(etag.clone());
-            match upload(PutOptions { condition, retain_until: self.retain_until }).await {
+            match upload(PutOptions { condition, retain_until: self.retain_until, ..PutOptions::default() })
+                .await
+            {
                 Err(StoreError::Conflict { .. }) => {
                     etag = self.store.stat(key).await?.map(|listed| listed.etag);
-                    // After the look, so that what it saw can't be a successor's object.
+                    // Renew after reading the ETag. If the claim is still ours then, the object can't be a
+                    // successor's.
                     self.claim.renew().await?;
                 }
                 Err(StoreError::Cancelled) if !self.claim.is_fresh() => {}

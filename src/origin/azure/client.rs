@@ -33,7 +33,7 @@ pub struct Ask {
     method: Method,
     /// The path below the container, and the query.
     target: String,
-    headers: Vec<(&'static str, String)>,
+    headers: Vec<(String, String)>,
     body: Bytes,
 }
 
@@ -54,8 +54,10 @@ impl Ask {
         self
     }
 
-    pub fn header(mut self, name: &'static str, value: Option<String>) -> Self {
-        self.headers.extend(value.map(|value| (name, value)));
+    /// In place of an earlier one of that name.
+    pub fn header(mut self, name: &str, value: Option<String>) -> Self {
+        self.headers.retain(|(earlier, _)| earlier != name);
+        self.headers.extend(value.map(|value| (name.to_owned(), value)));
         self
     }
 
@@ -90,7 +92,7 @@ impl Container {
     /// One try.
     pub async fn send(&self, ask: &Ask) -> std::result::Result<Response<SdkBody>, Fault> {
         let request = Request::builder().method(&ask.method).uri([self.address(), &ask.target].concat());
-        let request = ask.headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
+        let request = ask.headers.iter().fold(request, |request, (name, value)| request.header(name, value));
         let request = request.body(ask.body.clone()).map_err(|error| Fault::BadReply(error.to_string()))?;
         let response =
             self.shared.http.send(self.shared.account.sign(request).await?).await.map_err(Fault::Broken)?;

@@ -102,6 +102,10 @@ impl Origin for Container {
         Ok(unless_absent(call.hold(&(), get).await)?.map(|(found, _)| found))
     }
 
+    fn set_limits(&self, options: &Options) {
+        self.link().set_limits(options);
+    }
+
     fn read_window(&self) -> &Window {
         &self.link().reads
     }

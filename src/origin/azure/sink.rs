@@ -15,7 +15,7 @@ use md5::{Digest, Md5};
 
 use super::client::{Ask, Container};
 use crate::origin::http::{Fault, header};
-use crate::origin::object::quoted_etag;
+use crate::origin::object::{content_type, quoted_etag};
 use crate::origin::policy::{Call, Kind, Ticket};
 use crate::origin::sink::Body;
 use crate::origin::{
@@ -31,6 +31,7 @@ const MOST_BLOCKS_AT_ONCE: usize = 256;
 const SEND_RATE: u64 = 100 << 10;
 /// Tells a write of ours, whose answer was lost, from another writer's.
 const WRITE_ID: &str = "x-ms-meta-warmfswrite";
+const CONTENT_TYPE: &str = "x-ms-blob-content-type";
 
 #[derive(Clone)]
 pub struct AzureSink {
@@ -80,7 +81,7 @@ impl AzureSink {
         if key.split('/').any(|name| name == HIDDEN_DIR) {
             // A lease must not wait behind the data.
             call.urgency = Priority::Demand.into();
-        } else if let Some(pacer) = &self.container.link().upload_pacer {
+        } else if let Some(pacer) = self.container.link().upload_pacer() {
             pacer.take(bytes, &call.urgency, call.ticket).await;
         }
         call
@@ -151,6 +152,19 @@ impl AzureSink {
         watch: &dyn Watch,
     ) -> Result<ObjectRef> {
         let id = format!("{:032x}", fastrand::u128(..));
+        let mut ask = ask.header(CONTENT_TYPE, content_type(key));
+        let earlier = if watch.is_edit() { self.container.head(key).await? } else { None };
+        for (name, value) in earlier.iter().flat_map(|earlier| earlier.headers()) {
+            let name = match name.as_str() {
+                "content-type" if value != "application/octet-stream" => CONTENT_TYPE.into(),
+                "cache-control" | "content-disposition" | "content-encoding" | "content-language" => {
+                    format!("x-ms-blob-{name}")
+                }
+                name if name.starts_with("x-ms-meta-") && name != WRITE_ID => name.into(),
+                _ => continue,
+            };
+            ask = ask.header(&name, value.to_str().ok().map(str::to_owned));
+        }
         let ask = &match condition {
             Condition::None => ask,
             Condition::IfAbsent => ask.header("if-none-match", Some("*".into())),

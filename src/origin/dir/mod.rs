@@ -130,6 +130,10 @@ impl Origin for Directory {
         self.ask(Kind::Get, key, move || read::whole(&owned, max_bytes)).await
     }
 
+    fn set_limits(&self, options: &Options) {
+        self.contact.link.set_limits(options);
+    }
+
     fn read_window(&self) -> &Window {
         &self.contact.link.reads
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, StatxTimestamp, statx};
 use sha2::{Digest, Sha256};
 
-use crate::origin::{Listed, SYMLINK_SUFFIX};
+use crate::origin::{Attributes, Listed, SYMLINK_SUFFIX};
 
 /// A marker has no versions: its directory changes with each file in it.
 pub const MARKER_ETAG: &str = "directory";
@@ -85,7 +85,11 @@ impl Facts {
             FileType::Directory => (0, MARKER_ETAG.into()),
             _ => (self.0.stx_size, self.etag()),
         };
-        Some(Listed { key: key.into(), size, etag, modified: time(self.0.stx_mtime), sha256: None })
+        let Statx { stx_mode, stx_uid, stx_gid, stx_mtime, .. } = self.0;
+        let own = (self.kind() == FileType::RegularFile)
+            .then(|| Attributes::of_file(stx_mode.into(), stx_uid, stx_gid));
+        let attributes = own.unwrap_or_default();
+        Some(Listed { key: key.into(), size, etag, modified: time(stx_mtime), sha256: None, attributes })
     }
 }
 

@@ -45,7 +45,7 @@ pub struct DirSink {
     file_mode: u32,
     link: Arc<Link>,
     copying: Threads,
-    /// Apart, so that a lease is never renewed late for a checkpoint's sake.
+    /// Separate threads for changing names, so that a checkpoint's upload never delays the renewal of a lease.
     naming: Threads,
 }
 
@@ -131,7 +131,7 @@ impl DirSink {
         };
         let is_bookkeeping = key.split('/').any(|name| name == HIDDEN_DIR);
         let threads = if is_bookkeeping { &self.naming } else { &self.copying };
-        let pacer = self.link.upload_pacer.as_ref().filter(|_| !is_bookkeeping);
+        let pacer = self.link.upload_pacer().filter(|_| !is_bookkeeping);
         let part_bytes = pacer.map_or(PART_BYTES, |pacer| pacer.quantum());
         let (file, bytes) = (&Arc::new(file), &bytes);
         let part = move |start: u64| async move {
@@ -168,7 +168,7 @@ impl DirSink {
         };
         if let Some(earlier) = earlier {
             use std::os::unix::fs::PermissionsExt;
-            // The owner may be another, so the bits that lend an identity are dropped.
+            // The owner may be another user, so setuid and setgid are dropped.
             file.set_permissions(fs::Permissions::from_mode(earlier.permissions().mode() & 0o777))?;
         }
         Ok(Some(file))

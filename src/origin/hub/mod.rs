@@ -84,6 +84,10 @@ impl Origin for Hub {
         Ok(Some((body.collect().await?, file.clone())))
     }
 
+    fn set_limits(&self, options: &Options) {
+        self.client.link().set_limits(options);
+    }
+
     fn read_window(&self) -> &Window {
         &self.client.link().reads
     }

@@ -141,7 +141,14 @@ impl Entry {
         if i64::try_from(size).is_err() {
             return Err(bad(client, &key, "it is larger than a file can be".into()));
         }
-        Ok(Listed { key, size, etag: etag.to_ascii_lowercase(), modified, sha256 })
+        Ok(Listed {
+            key,
+            size,
+            etag: etag.to_ascii_lowercase(),
+            modified,
+            sha256,
+            attributes: Default::default(),
+        })
     }
 }
 

@@ -13,7 +13,8 @@ use super::link::Link;
 use super::urgency::Urgency;
 use crate::origin::{Result, StoreError, figures};
 
-/// Sizes come from the store or a manifest, so no more than this is allocated on their word.
+/// Sizes come from the store or a manifest and may be wrong, so no more than this is allocated before the bytes
+/// arrive.
 const MOST_PREALLOCATED: u64 = 64 << 20;
 const PIECE_BYTES: u64 = 256 << 10;
 
@@ -185,7 +186,7 @@ impl<R: Ranges> Flow for Resuming<R> {
                 Box::pin(self.open()).await?;
                 continue;
             };
-            // The time that the caller took isn't the store's.
+            // Time that the caller spent between reads doesn't count as a stall of the store.
             self.call.progress.touch();
             let call = &self.call;
             let outcome = tokio::select! {
@@ -239,10 +240,10 @@ impl<R: Ranges> Resuming<R> {
         StoreError::BadReply { action: self.call.action(), problem: problem.into() }
     }
 
-    /// Pays ahead of receiving, the first time before the request: what the kernel has buffered has
-    /// crossed the link already. Returns how much may be received.
+    /// Charges `read_limit` before receiving, and the first time before the request, since bytes in the kernel's
+    /// buffer have already crossed the link. Returns how much may be received.
     async fn pay(&mut self) -> u64 {
-        let Some(pacer) = &self.call.link().read_pacer else { return self.left_bytes() };
+        let Some(pacer) = self.call.link().read_pacer() else { return self.left_bytes() };
         if self.paid_until <= self.left.start {
             let until = self.left.start.saturating_add(pacer.quantum()).min(self.left.end);
             Box::pin(pacer.take(until - self.paid_until, &self.call.urgency, self.call.ticket)).await;

@@ -344,8 +344,8 @@ impl<S: Service> Call<S> {
                     self.ambiguous = true;
                     true
                 }
-                // Whatever rotates the credentials may be late. A write is safe in the spool meanwhile, but
-                // a failed read ends the job, so it waits, unless these credentials never worked.
+                // Whatever rotates the credentials may be late. A write can fail, since it is safe in the spool. A
+                // failed read ends the job, so it waits, unless these credentials have never worked.
                 Cure::NewCredentials => !self.kind.writes() && self.link().requests.has_served(),
                 Cure::Repeating => self.takes_second_chance(),
             },

@@ -68,7 +68,7 @@ impl State {
         self.in_flight() - self.running[Lane::Demand as usize]
     }
 
-    /// Whose turn it is, were one more waiting in the lane `newcomer`.
+    /// The lane whose turn it is, counting one more waiter in the lane `newcomer`.
     fn next_lane(&self, newcomer: Option<Lane>) -> Option<Lane> {
         let limit = self.limit.get();
         let waits = |lane: Lane| newcomer == Some(lane) || !self.waiting[lane as usize].is_empty();
@@ -127,13 +127,22 @@ impl Gate {
     }
 
     pub fn of_requests(limit: Limit) -> Self {
+        let gate = Self::new(Limit::fixed(1), Role::Requests);
+        gate.set_limit(limit);
+        gate
+    }
+
+    /// For a gate of requests.
+    pub fn set_limit(&self, limit: Limit) {
         figures::LIMIT.set(limit.get() as u64);
-        Self::new(limit, Role::Requests)
+        let mut state = self.0.lock();
+        state.limit = limit;
+        state.admit();
     }
 
     pub fn of_window(slots: usize, burst_share: Option<usize>) -> Self {
         let gate = Self::new(Limit::fixed(slots), Role::Window);
-        gate.0.lock().burst_share = burst_share;
+        gate.resize(slots, burst_share);
         gate
     }
 
@@ -172,7 +181,7 @@ impl Gate {
         self.0.lock().limit.get()
     }
 
-    /// How many have entered that nobody is waiting for.
+    /// How many slots are held by work that no reader is waiting for.
     pub fn unawaited(&self) -> usize {
         self.0.lock().unawaited()
     }

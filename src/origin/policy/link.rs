@@ -22,24 +22,36 @@ const MOST_REQUESTS: u64 = 4096;
 const CHUNKS_HELD: u64 = 3;
 const CHUNK_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=256 << 10;
 
-#[derive(PartialEq)]
-struct Settings {
-    endpoint: String,
+#[derive(Clone, Copy, PartialEq)]
+struct Limits {
     max_requests: Option<usize>,
     read_limit: Option<u64>,
     upload_limit: Option<u64>,
 }
 
+impl Limits {
+    fn of(&Options { max_requests, read_limit, upload_limit, .. }: &Options) -> Self {
+        Self { max_requests, read_limit, upload_limit }
+    }
+
+    fn most_requests(self) -> usize {
+        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
+        self.max_requests.unwrap_or((descriptors / 4).min(MOST_REQUESTS) as usize)
+    }
+}
+
 pub struct Link {
-    settings: Settings,
+    endpoint: String,
+    limits: Mutex<Option<Limits>>,
+    /// As it was at first. So many idle connections are kept.
     pub most_requests: usize,
     pub requests: Gate,
     /// Readahead and prefetching.
     pub reads: Window,
     /// The parts of all uploads. Single PUTs don't queue here.
     pub parts: Window,
-    pub read_pacer: Option<Pacer>,
-    pub upload_pacer: Option<Arc<Pacer>>,
+    read_pacer: Pacer,
+    upload_pacer: Arc<Pacer>,
     /// Absent when a test has switched hedging off.
     pub(super) stragglers: Option<Stragglers>,
     /// Uploads get a quarter of `ram_cache`: this much for parts, and as much for the bodies of single PUTs.
@@ -52,41 +64,57 @@ pub struct Link {
 impl Link {
     pub fn to(endpoint: &str, options: &Options) -> Arc<Self> {
         static LINKS: Mutex<Vec<Weak<Link>>> = Mutex::new(Vec::new());
-        let Options { max_requests, read_limit, upload_limit, .. } = *options;
-        let settings = Settings { endpoint: endpoint.to_owned(), max_requests, read_limit, upload_limit };
         let mut links = LINKS.lock();
         links.retain(|link| link.strong_count() > 0);
-        let known = links.iter().filter_map(Weak::upgrade).find(|link| link.settings == settings);
+        let is_it =
+            |link: &Arc<Self>| link.endpoint == endpoint && *link.limits.lock() == Some(Limits::of(options));
+        let known = links.iter().filter_map(Weak::upgrade).find(is_it);
         known.unwrap_or_else(|| {
-            let link = Arc::new(Self::new(settings, options.ram_cache));
+            let link = Arc::new(Self::new(endpoint, options));
+            link.set_limits(options);
             links.push(Arc::downgrade(&link));
             link
         })
     }
 
-    fn new(settings: Settings, ram_cache: u64) -> Self {
-        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
-        let most_requests = settings.max_requests.unwrap_or((descriptors / 4).min(MOST_REQUESTS) as usize);
-        let limit = settings.max_requests.map_or_else(|| Limit::adaptive(most_requests), Limit::fixed);
-        let upload_bytes = (ram_cache / 8).clamp(1 << 20, 1 << 30);
-        let most_parts = most_requests.min((upload_bytes / CHUNKS_HELD / CHUNK_BYTES.start()) as usize);
-        let hedges = std::env::var_os("WARMFS_TEST_HEDGE").is_none_or(|value| value != "off");
+    fn new(endpoint: &str, options: &Options) -> Self {
+        let upload_bytes = (options.ram_cache / 8).clamp(1 << 20, 1 << 30);
         Self {
-            most_requests,
-            requests: Gate::of_requests(limit),
-            reads: match settings.max_requests {
-                Some(requests) => Window::fixed(requests, &figures::READ_WINDOW),
-                None => Window::adaptive(most_requests, &figures::READ_WINDOW),
-            },
-            parts: Window::adaptive(most_parts, &figures::WRITE_WINDOW),
-            read_pacer: settings.read_limit.map(Pacer::new),
-            upload_pacer: settings.upload_limit.map(|rate| Arc::new(Pacer::new(rate))),
-            stragglers: hedges.then(Stragglers::default),
+            endpoint: endpoint.to_owned(),
+            limits: Mutex::default(),
+            most_requests: Limits::of(options).most_requests(),
+            requests: Gate::of_requests(Limit::fixed(1)),
+            reads: Window::new(&figures::READ_WINDOW),
+            parts: Window::new(&figures::WRITE_WINDOW),
+            read_pacer: Pacer::new(),
+            upload_pacer: Arc::new(Pacer::new()),
+            stragglers: options.hedge.then(Stragglers::default),
             upload_bytes,
             buffers: Semaphore::new(upload_bytes as usize),
             hashers: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
-            settings,
         }
+    }
+
+    /// Requests that are under way go on.
+    pub fn set_limits(&self, options: &Options) {
+        let (new, limits) = (Limits::of(options), &mut *self.limits.lock());
+        self.read_pacer.set(new.read_limit);
+        self.upload_pacer.set(new.upload_limit);
+        if limits.replace(new).is_none_or(|old| old.max_requests != new.max_requests) {
+            let (most, is_fixed) = (new.most_requests(), new.max_requests.is_some());
+            self.requests.set_limit(if is_fixed { Limit::fixed(most) } else { Limit::adaptive(most) });
+            self.reads.set(most, is_fixed);
+            self.parts.set(most.min((self.upload_bytes / CHUNKS_HELD / CHUNK_BYTES.start()) as usize), false);
+        }
+    }
+
+    /// `None` while there is no limit.
+    pub fn read_pacer(&self) -> Option<&Pacer> {
+        Some(&self.read_pacer).filter(|pacer| pacer.is_limited())
+    }
+
+    pub fn upload_pacer(&self) -> Option<&Arc<Pacer>> {
+        Some(&self.upload_pacer).filter(|pacer| pacer.is_limited())
     }
 
     /// The size of the chunks in which a part is sent. With a wide window they shrink to fit the memory.

@@ -83,7 +83,7 @@ impl Width {
             if alone > 0.0 { known().map(|(sum, _)| sum.seconds).sum::<f64>() / alone } else { 1.0 };
         for (sum, best) in self.sums.iter().zip(&mut self.best).filter(|(sum, _)| sum.count >= WITNESSES) {
             let time = sum.seconds / sum.units;
-            // A size that is new has been slowed down as much as the others.
+            // For a size that has no best time yet, assume that it was slowed down as much as the others.
             *best = Some(best.map_or(time / slowdown.max(1.0), |best| best.min(time)));
         }
         slowdown.max(1.0)
@@ -99,7 +99,7 @@ impl Width {
             let (was_used, was_slow) = *self.peak.get_or_insert((self.used, slowdown));
             let is_in_vain = self.used <= was_used * 2 / 3 && slowdown > was_slow * 0.9;
             if is_in_vain || self.used <= LEAST {
-                // The delay is not of our making, so it is the new measure.
+                // Narrowing didn't help, so the delay has another cause. Take the current times as the new best.
                 self.best.iter_mut().flatten().for_each(|best| *best *= slowdown);
                 self.peak = None;
                 return;

@@ -10,7 +10,8 @@ use super::urgency::Urgency;
 use super::width::Width;
 use crate::metrics::Gauge;
 
-/// The width has a third to spare, so the link stays full while this part of it is empty.
+/// Background work resumes when one in this many places is free. The width has a third to spare, so the link stays
+/// full meanwhile.
 const BURST_SHARE: usize = 4;
 
 #[derive(Clone)]
@@ -19,24 +20,22 @@ pub struct Window(Arc<Shared>);
 struct Shared {
     gate: Gate,
     /// Absent where the user has fixed it.
-    width: Option<Mutex<Width>>,
+    width: Mutex<Option<Width>>,
     gauge: &'static Gauge,
 }
 
 impl Window {
-    pub(super) fn adaptive(most: usize, gauge: &'static Gauge) -> Self {
-        let width = Width::new(most);
-        Self::new(width.get(), Some(width), gauge)
+    pub(super) fn new(gauge: &'static Gauge) -> Self {
+        Self(Arc::new(Shared { gate: Gate::of_window(1, None), width: Mutex::default(), gauge }))
     }
 
-    pub(super) fn fixed(width: usize, gauge: &'static Gauge) -> Self {
-        Self::new(width, None, gauge)
-    }
-
-    fn new(first: usize, width: Option<Width>, gauge: &'static Gauge) -> Self {
-        gauge.set(first as u64);
-        let gate = Gate::of_window(first, width.as_ref().map(|_| BURST_SHARE));
-        Self(Arc::new(Shared { gate, width: width.map(Mutex::new), gauge }))
+    /// Unless it `is_fixed` at `most`, it finds its width anew.
+    pub(super) fn set(&self, most: usize, is_fixed: bool) {
+        let width = &mut *self.0.width.lock();
+        *width = (!is_fixed).then(|| Width::new(most));
+        let first = width.as_ref().map_or(most, Width::get);
+        self.0.gauge.set(first as u64);
+        self.0.gate.resize(first, width.as_ref().map(|_| BURST_SHARE));
     }
 
     /// How many transfers it lets run just now.
@@ -61,9 +60,9 @@ impl Window {
     }
 
     fn change(&self, burst_share: Option<usize>, change: impl FnOnce(&mut Width)) {
-        let Some(mut width) = self.0.width.as_ref().map(Mutex::lock) else { return };
+        let Some(width) = &mut *self.0.width.lock() else { return };
         let before = width.get();
-        change(&mut width);
+        change(width);
         if width.get() != before {
             self.0.gauge.set(width.get() as u64);
             self.0.gate.resize(width.get(), burst_share);

@@ -71,7 +71,7 @@ impl Service for Store {
         } else if answer.is_transient() {
             StoreError::Unreachable { action, endpoint, cause }
         } else if answer.is_to_session {
-            // Callers would take its status for a word about their key.
+            // Drop the status, or callers would read a 404 for the session as one for their key.
             StoreError::Config(format!("the store refused {action}: {cause}"))
         } else {
             StoreError::Refused { action, status: answer.status, code: answer.code, cause }

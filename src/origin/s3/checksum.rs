@@ -113,7 +113,7 @@ impl Choice {
     }
 }
 
-/// Stores have no common code for this, so their words are all there is to go by.
+/// Stores have no common error code for this, so the message has to be matched.
 fn refuses_checksum(error: &StoreError) -> bool {
     let StoreError::Refused { status: 400 | 501, code, cause, .. } = error else { return false };
     let cause = cause.to_ascii_lowercase();

@@ -4,31 +4,28 @@ use std::ops::Range;
 use std::time::Duration;
 
 use aws_sdk_s3::Client;
-use aws_sdk_s3::types::CompletedPart;
+use aws_sdk_s3::types::{CompletedPart, MetadataDirective};
 use percent_encoding::utf8_percent_encode;
 
 use super::call::{Call, Kind};
 use super::checksum::Algorithm;
 use super::fault::Fault;
+use super::labels::labelled;
 use super::lean::IN_PATH;
 use super::multipart::{Multipart, Parts};
 use super::put::stored_as;
 use super::{PutOptions, Store};
-use crate::origin::object::quoted_etag;
+use crate::origin::object::{content_type, quoted_etag};
 use crate::origin::{ObjectRef, StoreError, Watch};
 
 /// The slowest that a store is expected to copy, in bytes a second. It is silent meanwhile.
 const COPY_RATE: u64 = 10 << 20;
 
-/// The most that one request may copy. Tests lower it, to reach multipart copies with small files.
-fn single_copy_bytes() -> u64 {
-    std::env::var("WARMFS_TEST_COPY_LIMIT").ok().and_then(|text| text.parse().ok()).unwrap_or(5_000_000_000)
-}
-
 struct Copy<'a> {
     store: &'a Store,
     /// The source, as its header wants it.
     from: String,
+    from_key: String,
     if_match: Option<String>,
     to_key: &'a str,
     watch: &'a dyn Watch,
@@ -42,7 +39,7 @@ impl Store {
         to_key: &str,
         watch: &dyn Watch,
     ) -> Result<ObjectRef, StoreError> {
-        if source.size > single_copy_bytes() {
+        if source.size > self.shared.storage.copy_limit.max(1) {
             let parts = self.stage_copy(source, to_key, watch).await?;
             return Box::pin(self.complete_or_abort(parts, &PutOptions::default(), watch)).await;
         }
@@ -75,6 +72,7 @@ impl<'a> Copy<'a> {
         Self {
             store,
             from: format!("{}/{}", store.bucket(), utf8_percent_encode(&source.key, IN_PATH)),
+            from_key: source.key.clone(),
             if_match: source.etag.as_deref().filter(|etag| !etag.is_empty()).map(quoted_etag),
             to_key,
             watch,
@@ -91,8 +89,16 @@ impl<'a> Copy<'a> {
         if self.watch.cancelled() || !self.watch.may_commit() {
             return Err(StoreError::Cancelled);
         }
+        // The store keeps the labels by itself, but a temporary name has given no type.
+        let gains_type = content_type(&self.from_key).is_none() && content_type(self.to_key).is_some();
+        let labels = &if gains_type { Some(self.store.labels(&self.from_key).await?) } else { None };
         let copy = |client: Client| async move {
-            let reply = stored_as!(self.store, client.copy_object(), self.to_key)
+            let mut request = stored_as!(self.store, client.copy_object(), self.to_key);
+            if let Some(labels) = labels {
+                request =
+                    labelled!(request, labels, self.to_key).metadata_directive(MetadataDirective::Replace);
+            }
+            let reply = request
                 .copy_source(&self.from)
                 .set_copy_source_if_match(self.if_match.clone())
                 .send()
@@ -106,7 +112,8 @@ impl<'a> Copy<'a> {
     }
 
     async fn in_parts(&self, size: u64) -> Result<Parts, StoreError> {
-        let options = PutOptions::default();
+        let options =
+            PutOptions { labels: self.store.labels(&self.from_key).await?, ..PutOptions::default() };
         let upload =
             Multipart::create(self.store, self.to_key, size, Algorithm::None, &options, self.watch).await?;
         let id = upload.id.clone();

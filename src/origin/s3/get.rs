@@ -20,7 +20,8 @@ use crate::origin::ranged::{Head, check};
 use crate::origin::wire::{Incoming, root_cause};
 use crate::origin::{Body, Listed, ObjectRef, StoreError, Urgency, figures};
 
-/// Sizes come from the store or a manifest, so no more than this is allocated on their word.
+/// Sizes come from the store or a manifest and may be wrong, so no more than this is allocated before the bytes
+/// arrive.
 const MOST_PREALLOCATED: u64 = 64 << 20;
 
 impl Store {
@@ -69,7 +70,7 @@ impl Store {
             Ok((bytes.freeze(), listed))
         };
         let found = unless_absent(call.run(&(), fetch).await)?;
-        if let (Some(pacer), Some((_, listed))) = (&self.link().read_pacer, &found) {
+        if let (Some(pacer), Some((_, listed))) = (self.link().read_pacer(), &found) {
             pacer.take(listed.size, &call.urgency, call.ticket).await;
         }
         Ok(found)

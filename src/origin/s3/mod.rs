@@ -7,6 +7,7 @@ mod copy;
 mod credentials;
 mod fault;
 mod get;
+mod labels;
 mod lean;
 mod list;
 mod login;
@@ -125,6 +126,10 @@ impl Origin for Store {
 
     async fn read_small(&self, key: &str, max_bytes: u64) -> Result<Option<(Bytes, Listed)>> {
         self.get_whole(key, max_bytes).await
+    }
+
+    fn set_limits(&self, options: &Options) {
+        self.link().set_limits(options);
     }
 
     fn read_window(&self) -> &Window {

@@ -19,6 +19,7 @@ use super::call::{Call, Kind};
 use super::checksum::Algorithm;
 use super::fault::Fault;
 use super::get::unless_absent;
+use super::labels::labelled;
 use super::list::decode_key;
 use super::payload::{Payload, Sender, unreadable};
 use super::put::stored_as;
@@ -92,12 +93,15 @@ impl<'a> Multipart<'a> {
             return Err(StoreError::Cancelled);
         }
         let create = |client: Client| async move {
-            let reply = stored_as!(store, client.create_multipart_upload(), key)
-                .set_checksum_algorithm((algorithm == Algorithm::Crc32).then_some(ChecksumAlgorithm::Crc32))
-                .set_object_lock_mode(options.lock_mode())
-                .set_object_lock_retain_until_date(options.lock_date())
-                .send()
-                .await?;
+            let reply =
+                labelled!(stored_as!(store, client.create_multipart_upload(), key), options.labels, key)
+                    .set_checksum_algorithm(
+                        (algorithm == Algorithm::Crc32).then_some(ChecksumAlgorithm::Crc32),
+                    )
+                    .set_object_lock_mode(options.lock_mode())
+                    .set_object_lock_retain_until_date(options.lock_date())
+                    .send()
+                    .await?;
             reply.upload_id.ok_or_else(|| Fault::BadReply("it names no upload id".into()))
         };
         let mut call = Call::new(store, Kind::Put, key);
@@ -115,7 +119,8 @@ impl<'a> Multipart<'a> {
         Ok(upload)
     }
 
-    /// Aborts what tries whose answers were lost have created: empty uploads of this key, as new as ours.
+    /// Aborts the uploads that earlier tries created although their answers were lost: the empty ones of this key
+    /// that are as new as ours.
     async fn abort_twins(&self, began: SystemTime) -> Result<(), StoreError> {
         let store = self.store.impatient(ABORT_TIMEOUT);
         let open = store.list_uploads(self.key).await?;
@@ -169,7 +174,7 @@ impl<'a> Multipart<'a> {
         let parts = async {
             let (mut indexes, mut running, mut parts) = (0..count, FuturesUnordered::new(), Vec::new());
             loop {
-                // More than can run, so that a freed place finds one of ours waiting before a younger upload's.
+                // Queue more parts than can run, so that a freed place goes to this upload and not to a younger one.
                 let room = (2 * window.width()).saturating_sub(running.len());
                 running.extend(indexes.by_ref().take(room).map(&part));
                 let Some(sent) = running.next().await else { return Ok::<_, StoreError>(parts) };

@@ -97,7 +97,7 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(payload: Payload, call: &Call) -> Self {
-        let pacer = call.link().upload_pacer.clone();
+        let pacer = call.link().upload_pacer().cloned();
         Self {
             payload,
             chunk_bytes: call.link().chunk_bytes(),

@@ -52,7 +52,7 @@ impl Store {
 
     async fn refuses_false_conditions(&self, key: &str) -> Result<bool, StoreError> {
         for condition in [Condition::IfAbsent, Condition::IfMatch("0".repeat(32))] {
-            let options = PutOptions { condition, retain_until: None };
+            let options = PutOptions { condition, ..PutOptions::default() };
             match self.put(key, Bytes::from_static(b"second"), &options).await {
                 Err(StoreError::Conflict { .. }) => {}
                 // Some stores ignore the header, and some refuse it.

@@ -15,6 +15,7 @@ use super::Store;
 use super::call::{Call, Kind};
 use super::checksum::Algorithm;
 use super::get::unless_absent;
+use super::labels::{Labels, labelled};
 use super::multipart::SINGLE_PUT_BYTES;
 use super::payload::{Payload, Sender, unreadable};
 use crate::config::Options;
@@ -52,6 +53,7 @@ pub struct PutOptions {
     pub condition: Condition,
     /// Object Lock retention, in governance mode.
     pub retain_until: Option<SystemTime>,
+    pub labels: Labels,
 }
 
 impl PutOptions {
@@ -74,6 +76,7 @@ pub(super) struct Storage {
     pub class: Option<StorageClass>,
     pub encryption: Option<ServerSideEncryption>,
     pub kms_key: Option<String>,
+    pub copy_limit: u64,
 }
 
 impl Storage {
@@ -82,6 +85,7 @@ impl Storage {
             class: options.storage_class.as_deref().map(StorageClass::from),
             encryption: options.sse.as_deref().map(ServerSideEncryption::from),
             kms_key: options.sse_kms_key.clone(),
+            copy_limit: options.copy_limit,
         }
     }
 
@@ -173,7 +177,7 @@ impl Store {
         }
         let sender = &Sender::new(payload, &call);
         let put = |client: Client| async move {
-            let reply = stored_as!(self, client.put_object(), key)
+            let reply = labelled!(stored_as!(self, client.put_object(), key), options.labels, key)
                 .content_length(size as i64)
                 .set_content_md5(checksum.md5.clone())
                 .set_checksum_crc32(checksum.crc32.clone())
@@ -188,7 +192,7 @@ impl Store {
         };
         match call.run(watch, put).await {
             Err(error) if options.condition.failed(&error) => {
-                // What is in the way may be our own earlier try, whose answer was lost.
+                // The conflicting object may be from our own earlier try, whose answer was lost.
                 let stored = if call.ambiguous { self.get_whole(key, size).await } else { Ok(None) };
                 match stored {
                     Ok(Some((stored, listed))) if stored == bytes => Ok(listed.object()),

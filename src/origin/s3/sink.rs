@@ -57,13 +57,22 @@ impl S3Sink {
         }
     }
 
+    async fn options(&self, key: &str, condition: Condition, watch: &dyn Watch) -> Result<PutOptions> {
+        let labels = if watch.is_edit() { self.store.labels(key).await? } else { Default::default() };
+        Ok(PutOptions { condition, retain_until: None, labels })
+    }
+
     async fn write(&self, staged: &Staged, condition: Condition, watch: &dyn Watch) -> Result<ObjectRef> {
-        let (store, key, options) = (&self.store, &staged.key, PutOptions { condition, retain_until: None });
+        let (store, key) = (&self.store, &staged.key);
         match &staged.body {
-            Body::Sent(_) => store.complete(staged.sent()?, &options.condition, watch).await,
-            Body::Unsent(Input::Bytes(bytes)) => store.put(key, bytes.clone(), &options).await,
+            Body::Sent(_) => store.complete(staged.sent()?, &condition, watch).await,
+            Body::Unsent(Input::Bytes(bytes)) => {
+                store.put(key, bytes.clone(), &self.options(key, condition, watch).await?).await
+            }
             Body::Unsent(Input::File(file, len)) => {
-                store.upload(key, file.clone(), *len, &options, watch).await
+                store
+                    .upload(key, file.clone(), *len, &self.options(key, condition, watch).await?, watch)
+                    .await
             }
             Body::Unsent(Input::Object(from)) => store.copy(from, key, watch).await,
         }
@@ -81,7 +90,9 @@ impl Sink for S3Sink {
         let is_due = |len| len > 0 && staging == Staging::Always;
         let body = match input {
             Input::File(file, len) if is_due(len) || part_size(len).is_some() => Body::Sent(Box::new(
-                self.store.stage_file(&key, &file, len, &PutOptions::default(), watch).await?,
+                self.store
+                    .stage_file(&key, &file, len, &self.options(&key, Condition::None, watch).await?, watch)
+                    .await?,
             )),
             Input::Object(from) if is_due(from.size) => {
                 Body::Sent(Box::new(self.store.stage_copy(&from, &key, watch).await?))
@@ -121,6 +132,19 @@ impl Sink for S3Sink {
 
     async fn delete(&self, key: &str, fence: &Fence) -> Result<()> {
         fence.guard(async { self.store.delete(&self.stored_key(key).await?).await }).await
+    }
+
+    async fn open_uploads(&self, prefix: &str) -> Result<Vec<(String, String)>> {
+        let mut uploads = self.store.list_uploads(prefix).await?;
+        if uploads.is_empty() && !prefix.is_empty() {
+            // MinIO lists none by a prefix. Without one it lists those of all its buckets.
+            for upload in self.store.list_uploads("").await.unwrap_or_default() {
+                let is_here = upload.key.starts_with(prefix)
+                    && self.store.list_uploads(&upload.key).await?.iter().any(|it| it.id == upload.id);
+                uploads.extend(is_here.then_some(upload));
+            }
+        }
+        Ok(uploads.into_iter().map(|upload| (upload.key, upload.id)).collect())
     }
 
     async fn abort(

@@ -1,8 +1,8 @@
-//! The planner, the lease and the drafts, joined. It does no I/O and reads no clock, so the simulation runs
-//! exactly this.
+//! The write path's state machine: the planner, the lease and the drafts. It does no I/O and reads no clock, so the
+//! simulation runs this same code.
 //!
-//! After each call, what [`Core::take_records`] gives must be appended to the journal as one frame, before
-//! anything that the call returned is acted on.
+//! After each call, the records from [`Core::take_records`] must be appended to the journal as one frame, before the
+//! caller acts on what the call returned.
 
 mod note;
 mod records;
@@ -27,11 +27,11 @@ use super::succession::Succession;
 use crate::index::Kind;
 use crate::path::is_within;
 
-/// What others are doing.
+/// The state of other nodes, and of this daemon's other mounts.
 #[derive(Default)]
 pub struct World {
     pub others: Others,
-    /// The directories of which it has just become clear that files there will never come.
+    /// Directories in which a lost node's files have just been given up for good.
     pub abandoned: Vec<String>,
     pub elsewhere: Elsewhere,
 }
@@ -50,12 +50,12 @@ pub struct Core {
     /// Changes that were given up. They stay in the journal until their bytes are kept elsewhere.
     given_up: Vec<(Op, Reason)>,
     succession: Succession,
-    /// The lost writers' directories that calls are waiting to make ours, once for each call.
+    /// Lost writers' directories that system calls are waiting to take over, with an entry for each call.
     wanted: Vec<String>,
     standing: Standing,
-    /// How far this writer has been replaced.
+    /// Set once a successor has revoked our lease.
     revoked: Option<Revoked>,
-    /// What the journal was last told.
+    /// The last values of these two that were written to the journal.
     head: Head,
     noted: BTreeSet<String>,
     records: Vec<Record>,
@@ -117,6 +117,10 @@ impl Core {
         is_empty && self.lease.is_absent()
     }
 
+    pub fn revoked(&self) -> Option<Revoked> {
+        self.revoked
+    }
+
     pub fn is_revoked(&self) -> bool {
         self.revoked.is_some()
     }
@@ -152,7 +156,8 @@ impl Core {
         &self.multiparts
     }
 
-    /// Notes an upload that may be open, under a new number or the one that it had.
+    /// Journals a multipart upload that may be open in the store. Returns its number, which is new unless one is
+    /// given.
     pub fn set_multipart(&mut self, number: Option<u64>, upload: Multipart) -> u64 {
         let number = number.unwrap_or_else(|| {
             self.last_seq.0 += 1;
@@ -179,10 +184,11 @@ impl Core {
         !self.is_revoked() && (self.owes(path) || self.drafts.all().any(|draft| draft.path == path))
     }
 
-    /// Whether the store had all our changes to `path` before `time`; for a directory, all below it too.
+    /// Whether all our changes to `path`, and to anything below it, were in the store before `time`.
     pub fn was_settled(&self, path: &str, time: Instant) -> bool {
         let is_busy = |key: Key| self.plan.get(&key).is_some() || self.recent.of(&key) >= Some(time);
-        !(is_busy(key_of(path, Kind::File))
+        !(!self.recent.knows(time)
+            || is_busy(key_of(path, Kind::File))
             || is_busy(key_of(path, Kind::Symlink))
             || self.plan.has_below(path)
             || self.recent.below(path) >= Some(time)
@@ -193,7 +199,7 @@ impl Core {
         self.recent.forget_before(time);
     }
 
-    /// Ends the pauses of all that has changed so far, and retries what has failed. Returns the last change.
+    /// Ends the pauses of all changes so far, and retries the failed ones. Returns the newest sequence number.
     pub fn hurry(&mut self, now: Instant) -> Seq {
         self.change(now, |change| change.hold_mapped());
         self.plan.hurry(self.last_seq, now);
@@ -207,7 +213,7 @@ impl Core {
         self.plan.force(path, through, self.last_seq, now);
     }
 
-    /// The spool is full. Returns whether an upload will free some of it, and if so lets none wait.
+    /// Called when the spool is full. Returns whether any upload can free room, and if so starts all without pauses.
     pub fn drain(&mut self, now: Instant) -> bool {
         let can_go = |op: &Op| op.bytes() > 0 && op.failure().is_none() && !self.plan.is_held(op);
         let will_drain = self.plan.ops().any(can_go);
@@ -218,7 +224,8 @@ impl Core {
         will_drain
     }
 
-    /// The saves that look complete are taken to be. Returns whether the stored note agrees.
+    /// Treats the saves with nothing left to upload as complete. Returns whether the stored lease has stopped listing
+    /// them, or with `releases`, whether it is gone if it is no longer needed.
     pub fn conclude(&mut self, releases: bool, now: Instant) -> bool {
         self.plan.conclude_saves(&self.drafts, now);
         if releases && !self.needs_lease() {
@@ -229,20 +236,21 @@ impl Core {
         self.lease.maybe_listed().keys().all(|dir| unfinished.contains_key(dir))
     }
 
-    /// Keeps a lost writer's directory on our note until [`Self::take_over`], however long that takes.
+    /// Lists a lost writer's directory on our lease until [`Self::take_over`] is called.
     pub fn want(&mut self, dir: &str) {
         self.wanted.push(dir.to_owned());
     }
 
-    /// Makes a lost writer's directory ours to hide, for as long as something is being saved there.
+    /// Lists a lost writer's directory as our own unfinished save, for as long as something is being saved there.
     pub fn take_over(&mut self, dir: &str, now: Instant) {
         self.wanted.iter().position(|wanted| wanted == dir).map(|at| self.wanted.swap_remove(at));
         self.plan.take_over(dir, now);
     }
 
-    /// Lost writers must be shut out before any change from now on shows.
-    pub fn expect_succession(&mut self) {
-        self.succession.expect(self.last_seq);
+    /// Holds back every change after `inherited` until the lost writers' leases are revoked.
+    pub fn expect_succession(&mut self, inherited: Seq) {
+        self.last_seq = self.last_seq.max(inherited);
+        self.succession.expect(inherited);
         self.plan.expect_rivals(true);
     }
 
@@ -348,7 +356,7 @@ impl Core {
         &self.given_up
     }
 
-    /// The bytes of the first `count` of them are kept elsewhere now.
+    /// Ends the first `count` of them in the journal, once their bytes have been set aside.
     pub fn end_given_up(&mut self, count: usize) {
         self.records.extend(self.given_up.drain(..count).map(|(op, _)| Record::OpEnded(op.seq)));
     }
@@ -371,7 +379,8 @@ impl Core {
             }
             self.give_up_with_dependents(&beaten, now);
         } else if is_conflict && self.lease.record().is_held {
-            // It may be a successor's, so the lease is renewed before it is overwritten.
+            // The conflicting object may be a successor's. Renew the lease before overwriting it, to find out if we
+            // were replaced.
             self.lease.doubt(now);
         }
         self.delivered += u64::from(done.is_some());

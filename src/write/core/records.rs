@@ -1,13 +1,16 @@
-//! What the journal is told, and taking up what it holds.
+//! Writing the core's state to the journal, and loading it from there.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::index::Kind;
+use crate::write::blob::Blob;
 use crate::write::change::{self};
+use crate::write::draft::{Draft, LONGEST_HOLD};
 use crate::write::janitor::Chore;
 use crate::write::journal::{Head, LeaseRecord, Record, Replayed};
-use crate::write::lease::Lease;
+use crate::write::lease::{Lease, Revoked};
 use crate::write::op::{Class, Op, Seq};
 use crate::write::plan::Gaps;
 use crate::write::report::Reason;
@@ -16,20 +19,66 @@ use crate::write::succession::Succession;
 use super::Core;
 
 impl Core {
-    /// Takes up a journal's changes. `lost` are those whose bytes did not survive.
-    pub fn restore(&mut self, journal: &Replayed, mut ops: Vec<Op>, lost: &[Op], now: Instant) {
-        let numbers = ops.iter().chain(lost).map(|op| op.seq.0).chain(journal.multiparts.keys().copied());
+    /// Loads a dead mount's journal. `lost` are the changes whose bytes did not survive.
+    pub fn restore(&mut self, journal: &Replayed, ops: Vec<Op>, lost: &[Op], now: Instant) {
+        let blobs: Vec<_> = ops.iter().filter_map(|op| op.blob.as_deref().cloned()).collect();
+        self.take_up(journal, ops, blobs.iter(), lost.iter().map(|op| op.seq), false, now);
+        self.records.extend(journal.drafts.keys().map(|&file| Record::DraftEnded(file)));
+        self.records.extend(lost.iter().map(|op| Record::OpEnded(op.seq)));
+        if !lost.is_empty() && self.rules.uploads {
+            let held = self.plan.dependents(&lost.iter().collect::<Vec<_>>(), &Gaps::default());
+            self.give_up(|op| held.contains(&op.seq), Reason::HeldBack, now);
+        }
+    }
+
+    /// Loads the last server's journal, while the programs that made its changes still run. `blobs` are all that the
+    /// changes or the mount's nodes refer to.
+    pub fn resume<'a>(
+        &mut self,
+        journal: &Replayed,
+        mut ops: Vec<Op>,
+        blobs: impl Iterator<Item = &'a Arc<Blob>> + Clone,
+        revoked: Option<Revoked>,
+        now: Instant,
+    ) {
+        ops.iter_mut().for_each(|op| self.saves.resume(op));
+        let held = journal.drafts.values().filter_map(|draft| draft.flushed);
+        self.take_up(journal, ops, blobs.clone(), held, true, now);
+        for (&file, record) in &journal.drafts {
+            let class = self.rules.class_of(&record.path, Kind::File);
+            let new = Draft::new(&record.path, class, now);
+            self.drafts
+                .insert(file, Draft { synced: record.synced, flushed: record.flushed.map(|_| now), ..new });
+            record.flushed.into_iter().for_each(|place| _ = self.drafts.hold(file, place, LONGEST_HOLD, now));
+        }
+        let is_moving = |blob: &&Arc<Blob>| blob.object().is_some() && blob.spool_file().is_some();
+        self.chores.extend(blobs.filter(is_moving).cloned().map(Chore::Adopt));
+        self.recent.begin_at(now);
+        revoked.into_iter().for_each(|level| self.revoke(level, now));
+    }
+
+    /// `taken` are further sequence numbers that are in use, and must not be given out again.
+    fn take_up<'a>(
+        &mut self,
+        journal: &Replayed,
+        mut ops: Vec<Op>,
+        blobs: impl Iterator<Item = &'a Arc<Blob>>,
+        taken: impl Iterator<Item = Seq>,
+        saves_go_on: bool,
+        now: Instant,
+    ) {
+        let numbers = ops.iter().map(|op| op.seq).chain(taken).map(|seq| seq.0);
+        let numbers = numbers.chain(journal.multiparts.keys().copied());
         let numbers = numbers.chain(journal.head.cuts.iter().map(|cut| cut.0));
         self.last_seq = Seq(numbers.max().unwrap_or(0).min(u64::MAX / 2));
         let lease = journal.head.lease.unwrap_or(LeaseRecord { term: 0, is_held: !journal.noted.is_empty() });
         self.standing.is_unseen = journal.head.lease.is_some_and(|lease| !lease.is_held);
         self.standing.has_acted = lease.is_held;
         let mut homes: HashMap<String, Vec<_>> = HashMap::new();
-        for blob in ops.iter().filter_map(|op| op.blob.as_deref()) {
+        for blob in blobs {
             let key = blob.object().and_then(|it| Some(it.key.strip_prefix(&self.rules.prefix)?.to_owned()));
-            key.into_iter()
-                .for_each(|key| homes.entry(key).or_default().push(std::sync::Arc::downgrade(blob)));
-            self.chores.push(Chore::Sync(None, std::sync::Arc::downgrade(blob)));
+            key.into_iter().for_each(|key| homes.entry(key).or_default().push(Arc::downgrade(blob)));
+            self.chores.push(Chore::Sync(None, Arc::downgrade(blob)));
         }
         for op in &mut ops {
             op.displaced = homes.get(&*op.key).cloned().unwrap_or_default();
@@ -42,21 +91,15 @@ impl Core {
         let listed = journal.noted.iter().map(|dir| (dir.clone(), journal.head.markers.get(dir).cloned()));
         let listed = listed.collect();
         let cuts = if self.rules.uploads { Some(journal.head.cuts.as_slice()) } else { None };
-        self.plan.restore(ops, cuts, &listed, now);
+        self.plan.restore(ops, cuts, &listed, saves_go_on, now);
         self.plan.hurry(self.last_seq, now);
         if self.rules.uploads {
             self.lease = Lease::inherited(lease, listed);
         }
         (self.multiparts, self.noted) = (journal.multiparts.clone(), journal.noted.clone());
-        self.records.extend(journal.drafts.keys().map(|&file| Record::DraftEnded(file)));
-        self.records.extend(lost.iter().map(|op| Record::OpEnded(op.seq)));
-        if !lost.is_empty() && self.rules.uploads {
-            let held = self.plan.dependents(&lost.iter().collect::<Vec<_>>(), &Gaps::default());
-            self.give_up(|op| held.contains(&op.seq), Reason::HeldBack, now);
-        }
     }
 
-    /// For a change of which the journal says less than the planner needs.
+    /// Derives the fields that older journals don't store, or that a recovered draft has no record of.
     fn classify(&self, op: &mut Op) {
         if op.class == Class::Marker && self.rules.class_of(&op.key, Kind::File) == Class::Pointer {
             op.class = Class::Pointer;
@@ -66,7 +109,7 @@ impl Core {
         op.fills = op.is_vouched && op.is_checkpoint_part() && !op.overwrites();
     }
 
-    /// Passes on what the journal must be told. Only then may the bytes of replaced changes be dropped.
+    /// Passes the new journal records to `append`. The blobs of replaced changes are dropped only after that.
     pub fn take_records(&mut self, append: impl FnOnce(Vec<Record>)) {
         let (mut records, replaced) = self.plan.take_changes();
         records.append(&mut self.records);
@@ -78,7 +121,8 @@ impl Core {
         let (cuts, lease) = (self.plan.cuts(), Some(self.lease.record()));
         let succeeds_after = self.succession.waits_after();
         let markers = self.lease.listed().iter().filter_map(|(dir, marker)| Some((dir, marker.as_ref()?)));
-        // Any marker will do for a directory that is being filled, but not for one that may be torn.
+        // "Any marker" is not journalled: recovery treats listed directories as torn, and for those it would be
+        // wrong.
         let markers = markers.filter(|(_, marker)| !marker.ends_with('/'));
         if (&self.head.cuts, self.head.lease, self.head.succeeds_after) != (&cuts, lease, succeeds_after)
             || !markers.clone().eq(&self.head.markers)
@@ -96,7 +140,8 @@ impl Core {
         }
     }
 
-    /// All that a new journal must say. Data files from `next_file` on will be named by later records.
+    /// The records of a new journal with the whole current state. Later records will name the data files from
+    /// `next_file` on.
     pub fn snapshot(&mut self, next_file: u64) -> Vec<Record> {
         self.head.next_file = next_file;
         let mut records = vec![Record::Head(self.head.clone()), Record::Noted(self.noted.clone())];

@@ -10,22 +10,22 @@ use crate::write::succession::Takeover;
 
 use super::Core;
 
-/// Work for the lease. One is under way at a time.
+/// A request that maintains the lease. Only one runs at a time.
 #[derive(Clone, Debug)]
 pub enum Errand {
     /// To be answered by [`Core::answer`].
     Lease(Request),
     /// Find these keys' ETags, for [`Core::looked`].
     Look(Vec<Key>),
-    /// Shut out the writers that were lost when we mounted, strike these directories off their notes, and call
-    /// [`Core::succeeded`].
+    /// Revoke the leases of the writers that were lost when we mounted, remove these directories from their notes,
+    /// and call [`Core::succeeded`].
     Succeed(Vec<String>),
 }
 
 /// What this writer knows of whether it has been replaced, and the errand that is finding out.
 #[derive(Default)]
 pub struct Standing {
-    /// The changes are from a daemon that had no lease, so none of them was tried.
+    /// The changes come from a dead daemon that held no lease, so none of them can have been sent.
     pub is_unseen: bool,
     pub looked_at: Option<Instant>,
     /// Whether the present lease has allowed a step.
@@ -40,7 +40,8 @@ impl Core {
             return None;
         }
         let (is_needed, must_look) = (self.needs_lease(), self.must_look(now));
-        // Our note hides a directory before theirs stops to.
+        // Our lease must list a directory before it is removed from the lost writer's, so that it stays hidden
+        // throughout.
         let taken: Vec<_> = self.succession.touched(&self.plan).cloned().collect();
         let can_succeed = !self.is_revoked() && taken.iter().all(|dir| self.lease.listed().contains_key(dir));
         let (mut lease, mut is_due) = (std::mem::take(&mut self.lease), false);
@@ -73,7 +74,7 @@ impl Core {
             && self.looks().any(|op| self.standing.is_unseen || !is_recent(Some(op.since)))
     }
 
-    /// The changes that can tell whether someone else has written their key.
+    /// The changes for which we know what the store should hold. Another ETag under such a key shows another writer.
     fn looks(&self) -> impl Iterator<Item = &Op> {
         let can_tell = |op: &&Op| op.base != Base::Unknown && (!op.was_tried || self.standing.is_unseen);
         let is_contested = |op: &Op| self.lease.record().is_held && self.succession.is_contested(op);
@@ -134,7 +135,8 @@ impl Core {
         let commits = self.plan.ops().filter(|op| op.is_commit() && !op.class.is_pointer());
         let committed: HashSet<_> = commits.map(|op| op.dir().to_owned()).collect();
         let is_under = |op: &Op, skip| dirs_above(&op.key).skip(skip).any(|dir| committed.contains(dir));
-        // A save that replaces a checkpoint can't be finished by adding to it.
+        // A save that overwrites a checkpoint can't be finished with new keys alone, so the writer must stop
+        // altogether.
         let replaces =
             |op: &Op| overwrites(op) && op.class == Class::Data && (op.is_vouched || is_under(op, 0));
         if self.plan.ops().any(|op| op.is_guarded || replaces(op)) {
@@ -152,13 +154,15 @@ impl Core {
         };
         self.give_up(is_unsafe, Reason::TakenOver, now);
         self.revoked = Some(level);
-        // A note under which nothing was done would only hide what the successor saved.
+        // Leave the note in place only if we sent something under it. Otherwise it would just hide what the successor
+        // saved.
         if is_out && (self.standing.has_acted || self.lease.revoked().is_some()) {
             self.lease.abandon();
         }
     }
 
-    /// A replaced writer that has done all it may leaves its note to hide what it could not finish or remove.
+    /// Once a replaced writer has delivered all that it may, it leaves its note in the store. The note keeps hiding
+    /// the directories that it could not finish or remove.
     pub(super) fn leave_lease(&mut self) {
         let is_over = self.is_revoked() && self.plan.len() == 0 && self.given_up.is_empty();
         if is_over && self.plan.is_left_unfinished(self.lease.maybe_listed()) {

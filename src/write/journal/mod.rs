@@ -7,6 +7,7 @@
 //!   a drive that someone else fills loses nothing, and recovery can go on in the same file.
 //! - After a failed append nothing more is appended until a rewrite succeeds.
 
+mod mirror;
 mod record;
 pub(super) mod salvage;
 
@@ -14,14 +15,16 @@ use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crc_fast::crc32_iscsi;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
+pub(super) use self::mirror::catch_up;
 pub use self::record::*;
+use crate::handover::{Batch, Handover};
 
 /// Room is allocated in steps of this.
 const STEP_BYTES: u64 = 256 << 10;
@@ -98,14 +101,16 @@ impl Log {
     }
 }
 
-/// What can be known without waiting for the drive.
+/// The part of the journal's state that can be read without waiting for the drive.
 #[derive(Default)]
 struct Queue {
-    /// Those that no thread has begun to write.
+    /// Those that aren't in the file.
     frames: Vec<u8>,
-    /// The bytes that were ever queued, and how many of them are no longer on their way.
+    /// How many bytes were ever queued, and how many of those have been written or have failed.
     queued: u64,
     written: u64,
+    /// The frames from here on wait for [`Journal::commit`].
+    held_from: Option<u64>,
     /// During a rewrite: the frames since its snapshot.
     tail: Option<Vec<u8>>,
     /// The file's length and its allocated room. Absent after a failure.
@@ -122,19 +127,26 @@ impl Queue {
         extent.ok_or_else(|| io::Error::from_raw_os_error(self.errno.unwrap_or(libc::EIO)))
     }
 
+    /// How many bytes were queued before the first of `frames`.
+    fn first(&self) -> u64 {
+        self.queued - self.frames.len() as u64
+    }
+
     fn follow(&mut self, log: &Option<Log>) {
         self.extent = log.as_ref().map(|log| (log.len, log.allocated));
     }
 }
 
-/// Lock order: `syncing`, `log`, `queue`. Only the last is never held while the drive is waited for.
+/// Lock order: `syncing`, `log`, `queue`. The first two may be held during disk I/O, and `queue` never is.
 pub struct Journal {
     dir: PathBuf,
-    /// Held across syncs, so never taken on the way of a `close`.
+    /// Held during `fsync`. A `close` never takes it.
     syncing: Mutex<()>,
     /// Absent after a failure.
     log: Mutex<Option<Log>>,
     queue: Mutex<Queue>,
+    committed: Condvar,
+    handover: OnceLock<Handover>,
 }
 
 impl Journal {
@@ -145,6 +157,8 @@ impl Journal {
             syncing: Mutex::default(),
             log: Mutex::default(),
             queue: Mutex::default(),
+            committed: Condvar::new(),
+            handover: OnceLock::new(),
         }
     }
 
@@ -152,7 +166,8 @@ impl Journal {
     pub fn resume(&self, len: u64) -> io::Result<()> {
         let file = OpenOptions::new().write(true).open(self.dir.join("journal"))?;
         let metadata = file.metadata()?;
-        // Cutting the file would free that room. Zeroes are no frame either.
+        // Overwrite a torn tail with zeroes, which no reader takes for a frame. Truncating would free the allocated
+        // room.
         file.write_all_at(&vec![0; metadata.len().saturating_sub(len) as usize], len)?;
         let allocated = (metadata.blocks() * 512).saturating_sub(metadata.blksize());
         let (log, queue) = (&mut *self.log.lock(), &mut *self.queue.lock());
@@ -161,7 +176,7 @@ impl Journal {
         Ok(())
     }
 
-    /// Blocking, when room must be allocated. Fails unless `bytes` more will fit, and nothing is missing so far.
+    /// Fails unless `bytes` more will fit and no earlier append has failed. Blocks if room must be allocated.
     pub fn reserve(&self, bytes: u64) -> io::Result<()> {
         let (end, allocated) = self.queue.lock().extent()?;
         if end + bytes <= allocated {
@@ -182,6 +197,42 @@ impl Journal {
         (queue.queued, queue.unsynced) = (queue.queued + frame.len() as u64, true);
     }
 
+    /// Blocking. From now on, records in the handover what the next server needs for [`catch_up`].
+    pub fn keep(&self, handover: &Handover) -> io::Result<()> {
+        self.flush();
+        self.check()?;
+        let (log, queue, mut batch) = (self.log.lock(), self.queue.lock(), Batch::default());
+        if let Some(log) = &*log {
+            mirror::add_file(&mut batch, &log.file, queue.first(), log.len)?;
+        }
+        mirror::set_unwritten(&mut batch, queue.first(), &queue.frames);
+        self.handover.get_or_init(|| handover.clone()).commit(&mut batch);
+        Ok(())
+    }
+
+    /// What is appended from now on is not written before [`Self::commit`], which must follow at once.
+    pub fn hold(&self) {
+        let queue = &mut *self.queue.lock();
+        queue.held_from.get_or_insert(queue.queued);
+    }
+
+    /// Records `batch` for the next server, together with the frames that go with it.
+    pub fn commit(&self, batch: &mut Batch) {
+        if let Some(handover) = self.handover.get().filter(|handover| handover.is_on()) {
+            let queue = self.queue.lock();
+            mirror::set_unwritten(batch, queue.first(), &queue.frames);
+            drop(queue);
+            handover.commit(batch);
+        }
+        self.queue.lock().held_from = None;
+        self.committed.notify_all();
+    }
+
+    /// Returns once the frames before the position `end` may be written.
+    fn await_commit(&self, queue: &mut MutexGuard<Queue>, end: u64) {
+        self.committed.wait_while(queue, |queue| queue.held_from.is_some_and(|from| from < end));
+    }
+
     pub fn is_flushed(&self) -> bool {
         let queue = self.queue.lock();
         queue.written == queue.queued
@@ -193,13 +244,19 @@ impl Journal {
             return;
         }
         let log = &mut *self.log.lock();
-        let frames = std::mem::take(&mut self.queue.lock().frames);
+        let mut queue = self.queue.lock();
+        let (frames, end) = (log.as_ref().map(|_| queue.frames.clone()).unwrap_or_default(), queue.queued);
+        self.await_commit(&mut queue, end);
+        drop(queue);
         if let Some(Err(error)) = log.as_mut().map(|log| log.append(&frames)) {
             tracing::error!("cannot write the journal in {}: {error}", self.dir.display());
             (*log, self.queue.lock().errno) = (None, error.raw_os_error());
         }
         let queue = &mut *self.queue.lock();
-        queue.written += frames.len() as u64;
+        if log.is_some() {
+            queue.frames = queue.frames.split_off(frames.len());
+        }
+        queue.written = end;
         queue.follow(log);
     }
 
@@ -245,16 +302,22 @@ impl Journal {
             new.file.sync_data()?;
             // No flush returns between here and the rename, so a kill finds either file whole.
             let log = &mut *self.log.lock();
-            let (tail, covered) = {
-                let queue = &mut *self.queue.lock();
-                (queue.tail.take().unwrap_or_default(), queue.frames.len())
-            };
+            let mut queue = self.queue.lock();
+            let (tail, covered, end) =
+                (queue.tail.take().unwrap_or_default(), queue.frames.len(), queue.queued);
+            self.await_commit(&mut queue, end);
+            drop(queue);
             new.append(&tail)?;
+            let (handover, mut batch) = (self.handover.get().cloned().unwrap_or_default(), Batch::default());
+            let old = fs::metadata(self.dir.join("journal")).map(|metadata| metadata.ino());
+            mirror::add_file(&mut batch, &new.file, end, new.len)?;
+            handover.commit(&mut batch);
             fs::rename(&path, self.dir.join("journal"))?;
+            old.into_iter().for_each(|inode| mirror::remove_file(&handover, inode));
             let (len, _closed_outside_the_lock) = (new.len, log.replace(new));
             let mut queue = self.queue.lock();
             queue.frames.drain(..covered);
-            (queue.written, queue.rewritten_len) = (queue.written + covered as u64, len);
+            (queue.written, queue.rewritten_len) = (end, len);
             queue.follow(log);
             Ok(())
         };

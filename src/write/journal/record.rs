@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::origin::ObjectRef;
-use crate::write::blob::Blob;
+use crate::write::blob::{Blob, Spooled};
 use crate::write::op::{Base, Class, Op, Seq};
 use crate::write::spool_file::Stamp;
 
@@ -42,7 +42,7 @@ pub struct Head {
     /// Where the batches end.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cuts: Vec<Seq>,
-    /// Absent if the writer had a note only while it listed something, and never looked at what it replaced.
+    /// Absent in journals of older releases, whose writers had a note only while it listed a directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<LeaseRecord>,
     /// The directories that the note hides only while they lack a marker, each with that marker.
@@ -56,7 +56,7 @@ pub struct Head {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LeaseRecord {
     pub term: u64,
-    /// If so, a note that is missing was revoked.
+    /// If it was held and the note is missing, a successor has revoked it.
     pub is_held: bool,
 }
 
@@ -160,12 +160,7 @@ impl Record {
         let record = BlobRecord {
             len: blob.len(),
             inline: places.inline.as_ref().map(|bytes| bytes.to_vec()),
-            spooled: places.spooled.as_ref().map(|spooled| SpooledRecord {
-                file: spooled.file.id,
-                stamp: spooled.stamp,
-                synced: spooled.synced,
-                crc: spooled.crc,
-            }),
+            spooled: places.spooled.as_ref().map(Spooled::record),
             stored: places.stored.clone().map(|ObjectRef { key, etag, version_id, .. }| StoredRecord {
                 key,
                 etag,

@@ -4,7 +4,6 @@
 //! collected only once the journal no longer names them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::io;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -20,13 +19,13 @@ use crate::write::blob::{Blob, Places, Spooled};
 use crate::write::op::{Base, Op, Seq};
 use crate::write::report::Reason;
 use crate::write::rules::Rules;
-use crate::write::spool::{Spool, private_dir};
+use crate::write::spool::Spool;
 use crate::write::spool_file::{SpoolFile, Stamp, checksum};
 
 pub struct Salvage {
     /// The changes that can go on, oldest first.
     pub ops: Vec<Op>,
-    /// Those that can't. A commit that counted on one must not be delivered.
+    /// The changes whose bytes are lost. A commit that depends on one must not be delivered.
     pub lost: Vec<Op>,
     pub aside: Aside,
     /// None of the spool's files is garbage while this is held.
@@ -50,15 +49,7 @@ pub fn salvage(
     thorough: bool,
     now: Instant,
 ) -> io::Result<Salvage> {
-    private_dir(&spool.data_dir())?;
-    let mut files = BTreeMap::new();
-    for entry in fs::read_dir(spool.data_dir())? {
-        if let Some(id) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) {
-            files.insert(id, SpoolFile::at(spool, id));
-        }
-    }
-    let highest = files.keys().chain(&journal.named_files).max().copied().unwrap_or(0);
-    spool.skip_file_ids(highest.max(journal.head.next_file));
+    let files = SpoolFile::all(spool, journal)?;
     Blob::skip_ids(journal.blobs.keys().max().copied().unwrap_or(0));
     let found = Salvage { ops: Vec::new(), lost: Vec::new(), aside: Aside::new(spool), files };
     let mut examiner = Examiner { spool, journal, rules, thorough, now, found };
@@ -96,7 +87,7 @@ impl Examiner<'_> {
         for (&file, draft) in &journal.drafts {
             let class = self.rules.class_of(&draft.path, Kind::File);
             let op = |seq, blob| Op::new(seq, draft.path.as_str().into(), class, Some(&blob), self.now);
-            // A marker that is still open may be synced before it is written.
+            // A marker that was still open is not trusted: the program may have synced it before writing it.
             match self.synced(file, draft).filter(|_| draft.flushed.is_some() || !class.is_commit()) {
                 Some((blob, mtime)) => {
                     let is_newest =
@@ -122,14 +113,14 @@ impl Examiner<'_> {
         Some((Blob::new(stamp.len, Places { spooled, ..Places::default() }), mtime))
     }
 
-    /// `None` if its bytes are nowhere to be had.
+    /// `None` if its bytes are neither in the spool nor in the store.
     fn blob(&self, id: u64) -> Option<Arc<Blob>> {
         let BlobRecord { len, inline, spooled, stored } = self.journal.blobs.get(&id)?.clone();
         let places = Places {
             inline: inline.map(Into::into),
             spooled: spooled.and_then(|record| self.trust(record, len)),
             stored: stored.map(|stored| stored.object(len)),
-            node: None,
+            ..Places::default()
         };
         (places.inline.is_some() || places.spooled.is_some() || places.stored.is_some())
             .then(|| Blob::restored(id, len, places))

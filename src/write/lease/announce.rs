@@ -17,7 +17,7 @@ struct Supplement {
     paths: HashSet<String>,
     /// When its write ended, and whether it succeeded.
     written: Option<(Instant, bool)>,
-    /// How many notes that were composed since then have been stored.
+    /// How many notes were composed and stored after that.
     notes_since: u32,
 }
 
@@ -26,7 +26,7 @@ struct Supplement {
 pub struct Announced {
     in_note: HashSet<String>,
     supplements: BTreeMap<u32, Supplement>,
-    /// The numbers of supplements that are being removed, or were a moment ago.
+    /// Numbers that can't be reused yet, because their supplements are being removed or were less than a second ago.
     resting: BTreeMap<u32, Option<Instant>>,
 }
 
@@ -38,7 +38,7 @@ impl Announced {
             || stored.any(|it| it.paths.contains(path))
     }
 
-    /// A note with these files is about to replace the stored one.
+    /// Called before a note with these files is written. Files that it omits no longer count as announced.
     pub fn writing(&mut self, files: &[OwedFile]) {
         self.in_note.retain(|path| files.iter().any(|file| file.path == *path));
     }
@@ -63,12 +63,18 @@ impl Announced {
         Some((number, Note { format: FORMAT, host: host.to_owned(), files, ..Note::default() }))
     }
 
+    /// Tracks a supplement that the last server may have stored.
+    pub fn inherit(&mut self, number: u32, path: String, now: Instant) {
+        let written = Some((now, false));
+        self.supplements.insert(number, Supplement { paths: [path].into(), written, notes_since: 0 });
+    }
+
     pub fn added(&mut self, number: u32, is_stored: bool, now: Instant) {
         self.supplements.entry(number).and_modify(|it| it.written = Some((now, is_stored)));
     }
 
-    /// The supplements that can go. One stays while its file is closed and owed: a node of an older release
-    /// takes it for a writer of its own, and its end for the end of the upload.
+    /// Takes the supplements that can be removed. One stays while its file is closed and owed, because a node of an
+    /// older release treats it as a separate writer's note, and its removal as the end of the upload.
     pub fn take_spent(&mut self, all: bool, is_owed: impl Fn(&str) -> bool) -> Vec<u32> {
         let is_spent = |it: &Supplement| it.notes_since >= 2 && !it.paths.iter().any(|path| is_owed(path));
         let spent: Vec<_> =

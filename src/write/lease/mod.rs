@@ -1,24 +1,26 @@
-//! The lease: a note in the bucket that says that this writer is alive, and which directories are not whole.
+//! The lease: an object in the bucket, the *note*, which says that this writer is alive and lists the directories
+//! that it has not finished.
 //!
 //! - It is held while anything but logs is owed, and renewed every second with a conditional write.
-//! - A visible step is allowed for [`VALID`] from the sending of the last renewal that succeeded. Others call
-//!   a writer lost after the longer [`SILENCE`], so the two never overlap, and no two clocks are compared.
+//! - A visible step is allowed for [`VALID`] after the last successful renewal was sent. Other nodes treat a writer
+//!   as lost after the longer [`SILENCE`]. So the two periods never overlap, and no two clocks are compared.
 //! - A successor revokes the lease by changing or deleting the note. That makes the next renewal fail.
-//! - Each time that the lease is taken anew it gets a new key, so no late request for the old one can touch it.
+//! - Each new lease has a new key, so a late request for the old one can't touch it.
 //!
 //! [`Lease`] and [`Roster`] do no I/O and read no clock.
 
 mod announce;
-mod keeper;
 mod note;
 mod peers;
+mod renewer;
 mod roster;
 
 use std::time::{Duration, Instant};
 
-pub use keeper::{Keeper, TakingOver};
 pub use note::{Note, OwedFile, Revoked, notes_dir};
 pub use peers::Peers;
+pub use renewer::{Renewer, TakingOver};
+pub use roster::Holder;
 #[cfg(test)]
 pub use roster::{Claims, Roster, Wait};
 
@@ -26,18 +28,18 @@ use super::journal::LeaseRecord;
 use super::plan::Hidden;
 use crate::origin::Condition;
 
-/// R2 and GCS take one write a second to a key.
+/// The time between renewals. R2 and GCS allow one write a second to a key.
 pub const BEAT: Duration = Duration::from_secs(1);
 pub const VALID: Duration = Duration::from_secs(8);
 pub const SILENCE: Duration = Duration::from_secs(10);
-/// The lease is kept this long after the last change, for the next.
+/// The lease is kept this long after the last change, so that the next change need not wait for a new one.
 const LINGER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub enum Request {
     Read,
-    /// To be given up at this time: later, a successor may have deleted the note, and some stores take
-    /// `If-Match` on a key that is gone for a match.
+    /// The write must not be sent after this time. By then a successor may have deleted the note, and some stores
+    /// accept `If-Match` on a key that doesn't exist.
     Write(Box<Note>, Condition, Instant),
     /// Delete the note, or empty it if that is not allowed.
     Release,
@@ -63,7 +65,7 @@ enum State {
         renewed: Option<Instant>,
     },
     Releasing,
-    /// Not ours to touch any more.
+    /// The lease was revoked or abandoned, and this writer sends no more requests for it.
     Lost,
 }
 
@@ -71,7 +73,7 @@ pub struct Lease {
     term: u64,
     beat: u64,
     state: State,
-    /// The last request may or may not have had its effect.
+    /// The last request may or may not have taken effect, so the note is read before the next write.
     must_read: bool,
     read_at: Option<Instant>,
     asked: Option<(Request, Instant)>,
@@ -82,7 +84,8 @@ pub struct Lease {
     /// Steps wait for a renewal that was sent after this.
     doubted_at: Option<Instant>,
     revoked: Option<Revoked>,
-    /// What the stored note lists whichever way the requests under way end, and what it may list.
+    /// The directories that the stored note lists however the requests in flight end. `maybe_listed` has those that
+    /// it lists in at least one outcome.
     listed: Hidden,
     maybe_listed: Hidden,
 }
@@ -149,7 +152,7 @@ impl Lease {
         self.valid_until() > Some(now) && self.renewed() >= self.doubted_at
     }
 
-    /// Whether no note of ours can be in the store, or none that is still ours.
+    /// Whether the store certainly has no note that this writer must still renew or release.
     pub fn is_absent(&self) -> bool {
         matches!(self.state, State::Free(_) | State::Lost) && !self.must_read && self.asked.is_none()
     }
@@ -163,12 +166,12 @@ impl Lease {
         self.must_read
     }
 
-    /// Something suggests that another writer has been at work.
+    /// Makes steps wait for the next renewal, after a sign that another writer has been active.
     pub fn doubt(&mut self, now: Instant) {
         self.doubted_at = Some(now);
     }
 
-    /// The clock has stood still, as in a suspended machine, so the time of the last renewal means nothing.
+    /// Forgets the last renewal, as when the machine was suspended and its clock stood still.
     pub fn lapse(&mut self) {
         if let State::Held { renewed, .. } = &mut self.state {
             (*renewed, self.read_at) = (None, None);
@@ -179,17 +182,17 @@ impl Lease {
         self.pause_until = None;
     }
 
-    /// Leaves the note as it is, for good.
+    /// Stops renewing, and leaves the note in the store.
     pub fn abandon(&mut self) {
         (self.state, self.must_read, self.maybe_listed) = (State::Lost, false, Hidden::new());
     }
 
-    /// Ends the lingering: the note goes as soon as it is not needed.
+    /// Releases the lease as soon as it is not needed, without waiting for `LINGER`.
     pub fn end_soon(&mut self) {
         self.needed_at = None;
     }
 
-    /// When [`Self::next`] may have something new to say.
+    /// When [`Self::next`] may have a request due.
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
         let due = self.pause_until.max(self.written_at.map(|at| at + BEAT));
         due.filter(|&due| due > now && self.asked.is_none() && self.state != State::Lost)
@@ -279,7 +282,8 @@ impl Lease {
             (None, State::Releasing) => self.free(etag),
             (None, _) => self.state = State::Free(etag),
             (Some((note, etag)), state) => {
-                // A successor that knows nothing of revoking only strikes off the directories that it takes.
+                // A successor of an older release sets no `revoked`. It only removes the directories that it takes
+                // over from our note.
                 let is_struck = self.listed.keys().any(|dir| !note.checkpoints.contains(dir));
                 self.revoked = self.revoked.max(note.revoked).max(is_struck.then_some(Revoked::Writing));
                 (self.beat, self.maybe_listed) = (self.beat.max(note.beat), note.hidden());

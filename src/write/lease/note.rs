@@ -28,7 +28,7 @@ pub struct Note {
     pub clock: Seq,
     /// Directories that are not whole in the store.
     pub checkpoints: BTreeSet<String>,
-    /// Those of them that are whole after all while this marker exists.
+    /// By directory: a marker that proves it whole if it exists.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub unless: BTreeMap<String, String>,
     /// Only with `writers=many`.
@@ -39,7 +39,7 @@ pub struct Note {
     /// Only with `writers=many`: directories where the holder is in the middle of overwriting files.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub saving: BTreeSet<String>,
-    /// The holder may not have heard that this was stored.
+    /// This is the lease's first write, and the holder may not have received the store's answer.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_first: bool,
     /// Set by a mount that found the holder silent.
@@ -103,8 +103,9 @@ impl Note {
         outside.map(str::to_owned).chain(self.checkpoints.iter().cloned()).collect()
     }
 
-    /// What a successor leaves of it. Once that writes, only the directories that are still `hidden` matter.
-    /// `None` means that the note can go: its holder knows that it had one, and will miss it.
+    /// The note as it should be after revoking at `level`. At `Writing`, only the directories that are still `hidden`
+    /// stay. `None` means that the note can be deleted: its holder knows that it had one, and takes its absence as
+    /// the revocation.
     pub fn revoke(&self, level: Revoked, is_hidden: impl Fn(&str) -> bool) -> Option<Self> {
         let mut note = Self { revoked: self.revoked.max(Some(level)), ..self.clone() };
         if level == Revoked::Writing {

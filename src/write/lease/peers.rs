@@ -9,9 +9,10 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::note::{Note, Revoked, notes_dir};
-use super::roster::{Claims, Roster, Seen, Wait};
+use super::roster::{Claims, Holder, Roster, SavedRoster, Seen, Wait};
 use super::{BEAT, SILENCE};
 use crate::config::Location;
+use crate::handover::{Handover, Table, Tag};
 use crate::origin::{Condition, Fence, Listed, Origin, Sink, StoreError};
 use crate::write::core::World;
 use crate::write::plan::Gate;
@@ -20,8 +21,11 @@ use crate::write::succession::Takeover;
 
 const POLL: Duration = Duration::from_millis(250);
 const MOST_NOTE_BYTES: u64 = 16 << 20;
-/// After an outage every note is old. A writer that is alive renews its own within this.
+/// After an outage of the store every note looks old. A live writer renews its note within this time.
 const SECOND_CHANCE: Duration = Duration::from_secs(4);
+
+/// The roster, the predecessors' keys and the claims.
+const PEERS: Table<(), (SavedRoster, Vec<String>, Claims)> = Table::new(Tag::Peers);
 
 type Result<T = ()> = std::result::Result<T, StoreError>;
 
@@ -31,11 +35,13 @@ pub struct Peers {
     /// How the keys of our own notes begin.
     own: Mutex<Option<String>>,
     roster: Mutex<Roster>,
-    /// When the last reading began. Readers queue here, and share a reading that began after they came.
+    /// When the last read of the notes began. Callers queue on this lock, and share any read that began after they
+    /// arrived.
     reading: tokio::sync::Mutex<Option<Instant>>,
     /// The keys of the notes that this mount found lost.
     predecessors: Mutex<Vec<String>>,
     claims: Mutex<Claims>,
+    handover: Handover,
 }
 
 /// The note's ETag, and the note unless it was emptied or can't be read.
@@ -61,10 +67,35 @@ pub(super) async fn remove(sink: &dyn Sink, key: &str) -> Result<Option<String>>
 }
 
 impl Peers {
-    pub fn new(store: Arc<dyn Origin>, location: &Location) -> Arc<Self> {
+    pub fn new(store: Arc<dyn Origin>, location: &Location, handover: &Handover) -> Arc<Self> {
         let (own, roster, reading, predecessors, claims) = Default::default();
         let prefix = format!("{}{}", location.prefix, notes_dir());
-        Arc::new(Self { store, prefix, own, roster, reading, predecessors, claims })
+        Arc::new(Self {
+            store,
+            prefix,
+            own,
+            roster,
+            reading,
+            predecessors,
+            claims,
+            handover: handover.clone(),
+        })
+    }
+
+    /// In place of [`Self::take_stock`], for a server that takes over.
+    pub fn resume(&self) -> std::io::Result<()> {
+        let (roster, predecessors, claims) = self.handover.take_one(PEERS)?.unwrap_or_default();
+        *self.roster.lock() = Roster::resume(roster, Instant::now());
+        *self.predecessors.lock() = predecessors;
+        *self.claims.lock() = claims;
+        Ok(())
+    }
+
+    fn record(&self) {
+        self.handover.record(|batch| {
+            let (roster, predecessors) = (self.roster.lock(), self.predecessors.lock().clone());
+            batch.put(PEERS, &(), &(roster.saved(&predecessors), predecessors, self.claims.lock().clone()));
+        });
     }
 
     pub(in crate::write) fn set_own_id(&self, id: &str) {
@@ -104,6 +135,7 @@ impl Peers {
         };
         let notes = try_join_all(others.map(look)).await?;
         self.roster.lock().observe(notes.into_iter().flatten().collect(), began, Instant::now());
+        self.record();
         Ok(())
     }
 
@@ -111,13 +143,39 @@ impl Peers {
         self.roster.lock().get(key).cloned()
     }
 
-    /// For a new mount: finds out which of the writers in `listing` are lost. One that will write passes its
-    /// `sink`, and revokes their leases. Returns whether a writer that we waited for is gone or lost now.
+    /// For a new mount: finds out which of the writers in `listing` are lost. A writable mount passes its `sink`, and
+    /// revokes their leases. Returns whether a writer that we waited for has ended or is lost now.
     pub async fn take_stock(&self, listing: &[Listed], sink: Option<&dyn Sink>) -> Result<bool> {
+        self.watch(listing, sink, sink.is_some()).await
+    }
+
+    /// For a command: every writer in `listing`, once it is known to be alive or lost. Changes nothing.
+    pub async fn holders(&self, listing: &[Listed]) -> Result<Vec<Holder>> {
+        self.watch(listing, None, true).await?;
+        Ok(self.roster.lock().holders())
+    }
+
+    /// Revokes a lost writer's lease, and leaves on its note only the directories for which `unfinished` is true.
+    /// With none left, the note is deleted. Returns false if the writer has come back.
+    pub async fn dismiss(
+        &self,
+        sink: &dyn Sink,
+        key: &str,
+        unfinished: impl Fn(&str) -> bool,
+    ) -> Result<bool> {
+        self.read().await?;
+        let Some(seen) = self.seen(key).filter(|seen| seen.is_lost) else { return Ok(false) };
+        seen.note.checkpoints.iter().for_each(|dir| self.set_hidden(dir, unfinished(dir)));
+        self.revoke(sink, key, &seen, Revoked::Writing).await
+    }
+
+    /// Waits until writers prove alive or lost. Without `decides_all`, only those with unfinished checkpoints are
+    /// waited for.
+    async fn watch(&self, listing: &[Listed], sink: Option<&dyn Sink>, decides_all: bool) -> Result<bool> {
         let began = Instant::now();
         self.take_in(listing, began).await?;
         let is_undecided =
-            || self.roster.lock().is_undecided(|note| sink.is_some() || !note.checkpoints.is_empty());
+            || self.roster.lock().is_undecided(|note| decides_all || !note.checkpoints.is_empty());
         let has_waited = is_undecided();
         let has_stopped = |it: &Listed| {
             it.key.starts_with(&self.prefix) && self.seen(&it.key).is_none_or(|seen| seen.is_lost)
@@ -126,20 +184,23 @@ impl Peers {
         let skew = if has_waited { self.store.server_info().await? } else { None };
         let skew = skew.and_then(|server| server.clock_skew_seconds);
         let age = |at: SystemTime| Some(at.elapsed().map_or(0, |age| age.as_secs() as i64) - skew?);
-        // By the store's own clock, old notes need less watching.
+        // A note that is already old by the store's own clock need not be watched for the whole of `SILENCE`.
         let old: Vec<_> =
             listing.iter().filter(|it| age(it.modified) > Some(SILENCE.as_secs() as i64 + 2)).collect();
         loop {
-            if sink.is_none() || began.elapsed() >= SECOND_CHANCE {
+            if !decides_all || began.elapsed() >= SECOND_CHANCE {
                 old.iter().for_each(|listed| self.roster.lock().declare_lost(&listed.key, &listed.etag));
             }
             if !is_undecided() {
+                self.record();
                 let Some(sink) = sink else { return Ok(stopped()) };
                 let lost: Vec<_> =
                     self.roster.lock().lost().map(|(key, seen)| (key.clone(), seen.clone())).collect();
                 let revoke = lost.iter().map(|(key, seen)| self.revoke(sink, key, seen, Revoked::Mounted));
                 if try_join_all(revoke).await?.into_iter().all(|is_done| is_done) {
-                    *self.predecessors.lock() = self.roster.lock().predecessors();
+                    let predecessors = self.roster.lock().predecessors();
+                    *self.predecessors.lock() = predecessors;
+                    self.record();
                     return Ok(stopped());
                 }
             }
@@ -151,7 +212,7 @@ impl Peers {
     /// Returns false if the note has changed since it was `seen`.
     async fn revoke(&self, sink: &dyn Sink, key: &str, seen: &Seen, level: Revoked) -> Result<bool> {
         let left = seen.revoked(level, &self.claims.lock());
-        // A delete takes no condition, so the holder is first shut out by a write.
+        // A delete can't be conditional, so the lease is first revoked by a conditional write.
         let revoked =
             left.clone().unwrap_or_else(|| Note { revoked: Some(level), ..Note::clone(&seen.note) });
         if revoked != *seen.note {
@@ -173,13 +234,14 @@ impl Peers {
         !self.predecessors.lock().is_empty()
     }
 
-    /// Says whether this mount shows a lost writer's directory as incomplete.
+    /// Records whether this mount hides a lost writer's directory as incomplete.
     pub fn set_hidden(&self, dir: &str, is_hidden: bool) {
         self.claims.lock().insert(dir.to_owned(), is_hidden);
+        self.record();
     }
 
-    /// Shuts out the writers that were lost when we mounted, and strikes off their notes the directories that
-    /// we don't hide.
+    /// Revokes the leases of the writers that were lost when we mounted. The directories that we don't hide are
+    /// removed from their notes.
     pub(in crate::write) async fn succeed(&self, sink: &dyn Sink) -> Result<Takeover> {
         let predecessors = self.predecessors.lock().clone();
         for key in &predecessors {
@@ -206,7 +268,7 @@ impl Peers {
         self.roster.lock().lost().filter(|(_, seen)| !seen.note.is_empty()).map(describe).collect()
     }
 
-    /// The directories that lost writers left half uploaded, unless they hold the marker that comes with each.
+    /// The directories that lost writers left half uploaded, each with a marker that proves it whole if it exists.
     pub fn incomplete_dirs(&self) -> Vec<(String, Option<String>)> {
         self.roster.lock().incomplete()
     }
@@ -216,7 +278,7 @@ impl Peers {
         self.roster.lock().unfinished()
     }
 
-    /// Tells `world` where files of other nodes are missing, if there has been a reading since `readings`.
+    /// Updates `world` from the other nodes' notes, if they have been read again since `readings`.
     pub(in crate::write) fn update(&self, world: &mut World, readings: &mut u64) {
         let roster = &mut *self.roster.lock();
         world.abandoned = roster.take_abandoned();
@@ -225,8 +287,8 @@ impl Peers {
         }
     }
 
-    /// Returns once the store has each `wanted` path that another writer had closed by now, unless it will
-    /// not come. `wanted` also gets `dir/`, for any file in `dir`.
+    /// Waits until the store has each `wanted` path that another writer has closed by now, except those that will
+    /// never arrive. `wanted` is also asked about `dir/`, which stands for any file in `dir`.
     pub async fn wait_for(&self, wanted: impl Fn(&str) -> bool) -> Result {
         self.wait(|wait, roster| wait.is_over(roster, |file| !file.held && wanted(&file.path))).await
     }

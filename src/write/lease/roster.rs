@@ -4,8 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use super::SILENCE;
 use super::note::{Note, OwedFile, Revoked};
+use crate::handover::Moment;
 use crate::path::{is_within, split};
 
 use crate::write::op::Seq;
@@ -22,17 +25,30 @@ pub struct Seen {
     has_beaten: bool,
 }
 
-/// By directory of a lost writer: whether this mount hides it, or has made it its own.
+/// For each directory of a lost writer: true if this mount hides it, false if it has taken it over.
 pub type Claims = BTreeMap<String, bool>;
 
 impl Seen {
-    /// What a successor leaves of the note. A writer that came back may have begun what we never saw.
+    /// The note as it should be after revoking. If the writer has renewed since we first saw it, directories that we
+    /// have no claim on stay listed: it may have begun them meanwhile.
     pub fn revoked(&self, level: Revoked, claims: &Claims) -> Option<Note> {
         self.note.revoke(level, |dir| claims.get(dir).copied().unwrap_or(self.has_beaten))
     }
 }
 
-/// `ID.N.json` adds to the files of `ID.json` until that lists them itself.
+/// A writer that has a lease.
+pub struct Holder {
+    pub key: String,
+    pub is_lost: bool,
+    pub is_shut_out: bool,
+    /// The directories that it is changing, below the prefix that it mounted.
+    pub dirs: BTreeSet<String>,
+    /// Those of them that are not whole, each with a marker that proves it whole if it exists. A marker path that
+    /// ends in `/` stands for any marker there.
+    pub unfinished: BTreeMap<String, Option<String>>,
+}
+
+/// For the key of a supplement, `ID.N.json`, the key of its note, `ID.json`.
 pub fn main_key(key: &str) -> Option<String> {
     let (stem, number) = key.strip_suffix(".json")?.rsplit_once('.')?;
     number.parse::<u32>().ok().map(|_| format!("{stem}.json"))
@@ -44,12 +60,38 @@ pub struct Roster {
     seen: BTreeMap<String, Seen>,
     /// Directories whose missing files will never come.
     abandoned: Vec<String>,
-    /// When each writer that was found lost was last seen to come back. This outlives its note.
+    /// When each lost writer was last seen to renew after all. An entry stays after its note is gone.
     beats: BTreeMap<String, Instant>,
     readings: u64,
 }
 
+/// What the next server can't learn again by reading the notes: which writers were found lost.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SavedRoster {
+    /// The key, ETag and note of each, and its `is_lost` and `has_beaten`.
+    seen: Vec<(String, String, Vec<u8>, bool, bool)>,
+    beats: Vec<(String, Moment)>,
+}
+
 impl Roster {
+    /// Saves only the lost writers and the `predecessors`.
+    pub fn saved(&self, predecessors: &[String]) -> SavedRoster {
+        let gone = self.seen.iter().filter(|(key, seen)| seen.is_lost || predecessors.contains(key));
+        let row = |(key, seen): (&String, &Seen)| {
+            (key.clone(), seen.etag.clone(), seen.note.encode().into(), seen.is_lost, seen.has_beaten)
+        };
+        let beats = self.beats.iter().map(|(key, at)| (key.clone(), (*at).into()));
+        SavedRoster { seen: gone.map(row).collect(), beats: beats.collect() }
+    }
+
+    pub fn resume(saved: SavedRoster, changed: Instant) -> Self {
+        let seen = saved.seen.into_iter().filter_map(|(key, etag, note, is_lost, has_beaten)| {
+            Some((key, Seen { note: Arc::new(Note::decode(&note)?), etag, changed, is_lost, has_beaten }))
+        });
+        let beats = saved.beats.into_iter().map(|(key, at)| (key, at.into())).collect();
+        Self { seen: seen.collect(), beats, readings: 1, ..Self::default() }
+    }
+
     pub fn get(&self, key: &str) -> Option<&Seen> {
         self.seen.get(key)
     }
@@ -60,7 +102,7 @@ impl Roster {
         let mut known = std::mem::take(&mut self.seen);
         for (key, etag, note) in notes {
             let mut seen = match known.remove(&key) {
-                // A successor changes a note too, but not its beat.
+                // Only the holder raises the beat. A change with the same beat is a successor's, and no sign of life.
                 Some(seen) if seen.note.beat == note.beat => {
                     self.note_loss(&seen, Some(&note));
                     let is_lost = seen.is_lost || began.saturating_duration_since(seen.changed) > SILENCE;
@@ -93,13 +135,30 @@ impl Roster {
         std::mem::take(&mut self.abandoned)
     }
 
-    /// For a note that is old by the store's own clock.
+    /// Marks a writer as lost if its note still has this ETag. For notes that are old by the store's own clock.
     pub fn declare_lost(&mut self, key: &str, etag: &str) {
         self.seen.get_mut(key).into_iter().for_each(|seen| seen.is_lost |= seen.etag == etag);
     }
 
     fn leases(&self) -> impl Iterator<Item = (&String, &Seen)> {
         self.seen.iter().filter(|(key, _)| main_key(key).is_none())
+    }
+
+    pub fn holders(&self) -> Vec<Holder> {
+        let holder = |(key, seen): (&String, &Seen)| {
+            let mut dirs = seen.note.dirs();
+            dirs.extend(self.supplements(key).flat_map(|(_, more)| more.note.dirs()));
+            dirs.extend(seen.note.replacing.iter().chain(&seen.note.saving).cloned());
+            let is_shut_out = seen.note.revoked == Some(Revoked::Writing);
+            Holder {
+                key: key.clone(),
+                is_lost: seen.is_lost,
+                is_shut_out,
+                dirs,
+                unfinished: seen.note.hidden(),
+            }
+        };
+        self.leases().map(holder).collect()
     }
 
     pub fn supplements<'a>(&'a self, main: &'a str) -> impl Iterator<Item = (&'a String, &'a Seen)> {
@@ -113,7 +172,7 @@ impl Roster {
         notes.flat_map(|seen| &seen.note.files)
     }
 
-    /// Whether a writer that `matters` may still prove to be either alive or lost.
+    /// Whether any writer that `matters` is not yet known to be alive or lost.
     pub fn is_undecided(&self, matters: impl Fn(&Note) -> bool) -> bool {
         self.leases().any(|(_, seen)| matters(&seen.note) && !seen.is_lost && !seen.has_beaten)
     }
@@ -128,7 +187,7 @@ impl Roster {
         self.leases().filter(|(_, seen)| is_gone(seen)).map(|(key, _)| key.clone()).collect()
     }
 
-    /// For a reading that began after these writers' leases were revoked.
+    /// The notes must have been read after these writers' leases were revoked.
     pub fn takeover(&self, writers: &[String], claims: &Claims) -> Takeover {
         let notes = || writers.iter().filter_map(|key| self.get(key));
         let listed = notes().flat_map(|seen| &seen.note.checkpoints);
@@ -181,20 +240,21 @@ impl Roster {
 pub struct Wait(BTreeMap<String, Awaited>);
 
 enum Awaited {
-    /// A note with this beat was composed after we came; an earlier one may call a closed file open.
+    /// Waiting for a note with this beat, which was composed after the wait began. An earlier note may still show a
+    /// closed file as open.
     Beat(u64),
     Clock(Seq),
 }
 
 impl Wait {
-    /// `roster` must be from a reading that began after we came.
+    /// `roster` must come from a read that began after the wait did.
     pub fn new(roster: &Roster) -> Self {
         let beat =
             |(key, seen): (&String, &Seen)| (key.clone(), Awaited::Beat(seen.note.beat.saturating_add(2)));
         Self(roster.leases().map(beat).collect())
     }
 
-    /// Whether the store has each such file that `matters`, but for those that will not come.
+    /// Whether the store has each awaited file that `matters`, except those whose upload has failed.
     pub fn is_over(&mut self, roster: &Roster, matters: impl Fn(&OwedFile) -> bool) -> bool {
         self.catch_up(roster);
         self.0.retain(|key, awaited| {
@@ -206,7 +266,7 @@ impl Wait {
         self.0.is_empty()
     }
 
-    /// Returns whether each writer has composed a note since we came.
+    /// Returns whether each writer has composed a note since the wait began.
     fn catch_up(&mut self, roster: &Roster) -> bool {
         self.0.retain(|key, awaited| {
             let Some(Seen { note, is_lost: false, .. }) = roster.get(key) else { return false };
@@ -220,7 +280,8 @@ impl Wait {
 
     pub fn has_passed(&mut self, roster: &Roster, gate: &Gate) -> bool {
         let is_in = |path: &str, dirs: &[String]| dirs.iter().any(|dir| is_within(path, dir));
-        // What a failure of ours held back goes on once that is over, and its note may not say so yet.
+        // A file in `dirs` that is marked as held is still awaited. Our own failure may have held it back, and its
+        // note may not show yet that this is over.
         let is_coming = |file: &OwedFile, dirs: &[String]| {
             !file.marker
                 && (!file.held || dirs.iter().any(|dir| !dir.is_empty() && is_within(&file.path, dir)))
@@ -234,7 +295,7 @@ impl Wait {
             Gate::Committed(dirs) => self.is_over(roster, |file| !file.held && !is_in(&file.path, dirs)),
             Gate::Withdrawn(dirs) => {
                 let notes = || roster.leases().filter(|(_, it)| !it.is_lost).map(|(_, it)| &it.note);
-                // The marker is written last, so until somebody owes one, the save is still going on somewhere.
+                // The marker is written last. Until some node has closed one, the save is still going on.
                 let markers = || {
                     notes().flat_map(|note| &note.files).filter(|file| file.marker && file.closed.is_some())
                 };

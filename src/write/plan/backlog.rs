@@ -14,12 +14,12 @@ use crate::write::op::{Base, Class, Key, Op, Seq, dirs_above};
 
 /// Cuts that follow each other closely are delivered after this at the latest.
 pub const LONGEST_BURST: Duration = Duration::from_secs(5);
-/// A trainer that takes turns among up to this many slots has whole turns skipped.
+/// Some trainers overwrite a few fixed directories in turn. With up to this many, a backlog skips whole cycles.
 const MOST_SLOTS: usize = 3;
 
 pub struct Running {
     pub seq: Seq,
-    /// It stages, so its work is of no use to a newer change.
+    /// The step only stages or fetches. It is cancelled when a newer change replaces this one.
     pub is_invisible: bool,
     pub cancel: Arc<AtomicBool>,
 }
@@ -30,7 +30,7 @@ pub struct Backlog {
     pub running: HashMap<Key, Running>,
     /// For the journal.
     pub records: Vec<Record>,
-    /// Changes that were replaced. Their content lives until the journal has `records`.
+    /// Changes that newer ones have replaced. Their blobs must live until `records` are in the journal.
     pub replaced: Vec<Op>,
     /// The keys of files that were removed before they were stored.
     pub cancelled: Vec<Key>,
@@ -56,7 +56,7 @@ impl Backlog {
         &self.batches[self.batches.len() - 1]
     }
 
-    /// The oldest batch that waits.
+    /// The cut of the oldest waiting batch.
     pub fn next_cut(&self) -> Option<Cut> {
         self.batches[1].cut
     }
@@ -106,13 +106,13 @@ impl Backlog {
         dirs_above(key).any(|dir| self.batches.iter().any(|batch| batch.has_removal_in(dir)))
     }
 
-    /// Adds a change to the batch where its place in the order is, and returns it unless it came to nothing.
-    /// `has_peers`: a marker of another node may come to stand for any file.
+    /// Adds a change to the batch that covers its sequence number. Returns it, unless it cancelled an earlier change
+    /// and nothing is left. `has_peers`: any file may be part of a checkpoint that another node commits.
     pub fn push(&mut self, mut op: Op, has_peers: bool) -> Option<&Op> {
         let at = (1..self.batches.len()).find(|&at| !self.batches[at].ends_before(op.seq))?;
         if let Some(earlier) = (0..at).rev().find(|&earlier| self.batches[earlier].get(&op.key).is_some()) {
             op.base = Base::Unknown;
-            // No commit counts on a snapshot, so it need not keep its own turn.
+            // No commit depends on a snapshot, so the newer change can replace it even in an earlier batch.
             if self.batches[earlier].get(&op.key).is_some_and(|older| older.class == Class::Snapshot) {
                 let older = self.batches[earlier].remove(&op.key)?;
                 self.replace(&mut op, older);
@@ -161,7 +161,7 @@ impl Backlog {
         self.replaced.push(older);
     }
 
-    /// A delete of what never reached the store comes to nothing.
+    /// Inserts `op`, unless it deletes something that never reached the store.
     fn keep(&mut self, at: usize, mut op: Op) {
         op.was_removed &= op.may_be_stored();
         if op.is_put() || op.may_be_stored() {
@@ -172,7 +172,7 @@ impl Backlog {
         }
     }
 
-    /// Takes out the change to `key` that has this place, if it is still owed.
+    /// Removes the change to `key` with sequence number `seq`, if it is still owed.
     pub fn take(&mut self, key: &str, seq: Seq) -> Option<Op> {
         self.batches.iter_mut().find(|batch| batch.get(key).is_some_and(|op| op.seq == seq))?.remove(key)
     }
@@ -193,7 +193,7 @@ impl Backlog {
         self.batches.len() < before
     }
 
-    /// Makes the batch after `at` part of it.
+    /// Merges the batch after `at` into the one at `at`.
     pub fn merge(&mut self, at: usize) {
         let Some(newer) = self.batches.remove(at + 1) else { return };
         if self.batches[at].is_empty() {
@@ -235,16 +235,16 @@ impl Backlog {
         }
     }
 
-    /// Whether the next batch may overwrite the checkpoint that the stored pointer names, from which this
-    /// batch's pointer would first have moved away.
+    /// Whether this batch must be delivered before the next, and not merged with it: this one moves a pointer, and
+    /// the next may overwrite the checkpoint that the stored pointer still names.
     fn needs_its_pointer(&self, at: usize) -> bool {
         let next = &self.batches[at + 1];
         let beside: HashSet<_> = next.ops().filter(|op| op.class.is_pointer()).map(Op::dir).collect();
         self.batches[at].has_pointers() && next.ops().any(|op| op.is_guarded && !beside.contains(op.dir()))
     }
 
-    /// Whether the next batch removes, and does not replace, what may be the only whole checkpoint while this
-    /// batch swaps another.
+    /// The same for another reason: this batch writes a checkpoint and swaps a second, and the next deletes the
+    /// first. Merged, they would leave no whole checkpoint in the store during the swap.
     fn needs_its_spare(&self, at: usize) -> bool {
         let (batch, next) = (&self.batches[at], &self.batches[at + 1]);
         let cancels = |op: &Op| !op.is_put() && batch.get(&op.key).is_some_and(Op::is_commit);
@@ -259,7 +259,7 @@ impl Backlog {
         covers(one, other) && covers(other, one)
     }
 
-    /// Leaves a batch's changes to the `slots` batches after it.
+    /// Removes the batch at `at`, and merges each of its changes into one of the `slots` batches after it.
     fn skip(&mut self, at: usize, slots: usize) {
         for older in self.batches.remove(at).into_iter().flat_map(Batch::into_ops) {
             let newer = (at..at + slots).find_map(|at| Some((at, self.batches[at].remove(&older.key)?)));

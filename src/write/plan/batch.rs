@@ -10,7 +10,7 @@ use crate::write::op::{Key, Op, Seq};
 pub struct Batch {
     by_key: BTreeMap<Key, Seq>,
     by_seq: BTreeMap<Seq, Op>,
-    /// How many of its changes removed the directory, or a marker in it.
+    /// By directory: how many changes removed it, or a marker in it.
     removals: HashMap<String, u32>,
     pointers: usize,
     /// Where it ends. The open batch has no end yet.
@@ -43,7 +43,7 @@ impl Batch {
         self.by_seq.values()
     }
 
-    /// For changes that leave an op's key, class and `was_removed` alone.
+    /// The caller must not change an op's key, class or `was_removed`, since the batch indexes them.
     pub fn ops_mut(&mut self) -> impl Iterator<Item = &mut Op> {
         self.by_seq.values_mut()
     }
@@ -78,7 +78,7 @@ impl Batch {
         self.pointers > 0
     }
 
-    /// The key must be free.
+    /// The batch must have no change to this key.
     pub fn insert(&mut self, op: Op) {
         if op.was_removed {
             *self.removals.entry(op.dir().to_owned()).or_default() += 1;

@@ -16,16 +16,17 @@ const REVIEW: Duration = Duration::from_millis(200);
 /// A decision that comes this late shows that the node was frozen.
 const FREEZE: Duration = Duration::from_millis(500);
 
-/// How long a batch waits for other nodes before it takes in the next, for which they may be waiting.
+/// How long a batch waits for other nodes before the next batch is merged into it. They may be waiting for that one.
 const STANDOFF: Duration = Duration::from_secs(5);
 
-/// A put that is stuck in another mount holds back the deletes made within this time, as a move's would be.
+/// A failed put in another mount of this daemon holds back our deletes that were made within this time after it. The
+/// two may be halves of one `mv`.
 const LONGEST_MOVE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Decision {
     pub steps: Vec<Step>,
-    /// To be answered by [`Plan::clear`] with this number.
+    /// What to wait for from other nodes. The caller passes the number to [`Plan::clear`] when they are ready.
     pub gate: Option<(u64, Gate)>,
     pub wake_at: Option<Instant>,
 }
@@ -123,21 +124,24 @@ impl Plan {
         }
     }
 
-    /// Whether the current batch may be about to make a checkpoint whole. No other is taken away meanwhile.
+    /// Whether a checkpoint's file is being retried and will probably succeed. No other checkpoint is removed
+    /// meanwhile.
     fn is_retrying(&self) -> bool {
         self.backlog.current().ops().any(|op| op.is_retrying() && op.is_checkpoint_part())
     }
 
     /// Returns whether a round is under way now, or waits only for the lease.
     fn find_round(&mut self, facts: &Facts, decision: &mut Decision) -> bool {
-        // A commit or a delete is tried again in its turn. A file is tried beside the rounds: it may take long.
+        // A failed commit or delete is retried within a round. A file is retried outside the rounds, since it may
+        // take long.
         for op in self.backlog.ops_mut().filter(|op| op.is_barrier()) {
             if matches!(&op.progress, Progress::Failed(failure) if failure.retry_at <= facts.now) {
                 op.progress = Progress::Queued;
             }
         }
         let round = self.next_round(facts);
-        // Before the first merge, what an earlier daemon tore is still in a waiting batch.
+        // After a recovery, the changes that finish a torn directory are in the first waiting batch until the first
+        // merge.
         let backlog = &self.backlog;
         let batch = if backlog.current().cut.is_some() { backlog.current() } else { &backlog.batches()[1] };
         self.unfinished.mend(batch);
@@ -145,7 +149,7 @@ impl Plan {
             self.clearance = None;
             return false;
         };
-        // Nothing is hidden before its steps can follow.
+        // Wait for the lease to allow steps before listing the directories, or they would be hidden for nothing.
         if !round.hides.is_empty() && facts.permit == Permit::Nothing {
             self.idle_until = None;
             return true;
@@ -189,13 +193,14 @@ impl Plan {
             false => &self.held - &held::find(&ops, &swaps, &stuck, &Gaps::default(), &self.delivered),
         };
 
-        // What only waits holds the same things back, but is nobody's fault.
+        // The changes added below only wait. They hold back the same things as failed ones, but are not reported as
+        // held.
         let failed = stuck.len();
         for swap in swaps.iter().filter(|swap| !swap.is_closed && !swap.files.iter().any(|op| op.is_forced)) {
             let since = swap.files.iter().map(|op| op.since).min().unwrap_or(facts.now);
             stuck.extend(swap.ops().filter(|_| facts.now < self.pace.save_end(since, facts.drafts)));
         }
-        // The end of its save has come after all.
+        // If a later batch has the marker that ends this swap's save, wait to be merged with that batch.
         let is_closed_later = |swap: &&swap::Swap| {
             let closes =
                 |op: &Op| op.is_commit() && op.class == Class::Marker && is_within(swap.dir, op.dir());
@@ -209,7 +214,8 @@ impl Plan {
             stuck.extend(others.iter().flat_map(|swap| swap.ops()));
             stuck.extend(ops.iter().filter(|op| !op.is_put() && !in_begun.contains(&op.seq)));
         }
-        // Another node may have got further with the next save, and its files must not get this one's marker.
+        // If our next save has begun in this directory, another node may already have stored its files. The old
+        // marker must not be put over those.
         let is_overtaken = |op: &Op| {
             let is_newer = |later: &Op| {
                 later.is_guarded && is_within(later.dir(), op.dir()) || later.is_put() && later.key == op.key
@@ -249,7 +255,7 @@ impl Plan {
         .next()
     }
 
-    /// Returns whether something needs the open batch to be cut.
+    /// Starts the steps that can run now. Returns whether one of the others can't until the open batch is cut.
     fn launch(&mut self, facts: &Facts, decision: &mut Decision) -> bool {
         let mut launch = Launch {
             backlog: &self.backlog,

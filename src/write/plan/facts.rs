@@ -6,16 +6,19 @@ use super::{Gaps, Hidden};
 use crate::write::draft::Drafts;
 use crate::write::op::Seq;
 
-/// What the other nodes of a `writers=many` job must have done with the files that they had closed.
+/// What a round waits for from the other nodes of a `writers=many` job. It concerns the files that they had closed
+/// when the wait began.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gate {
-    /// Stored or staged them. These directories are to be swapped.
+    /// Their files are stored or staged. We are about to swap these directories.
     Staged(Vec<String>),
-    /// Withdrawn their markers from these directories. Each comes with whether our own commit has ended its save.
+    /// Their markers in these directories are withdrawn. The flag says that a commit of ours has ended the save
+    /// there.
     Withdrawn(Vec<(String, bool)>),
-    /// As `Staged`, but stored those in the first directories. In the second they wait for a marker of ours.
+    /// Their files are stored or staged, and those in the first list of directories are stored. Those in the second
+    /// list may stay staged, because they wait for us to withdraw a marker.
     Stored(Vec<String>, Vec<String>),
-    /// Stored them, and their markers, but for those in these directories.
+    /// Their files and markers are stored, except in these directories.
     Committed(Vec<String>),
 }
 
@@ -25,14 +28,14 @@ pub enum Permit {
     Nothing,
     Logs,
     All,
-    /// The writer was replaced. What it has left can only add names, and needs no lease.
+    /// This writer was replaced. Its remaining changes only create new keys, which needs no lease.
     Creates,
 }
 
 /// What the other mounts of the daemon owe. A delete may be the second half of a move to one of them.
 #[derive(Clone, Default)]
 pub struct Elsewhere {
-    /// They have all that was closed before this, but for what is stuck.
+    /// They have stored all that was closed before this time, except the puts in `stuck`.
     pub stored_before: Option<Instant>,
     /// When the stuck puts were made, in order.
     pub stuck: Vec<Instant>,
@@ -42,11 +45,11 @@ pub struct Elsewhere {
 #[derive(Default)]
 pub struct Others {
     pub broken: Gaps,
-    /// Where they wait for markers to be withdrawn.
+    /// Directories in which they have staged files, and wait for markers to be withdrawn.
     pub staged: Vec<String>,
     /// Where they have a marker to withdraw.
     pub marked: Vec<String>,
-    /// One of them has closed a marker, so the save that it is for is over.
+    /// One of them has closed a marker, which shows that its save is over.
     pub are_committing: bool,
 }
 
@@ -57,9 +60,10 @@ pub struct Facts<'a> {
     pub drafts: &'a Drafts,
     pub last_seq: Seq,
     pub permit: Permit,
-    /// Every condition must hold.
+    /// A change whose conditional write fails is given up, and not sent again without the condition.
     pub is_strict: bool,
-    /// What the stored lease certainly lists, and what it may list.
+    /// The directories that the stored lease lists for certain. `maybe_listed` adds those of writes with no answer
+    /// yet.
     pub listed: &'a Hidden,
     pub maybe_listed: &'a Hidden,
     pub has_peers: bool,

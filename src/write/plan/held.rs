@@ -1,4 +1,5 @@
-//! What a change that can't go on holds back: the commit that it belongs to, and the deletes that counted on it.
+//! Finds the changes that a failed change holds back: the commit of its checkpoint, and the deletes of older
+//! checkpoints that it was to replace.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -6,12 +7,12 @@ use super::swap::Swap;
 use crate::path::{is_within, split};
 use crate::write::op::{Class, Key, Op, Seq, dirs_above};
 
-/// What other nodes will not deliver.
+/// The directories in which files of other nodes are missing, because those nodes have failed or are lost.
 #[derive(Default)]
 pub struct Gaps {
-    /// The directories that lack a file, which the markers above them vouch for too.
+    /// Directories that lack a file. A marker in one, or in any directory above, must wait.
     pub files: Vec<String>,
-    /// Unfinished checkpoint directories. They are hidden, so nothing above them counts on them.
+    /// Unfinished checkpoint directories. Mounts hide them, so a marker above them need not wait.
     pub dirs: Vec<String>,
 }
 
@@ -27,18 +28,21 @@ impl Gaps {
     }
 }
 
-/// What has reached the store, as far as it frees deletes.
+/// The newest commits and puts that have reached the store. A delete may go on if one of them is newer than every
+/// missing file.
 #[derive(Default)]
 pub struct Delivered {
     commits: Commits,
-    /// The puts since something got stuck. Without a delete of these the store would only grow.
+    /// The puts that were stored while another change was stuck. Their deletes may go on, or the store would only
+    /// grow.
     puts: HashMap<Key, Seq>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Commits {
     any: Seq,
-    /// A stray marker, such as a dataset's, must not free the delete of a checkpoint directory.
+    /// The newest commit of a checkpoint. An unrelated marker, such as a dataset's, must not allow a checkpoint's
+    /// delete.
     of_checkpoint: Seq,
 }
 
@@ -67,7 +71,7 @@ impl Delivered {
 /// The puts that are missing from the store.
 #[derive(Default)]
 struct Missing<'a> {
-    /// For each directory, the oldest at any depth below it.
+    /// For each directory, the oldest missing put at any depth below it.
     oldest: HashMap<&'a str, Seq>,
     keys: BTreeMap<Seq, &'a str>,
     blobs: BTreeSet<u64>,
@@ -101,7 +105,7 @@ impl<'a> Missing<'a> {
     }
 }
 
-/// The save that `op` follows: the outermost directory of the last file that does not hold `beside` too.
+/// The directory of the save before `op`: the outermost one that holds the last closed file and not `beside`.
 fn save_before<'a>(op: &'a Op, beside: &str) -> Option<&'a str> {
     let last = op.follows.as_deref()?;
     dirs_above(last).find(|dir| !is_within(beside, dir)).or(Some(last))
@@ -145,7 +149,7 @@ pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &Gaps, done: &De
     let is_source = |op: &Op| {
         op.displaced.iter().filter_map(std::sync::Weak::upgrade).any(|blob| missing.blobs.contains(&blob.id))
     };
-    // The stored pointer may name what was pruned along with its successor.
+    // While a new pointer is held back, the stored one may name a checkpoint that the program has pruned. That stays.
     let pointers: Vec<_> = ops
         .iter()
         .filter(|op| op.is_commit() && op.class.is_pointer() && op.overwrites() && held.contains(&op.seq))
@@ -163,7 +167,7 @@ pub fn find(ops: &[&Op], swaps: &[Swap], stuck: &[&Op], broken: &Gaps, done: &De
         }
     }
 
-    // A marker that stays keeps its files, and a file that stays keeps its directories.
+    // If a marker's delete is held back, so are those of its files. If a file's is, so are those of its directories.
     let marked: HashSet<_> =
         deletes().filter(|op| op.class == Class::Marker && held.contains(&op.seq)).map(Op::dir).collect();
     held.extend(deletes().filter(|op| dirs_above(&op.key).any(|dir| marked.contains(dir))).map(|op| op.seq));

@@ -1,4 +1,4 @@
-//! One look through the backlog for steps that can start now.
+//! One pass through the backlog that starts the steps which can run now.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -10,8 +10,8 @@ use super::{Facts, GRACE, Permit, SHORT_SAVE, Task};
 use crate::write::draft::Progress;
 use crate::write::op::{Class, Key, Op, Seq};
 
-/// A large upload would take CPU from a save that is still going on, so it waits for a pause of this length.
-/// It needs no `GRACE`: it shows nothing for a while anyway, and is cancelled by a rename.
+/// A large upload would take CPU from a save that is still going on, so it waits for a pause of this length. It need
+/// not wait for `GRACE`: it is invisible until it completes, and a rename cancels it.
 const SAVE_PAUSE: Duration = Duration::from_millis(20);
 const LARGE_BYTES: u64 = 16 << 20;
 const MOST_RUNNING: usize = 192;
@@ -64,9 +64,11 @@ impl Launch<'_> {
         self.backlog.running.len() + self.started.len() >= MOST_RUNNING
     }
 
-    /// Unless its key or its content is in use, or the lease does not cover it.
+    /// Starts the step, unless another step uses its key or its blob, or the lease does not allow it. Returns whether
+    /// it did.
     pub fn start(&mut self, op: &Op, task: &Task) -> bool {
-        // A note that trusts any marker must not meet the first of several.
+        // If the lease says that any marker makes this directory whole, our own commit waits until it stops saying
+        // so. Ours may be only the first of several.
         let is_listed = |dir: &str| {
             self.facts.listed.get(dir).is_some_and(|unless| {
                 unless.is_none() || !op.is_commit() || self.unfinished.torn().contains_key(dir)
@@ -79,7 +81,7 @@ impl Launch<'_> {
             Permit::All => !op.is_checkpoint_part() || self.unfinished.above(&op.key).all(is_listed),
             Permit::Creates => true,
         };
-        // A long upload need not wait for the lease. Only its last request does.
+        // A long upload can be staged without the lease. Only the request that completes it must wait.
         let is_upload = matches!(task, Task::Put) && op.blob.as_ref().is_some_and(|blob| blob.is_local());
         if !is_covered && is_upload && op.bytes() >= LARGE_BYTES && !op.is_staged() {
             self.start(op, &Task::Stage);
@@ -119,7 +121,8 @@ impl Launch<'_> {
                     continue;
                 }
                 let is_behind = batches.iter().take(at).any(|earlier| earlier.get(&op.key).is_some());
-                // The last name that a blob is stored under is where it is read from.
+                // A blob is read from the last key that it was stored under, so its puts under two names must keep
+                // their order.
                 let is_shared = at > 0 && op.blob.as_ref().is_some_and(|blob| blob.is_needed_twice());
                 let is_entangled = is_behind
                     || is_shared

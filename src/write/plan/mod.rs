@@ -1,8 +1,16 @@
-//! The planner: it turns what is owed into steps. It does no I/O and reads no clock.
+//! The planner: it turns the changes that the store is owed into steps. It does no I/O and reads no clock.
 //!
-//! A commit *cuts* the changes made so far into a batch, and so does a pause after deletes or overwrites.
-//! One batch at a time is delivered, in [rounds](round). Files that can harm nothing start early. A change
-//! that fails is left in its batch with [all that it holds back](held), and the next batch is merged in.
+//! A commit *cuts* the changes made so far into a batch, and so does a pause after deletes or overwrites. One batch
+//! at a time is delivered, in [rounds](round). Files that overwrite no checkpoint start early. A change that fails is
+//! left in its batch with [all that it holds back](held), and the next batch is merged in.
+//!
+//! - A *commit* is a put that tells readers that a checkpoint is whole: a *marker* inside the checkpoint, a *pointer*
+//!   that names it from outside, or a directory that is renamed into place.
+//! - A *save* is the series of writes that makes one checkpoint.
+//! - To *stage* a file is to upload its parts without completing the upload, so that readers still see the old
+//!   object.
+//! - To *withdraw* a marker is to delete it while the files below it are replaced. It is put again afterwards.
+//! - A directory is *listed* when our lease names it as unfinished. If this node is lost, other mounts hide it.
 
 mod backlog;
 mod batch;
@@ -33,12 +41,12 @@ use super::journal::Record;
 use super::op::{Class, Key, Op, Seq};
 use crate::path::is_within;
 
-/// Temporary names are gone, and a prune is complete, within this.
+/// How long a change waits before it is sent. Programs rename temporary files and finish a prune within this.
 pub const GRACE: Duration = Duration::from_millis(400);
-/// A save that is longer than this is uploaded alongside.
+/// A large file's upload waits for the end of its save, but at most this long.
 pub const SHORT_SAVE: Duration = Duration::from_secs(3);
-/// Directories that are not whole, each with the marker that shows when it is, if one alone does. The
-/// directory's own path with a `/` stands for any marker in it.
+/// Directories that are not whole in the store. The value is a marker whose presence proves the directory whole after
+/// all, if there is exactly one such marker. `dir/` as the value means any marker in `dir`.
 pub type Hidden = BTreeMap<String, Option<String>>;
 
 /// The round that is under way.
@@ -64,22 +72,24 @@ pub struct Plan {
     underway: Option<Underway>,
     clearance: Option<Clearance>,
     clearances: u64,
-    /// Another node does not withdraw its marker, and a failure here may be what holds that back.
+    /// We have waited too long for another node to withdraw its marker, while one of our own changes has failed for
+    /// good. That node may in turn be waiting for our change.
     is_in_standoff: bool,
     /// The changes of the current batch that failed, or that a failure holds back.
     held: HashSet<Seq>,
-    /// Those of them for which another node alone is to blame.
+    /// The part of `held` that only another node's missing files hold back.
     held_by_peers: HashSet<Seq>,
-    /// Until then, unless something happens, the current batch has nothing that can go on.
+    /// The current batch had no step that could start. It is not searched again before this time, unless it changes.
     idle_until: Option<Instant>,
     reviewed: Option<Instant>,
     /// When the next decision is due at the latest.
     ticks_at: Option<Instant>,
-    /// The last cut, and the oldest hold, when the waiting batches were last merged.
+    /// The number of cuts and the oldest hold at the last `compact`, which runs again only when one of them changes.
     compacted: (usize, Option<Seq>),
     cuts_made: usize,
     urgent: Seq,
-    /// With either, the store may have markers that the mount has not seen.
+    /// A lost writer may come back, or a put has met a conflict. In both cases the store may have markers that this
+    /// mount has not seen.
     has_rivals: bool,
     met_conflict: bool,
 }
@@ -114,7 +124,7 @@ impl Plan {
         self.held.contains(&op.seq)
     }
 
-    /// Whether there is no use in waiting for it while the failures last.
+    /// Whether `op` can't be delivered until some failure ends, so that `sync` should not wait for it.
     pub fn is_stalled(&self, op: &Op) -> bool {
         self.is_held(op) || self.is_in_standoff && !self.backlog.running.contains_key(&op.key)
     }
@@ -134,9 +144,10 @@ impl Plan {
         self.underway.is_none() && self.backlog.current().ops().any(|op| !op.is_put())
     }
 
-    /// What the lease should list.
+    /// The directories that our lease should list as unfinished.
     pub fn unfinished(&self, has_peers: bool) -> Hidden {
-        // The node that commits a directory lists it until then. The others never learn when that is.
+        // If another node commits the directory, we never learn when. So our entry says that any marker there ends
+        // it.
         self.unfinished.listed(|dir| has_peers && !self.backlog.below(dir).any(Op::is_commit))
     }
 
@@ -146,7 +157,7 @@ impl Plan {
         self.ops().filter(move |op| op.is_standing() && is_next(op) && !self.is_held_here(op))
     }
 
-    /// The overwrites whose save may not be over.
+    /// The overwrites in the open batch, whose save may still be going on.
     pub fn mid_save(&self) -> impl Iterator<Item = &Op> {
         self.backlog.open().ops().filter(|op| op.is_guarded)
     }
@@ -155,7 +166,7 @@ impl Plan {
         !self.unfinished.is_empty()
     }
 
-    /// The journal's share of what has changed, and the changes that were replaced.
+    /// Takes the new journal records, and the changes that newer ones have replaced.
     pub fn take_changes(&mut self) -> (Vec<Record>, Vec<Op>) {
         (std::mem::take(&mut self.backlog.records), std::mem::take(&mut self.backlog.replaced))
     }
@@ -174,12 +185,12 @@ impl Plan {
         fills
     }
 
-    /// The listed directories above `key` will never be whole, nor gone.
+    /// Keeps the listed directories above `key` on the lease for good, because the change to `key` was given up.
     pub fn leave_unfinished(&mut self, key: &str) {
         self.unfinished.leave(key);
     }
 
-    /// Whether `listed` has those directories, and nothing else.
+    /// Whether `listed` is exactly the set of directories that [`Self::leave_unfinished`] has kept.
     pub fn is_left_unfinished(&self, listed: &Hidden) -> bool {
         !listed.is_empty() && listed == self.unfinished.left()
     }
@@ -203,16 +214,25 @@ impl Plan {
         }
     }
 
-    /// The commits and deletes that were made after `file` was closed, and before its release, follow it.
+    /// Makes `file` the last file before each later commit and delete. They were queued between its close and its
+    /// release, when it was not yet known to be closed.
     pub fn precede(&mut self, file: &Op) {
         self.backlog.precede(file);
     }
 
-    /// Takes up what a journal holds: its changes in order, its cuts (an overlay has none), and what its
-    /// lease listed.
-    pub fn restore(&mut self, ops: Vec<Op>, cuts: Option<&[Seq]>, listed: &Hidden, now: Instant) {
-        let last = ops.iter().map(|op| op.seq).max();
+    /// Loads a journal's state: its changes in order, its cuts (an overlay has none), and the directories that its
+    /// lease listed. `saves_go_on`: the programs that made the changes are still running.
+    pub fn restore(
+        &mut self,
+        ops: Vec<Op>,
+        cuts: Option<&[Seq]>,
+        listed: &Hidden,
+        saves_go_on: bool,
+        now: Instant,
+    ) {
+        let last = ops.iter().map(|op| op.seq).max().filter(|_| !saves_go_on);
         let cuts: BTreeSet<_> = cuts.into_iter().flat_map(|cuts| cuts.iter().copied().chain(last)).collect();
+        let last_cut = cuts.last().copied();
         cuts.into_iter().for_each(|through| self.backlog.cut(through, now, now));
         self.cuts_made += 1;
         self.unfinished.tear(listed);
@@ -221,18 +241,22 @@ impl Plan {
             let filled =
                 op.checkpoint_dir().filter(|_| op.fills).into_iter().chain(is_placed.then(|| op.dir()));
             filled.for_each(|dir| self.unfinished.fill(dir, now));
-            // Its program is gone, so no more of its save will come.
-            op.is_forced = true;
+            // If the program is gone, there is no point in waiting for the rest of its save.
+            op.is_forced = !saves_go_on;
+            if saves_go_on && last_cut < Some(op.seq) {
+                self.pace.note(&op, now);
+            }
             self.backlog.restore(op);
         }
     }
 
-    /// A commit was made: what has changed so far is a state that the store should reach.
+    /// Ends the open batch at a commit, so that the store passes through the state that the mount has now.
     pub fn cut(&mut self, through: Seq, now: Instant) {
         self.cut_open(through, now, now + GRACE);
     }
 
-    /// Undoes the cuts from `place` on, because a file that they counted on is gone. Returns whether there were any.
+    /// Undoes the cuts from `place` on, because a file that they included was renamed or removed. Returns whether
+    /// there were any.
     pub fn uncut(&mut self, place: Seq) -> bool {
         self.backlog.uncut(place)
     }
@@ -258,7 +282,7 @@ impl Plan {
         self.urgent = self.urgent.max(through);
     }
 
-    /// The store is back, so what failed for want of an answer gets its turn again.
+    /// Queues the changes again that failed only because the store did not answer. Called when it answers again.
     pub fn forget_outage(&mut self) {
         for op in self.backlog.ops_mut() {
             if matches!(&op.progress, Progress::Failed(failure) if !failure.is_lasting) {
@@ -278,7 +302,7 @@ impl Plan {
         }
     }
 
-    /// The saves that look complete are taken to be.
+    /// Stops listing the directories that have nothing more to upload, without waiting to see if their saves go on.
     pub fn conclude_saves(&mut self, drafts: &Drafts, now: Instant) {
         self.review(drafts, now, true);
     }
@@ -322,12 +346,13 @@ impl Plan {
         self.backlog.running.values().for_each(|running| running.cancel.store(true, SeqCst));
     }
 
-    /// The changes that can't do without the `lost` ones, or without another node's files in `broken`.
+    /// The changes that must not be delivered without the `lost` ones, or without another node's files in `broken`.
     pub fn dependents(&self, lost: &[&Op], broken: &Gaps) -> HashSet<Seq> {
         let mut ops: Vec<_> = self.ops().collect();
         ops.sort_by_key(|op| op.seq);
         let mut held = held::find(&ops, &swap::find(&ops, !broken.is_empty()), lost, broken, &self.delivered);
-        // A directory that was renamed into place is taken for whole because it is there.
+        // Programs treat a directory that was renamed into place as whole once it exists, so none of its files may
+        // appear.
         let placed = ops.iter().filter(|op| op.class == Class::Placed && held.contains(&op.seq));
         let inside: Vec<_> = placed.flat_map(|op| self.backlog.below(op.dir())).map(|op| op.seq).collect();
         held.extend(inside);
@@ -347,7 +372,7 @@ impl Plan {
             }
         }
         if !taken.is_empty() {
-            // What the round would hide or destroy was worked out with them.
+            // The current round was planned with these changes, so it must be planned again.
             (self.underway, self.idle_until) = (None, None);
         }
         taken

@@ -18,7 +18,8 @@ const LONGEST_SAVE: Duration = Duration::from_secs(600);
 struct Burst {
     began: Instant,
     ended: Instant,
-    /// They take away what may be the only checkpoint, and its replacement may be on its way.
+    /// They remove or overwrite what may be the only checkpoint, so they wait for the end of the save that replaces
+    /// it.
     is_mid_save: bool,
 }
 
@@ -30,7 +31,7 @@ pub struct Pace {
     /// When a file was last closed that was not owed already.
     last_new_file: Option<Instant>,
     last_close: Option<Instant>,
-    /// When the daemon last came out of a freeze. The program was frozen too, so that was no pause of its own.
+    /// When the daemon last came out of a freeze. The program was frozen too, so that time is no pause in its save.
     thawed: Option<Instant>,
     is_peer_committing: bool,
 }
@@ -82,9 +83,10 @@ impl Pace {
         Some((at, is_mid_save))
     }
 
-    /// The end of the save that was under way at `since`, unless more comes.
+    /// When the save that was under way at `since` counts as over, if no more files come.
     pub fn save_end(&self, since: Instant, drafts: &Drafts) -> Instant {
-        // A file that was open long before is not part of it, nor a new one that has outlasted another node's marker.
+        // Two kinds of open file don't prolong the save: one that was opened long before it, and a new one once
+        // another node has closed its marker.
         let is_part = |draft: &Draft| {
             draft.opened + SAVE_END >= since && (draft.overwrites || !self.is_peer_committing)
         };

@@ -1,8 +1,8 @@
-//! The order within a batch. A *round* is the steps that may run together, and the next one is worked out
-//! from whatever is left, so it makes no difference whether a failure or a crash came between.
+//! The order within a batch. A *round* is the steps that may run together. Each round is planned from the changes
+//! that are left, so a failure or a crash between two rounds needs no special handling.
 //!
-//! 1. Files that harm nothing are put, and those of swaps are staged.
-//! 2. Commits follow as soon as all that they vouch for is stored.
+//! 1. Files that overwrite no checkpoint are put, and the files of swaps are staged.
+//! 2. Each commit follows as soon as the files of its checkpoint are stored.
 //! 3. Directories are swapped, while another holds a whole checkpoint.
 //! 4. Deletes come last: markers, then files, then directories.
 
@@ -18,7 +18,7 @@ use crate::path::is_within;
 use crate::write::blob::Blob;
 use crate::write::op::{Class, Key, Op, Seq, dirs_above, key_of};
 
-/// More swaps than this in one batch are done in about so many groups, rather than one by one.
+/// A batch with more swaps than this does them in about this many groups, not one by one.
 const MOST_SWAP_GROUPS: usize = 8;
 
 #[derive(Default)]
@@ -28,7 +28,8 @@ pub struct Round {
     pub hides: Hidden,
     /// The directories that its pointers lead to.
     pub named: Vec<String>,
-    /// It takes a checkpoint away, or points away from one, so the lease must no longer list the replacement.
+    /// The round removes a checkpoint, or moves a pointer off one. It waits until the lease has stopped listing the
+    /// new checkpoint, or a lost node would leave none visible.
     pub is_destructive: bool,
     /// What other nodes must have done first.
     pub gate: Option<Gate>,
@@ -59,13 +60,14 @@ impl<'a> Planner<'a> {
         self.round(puts.map(|&op| (op, Task::Put)).chain(stages.map(|op| (op, Task::Stage))))
     }
 
-    /// Commits in unrelated directories go together. Those that may vouch for each other keep their order.
+    /// Commits in unrelated directories go together. Nested markers, and pointers, keep their order.
     fn commits(&self) -> Option<Round> {
         let in_swaps: HashSet<_> = self.swaps.iter().flat_map(|swap| swap.ops()).map(|op| op.seq).collect();
         let files = self.swaps.iter().flat_map(|swap| &swap.files);
         let mut unfinished: HashSet<_> = files.flat_map(|op| dirs_above(&op.key)).collect();
         let (mut ready, mut only_links_before) = (Vec::new(), self.swaps.is_empty());
-        // As long as a directory that was made anew is owed, what is saved into it is known to replace something.
+        // A directory that was removed and made again is put only after its old files are deleted. While its put is
+        // owed, new files in it are known to replace a checkpoint.
         let is_being_emptied = |op: &Op| {
             op.class == Class::Directory
                 && self.batch.below(op.dir()).any(|op| !op.is_put() && op.class != Class::Directory)
@@ -114,12 +116,12 @@ impl<'a> Planner<'a> {
                 .collect::<Vec<_>>()
         };
         let mut swaps = self.swaps.clone();
-        // The node with the markers chooses the order.
+        // Where another node has the marker, that node decides when the swap happens. Do our other swaps first.
         let is_free = |swap: &&Swap| !self.others.marked.iter().any(|dir| is_within(swap.dir, dir));
         if swaps.iter().any(is_free) {
             swaps.retain(is_free);
         }
-        // First what is broken already, then what destroys nothing.
+        // Swaps that have begun come first, then those that overwrite no whole checkpoint.
         swaps.sort_by_cached_key(|swap| {
             (!has_begun(swap), swap.destroys(), swap.files.last().map(|op| op.seq))
         });
@@ -155,7 +157,7 @@ impl<'a> Planner<'a> {
         let rank = |op: &Op| (!op.class.is_commit(), op.class == Class::Directory);
         let first = deletes().map(rank).min()?;
         let round = self.round(deletes().filter(|op| rank(op) == first).map(|op| (op, Task::Delete)))?;
-        // A directory with no marker to lose first would look whole while it is half gone.
+        // A directory without a marker would look whole while it is half deleted, so the lease lists it meanwhile.
         let removed: HashSet<_> = deletes().filter(|op| op.class == Class::Directory).map(Op::dir).collect();
         let top = |op: &'a Op| dirs_above(&op.key).find(|dir| removed.contains(dir));
         let mut files: BTreeMap<&str, usize> = BTreeMap::new();
@@ -175,7 +177,7 @@ impl<'a> Planner<'a> {
         op.is_standing() && self.others.staged.iter().any(|dir| is_within(dir, op.dir()))
     }
 
-    /// These steps, or what must precede them.
+    /// A round of these steps. Where a step needs a delete or a download first, the round has that instead.
     fn round(&self, steps: impl Iterator<Item = (&'a Op, Task)>) -> Option<Round> {
         let mut ready = BTreeMap::new();
         let mut fetches = Vec::new();
@@ -183,7 +185,7 @@ impl<'a> Planner<'a> {
             let in_the_way = clashes(op, self.batch).filter(|old| !old.is_put() && matches!(task, Task::Put));
             let in_the_way =
                 in_the_way.min_by_key(|old| (!old.class.is_commit(), std::cmp::Reverse(old.key.len())));
-            // If it can't be deleted, the store may well take both.
+            // If the old name could not be deleted, try the put anyway. Most stores accept both `a` and `a/b`.
             let (op, task) = in_the_way
                 .filter(|old| old.failure().is_none())
                 .map_or((op, task), |old| (old, Task::Delete));
@@ -192,8 +194,8 @@ impl<'a> Planner<'a> {
                 None => drop(ready.insert(op.seq, (op, task))),
             }
         }
-        // A copy among the others may yet move the bytes. What is left then is an open file that was unlinked,
-        // or a cycle of renames.
+        // Download last, since one of the other steps may copy the bytes within the store. Only an unlinked open file
+        // or a cycle of renames still needs it then.
         Round::of(ready.into_values()).or_else(|| Round::of(fetches))
     }
 
@@ -209,14 +211,15 @@ impl Round {
     }
 }
 
-/// A marker that is there exactly when the directory is whole.
+/// The swap's marker, if it has just one and that exists exactly when the directory is whole.
 fn only_marker(swap: &Swap) -> Option<String> {
     let mut markers = swap.markers();
     let marker = markers.next().filter(|op| op.dir() == swap.dir && op.is_put() && !op.stays)?;
     markers.next().is_none().then(|| marker.key.to_string())
 }
 
-/// What the key holds now, if a renamed or open file would lose its bytes by this step.
+/// The blob that is stored under the op's key, if this step would destroy it while a renamed or open file reads it
+/// there.
 pub fn needed(op: &Op, task: &Task, prefix: &str) -> Option<Arc<Blob>> {
     let is_key = |whole: &str| whole.strip_prefix(prefix) == Some(&op.key);
     let is_kept = |old: &Arc<Blob>| match task {
@@ -227,8 +230,8 @@ pub fn needed(op: &Op, task: &Task, prefix: &str) -> Option<Arc<Blob>> {
     op.displaced.iter().filter_map(Weak::upgrade).find(|old| !is_kept(old) && old.depends_on(is_key))
 }
 
-/// For a put, the changes to its name, or to one above, as another kind of thing. Some stores hide, refuse or
-/// misplace one of `a` and `a/b` while they have the other.
+/// The changes that conflict with a put because they use its name, or a name above it, for another kind of file. Some
+/// stores hide, refuse or misplace one of `a` and `a/b` while they have the other.
 pub fn clashes<'a>(op: &Op, batch: &'a Batch) -> impl Iterator<Item = &'a Op> {
     let names = dirs_above(&op.key).skip(1).chain([op.path()]);
     let others = names.flat_map(|name| [batch.get(name), batch.get(&key_of(name, Kind::Symlink))]).flatten();

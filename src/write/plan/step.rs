@@ -18,7 +18,7 @@ const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub enum Task {
     Put,
-    /// Send the bytes, but show nothing.
+    /// Upload the bytes, but don't complete the upload.
     Stage,
     Delete,
     /// Delete a marker that is about to be put again.
@@ -33,7 +33,7 @@ impl Task {
     }
 }
 
-/// Each must come back through [`Plan::finish`].
+/// One request for the uploader. Its outcome must be passed to [`Plan::finish`].
 pub struct Step {
     pub seq: Seq,
     pub key: Key,
@@ -42,10 +42,12 @@ pub struct Step {
     pub condition: Condition,
     /// If the condition fails, the change is given up.
     pub is_strict: bool,
-    /// What is in the way may be an earlier try.
+    /// An earlier attempt may have succeeded unnoticed, so a conflict may be with our own object.
     pub was_tried: bool,
     pub overwrites: bool,
-    /// Its commit must be quick.
+    /// The new content is an edit of the object that it overwrites.
+    pub is_edit: bool,
+    /// It replaces or commits a checkpoint, so its visible request must be short.
     pub is_swapped: bool,
     pub needs_lease: bool,
     pub cancel: Arc<AtomicBool>,
@@ -53,7 +55,7 @@ pub struct Step {
 }
 
 pub enum Outcome {
-    /// With what a put left under the key.
+    /// For a put, with the object that it stored.
     Done(Option<ObjectRef>),
     /// Cancelled, or stopped by the fence.
     Interrupted,
@@ -68,7 +70,7 @@ impl Plan {
     pub(super) fn begin(&mut self, key: Key, task: Task, share: Share, facts: &Facts) -> Option<Step> {
         let op = self.backlog.oldest_mut(&key)?;
         let condition = match &op.base {
-            // Any node may store the same directory or bookkeeping, and no harm done.
+            // Nodes may overwrite each other's directory markers and bookkeeping files without harm.
             _ if key.ends_with('/') || op.is_bookkeeping() => Condition::None,
             Base::Absent => Condition::IfAbsent,
             Base::Version(etag) => Condition::IfMatch(etag.clone()),
@@ -82,6 +84,7 @@ impl Plan {
             is_strict: facts.is_strict || op.is_edit,
             was_tried: op.was_tried,
             overwrites: op.overwrites(),
+            is_edit: op.is_edit && op.overwrites(),
             is_swapped: op.is_guarded || op.overwrites() || op.is_barrier(),
             needs_lease: op.needs_lease() && facts.permit != Permit::Creates,
             cancel: Arc::default(),
@@ -90,7 +93,7 @@ impl Plan {
         };
         op.was_tried |= matches!(step.task, Task::Put);
         op.progress = Progress::Sending(op.failure().cloned());
-        // What is still in the spool must not be looked for under this key any more.
+        // This step overwrites the key, so blobs that were stored under it must be read from the spool from now on.
         let displaced = op.displaced.iter().filter_map(Weak::upgrade).filter(|_| step.task.is_visible());
         let is_here = |object: &mut ObjectRef| object.key.strip_prefix(facts.prefix) == Some(&key);
         let is_put = |old: &Arc<Blob>| matches!((&step.task, &step.blob), (Task::Put, Some(new)) if Arc::ptr_eq(new, old));
@@ -149,7 +152,7 @@ impl Plan {
         done
     }
 
-    /// Books a step that changed nothing that a reader can see.
+    /// Records the outcome of a step that staged, fetched or failed.
     fn set_back(&mut self, step: &Step, outcome: Outcome, now: Instant) {
         if matches!(outcome, Outcome::Conflict) && !std::mem::replace(&mut self.met_conflict, true) {
             self.backlog.ops_mut().for_each(|op| op.was_tried |= op.class == Class::Marker);

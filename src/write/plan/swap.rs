@@ -1,8 +1,8 @@
 //! Finding the directories whose checkpoint a batch replaces.
 //!
-//! Such a directory is *swapped*: its new files are staged, and then its markers are withdrawn, the files
-//! committed and the markers put back. Only that last part leaves it without a whole checkpoint.
-//! A marker is staged too, but only to learn that the store takes it: its withdrawal voids that upload.
+//! Such a directory is *swapped*. First its new files are staged. Then its markers are withdrawn, the staged uploads
+//! are completed, and the markers are put back. Only during this second part is it not a whole checkpoint. A marker
+//! is staged too, but only to check that the store accepts it: withdrawing it cancels that upload.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -15,7 +15,7 @@ pub struct Swap<'a> {
     pub dir: &'a str,
     /// The files that replace what is there.
     pub files: Vec<&'a Op>,
-    /// What the program removed there before it saved.
+    /// The deletes of what the program removed there before it saved.
     pub deletes: Vec<&'a Op>,
     /// The markers within it, and the directories that took another's place.
     pub commits: Vec<&'a Op>,
@@ -23,9 +23,9 @@ pub struct Swap<'a> {
     pub outer_markers: Vec<&'a Op>,
     /// A commit follows its last file, so its save is over.
     pub is_closed: bool,
-    /// Programs take it for whole because it exists, so a withdrawn marker is not enough.
+    /// Programs treat the directory as whole because it exists, so the lease must list it during the swap.
     pub must_hide: bool,
-    /// Otherwise each file is simply put, as nothing ties it to the others.
+    /// Whether the files are staged and completed together. If not, they are independent, and each is simply put.
     pub is_staged: bool,
 }
 
@@ -34,12 +34,12 @@ impl<'a> Swap<'a> {
         self.files.iter().chain(&self.deletes).chain(&self.commits).copied()
     }
 
-    /// Whether its directory is no whole checkpoint now.
+    /// Whether the old checkpoint is already broken in the store.
     pub fn has_begun(&self, unfinished: &Unfinished) -> bool {
         unfinished.is_listed(self.dir) || self.markers().any(|op| op.was_removed && !op.may_be_stored())
     }
 
-    /// Whether what it replaces may be a whole checkpoint, and whether it is known to be.
+    /// Two answers: whether the swap may overwrite a whole checkpoint, and whether it certainly does.
     pub fn destroys(&self) -> (bool, bool) {
         let overwrites = self.files.iter().any(|op| op.overwrites());
         let is_committed = |test| overwrites && (self.markers().next().is_none() || self.markers().any(test));
@@ -66,7 +66,8 @@ pub fn find<'a>(ops: &[&'a Op], has_peers: bool) -> Vec<Swap<'a>> {
     }
     let puts_in = |dir: &str| markers.get(dir).into_iter().flatten().filter(|op| op.is_put());
 
-    // Where only a pointer commits, a checkpoint is the least directory that has all of a sibling's changed files.
+    // With a pointer and no marker, the checkpoint is guessed: for each directory beside the pointer, the deepest one
+    // that holds all of its changed files.
     let pointer = ops.iter().filter(|op| op.is_put() && op.class.is_pointer()).max_by_key(|op| op.seq);
     let sibling = |op: &'a Op| {
         let beside = pointer.map(|pointer| pointer.dir()).filter(|dir| is_within(op.dir(), dir))?;
@@ -102,7 +103,7 @@ pub fn find<'a>(ops: &[&'a Op], has_peers: bool) -> Vec<Swap<'a>> {
         let Some(dir) = dirs_above(&op.key).rev().find(|dir| swaps.contains_key(dir)) else { continue };
         let puts_marker = puts_in(dir).next().is_some();
         let was_emptied = replaced.contains(dir) || puts_in(dir).any(|marker| marker.was_removed);
-        // Beside a new marker, the delete of another one is a prune, which comes last.
+        // If a new marker is put here, the delete of another marker is a prune. Prunes come last, outside the swap.
         let was_withdrawn = op.class == Class::Marker && op.dir() == dir && !puts_marker;
         let Some(swap) = swaps.get_mut(dir) else { continue };
         match op.is_put() {

@@ -17,11 +17,11 @@ struct Save {
     active: Instant,
     is_listed: bool,
     has_commit: bool,
-    /// Nothing has come since that commit.
+    /// No file has been added since that commit.
     ends_in_commit: bool,
-    /// It holds a lost node's remains, so every change to it counts.
+    /// The directory holds what a lost node left, so it stays listed while any change to it is owed.
     is_taken_over: bool,
-    /// A file was removed before it was stored, so if the directory goes too, it was never whole.
+    /// One of its files was removed before it was stored. The directory stays listed while it is being deleted.
     is_cut_short: bool,
 }
 
@@ -29,7 +29,7 @@ struct Save {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pending {
     Nothing,
-    /// Only what replaces its content, which is staged.
+    /// Only staged files that will replace its content.
     Replacement,
     /// The removal of it, or of a directory in it.
     Removal,
@@ -42,11 +42,12 @@ pub enum Pending {
 pub struct Unfinished {
     /// New directories that are being filled.
     saves: BTreeMap<String, Save>,
-    /// Directories that the current batch has begun to swap or to remove.
+    /// The *torn* directories: those that the current batch has begun to swap or to remove.
     torn: Hidden,
     /// Directories that a replaced writer has had to leave as they were.
     left: Hidden,
-    /// The torn ones into which something has been put. What is left to delete there is no part of them.
+    /// The torn directories that have received a new file. Their remaining deletes are prunes, and don't keep them
+    /// listed.
     swapped: BTreeSet<String>,
 }
 
@@ -126,7 +127,8 @@ impl Unfinished {
 
     pub fn tear(&mut self, dirs: &Hidden) {
         for (dir, unless) in dirs {
-            // Once it is withdrawn, the same marker is still the one that tells.
+            // The marker that was recorded first stays. It is dropped only if this round says that no marker can
+            // tell.
             let known = self.torn.entry(dir.clone()).or_insert(unless.clone());
             *known = known.take().filter(|_| unless.is_some());
         }
@@ -151,7 +153,7 @@ impl Unfinished {
         }
     }
 
-    /// The time of a freeze was no pause in any save.
+    /// Restarts each save's idle time after a freeze, during which the program could not write.
     pub fn thaw(&mut self, now: Instant) {
         self.saves.values_mut().for_each(|save| save.active = now);
     }
@@ -162,7 +164,7 @@ impl Unfinished {
         }
     }
 
-    /// Forgets the torn directories that `batch` is done with.
+    /// Forgets the torn directories in which `batch` has nothing left to do.
     pub fn mend(&mut self, batch: &Batch) {
         self.torn.retain(|dir, _| {
             batch.below(dir).any(|op| {
@@ -172,7 +174,9 @@ impl Unfinished {
         self.swapped.retain(|dir| self.torn.contains_key(dir));
     }
 
-    /// `pending` is for each of [`Self::filling`]. `is_final`: something is about to rely on the saves that look complete.
+    /// Stops listing the directories whose saves are over. `pending` has an entry for each of [`Self::filling`].
+    /// `is_final`: don't wait to see if an idle save goes on, because a `sync` or a destructive round is about to
+    /// rely on it.
     pub fn review(&mut self, now: Instant, is_final: bool, pending: Vec<Pending>) {
         let mut pending = pending.into_iter();
         self.saves.retain(|_, save| {

@@ -1,4 +1,4 @@
-//! Requests between a node and the store, as the uploader and the keeper make them.
+//! Requests between a node and the store, as the uploader and the renewer make them.
 
 use std::time::{Duration, Instant};
 

@@ -136,7 +136,7 @@ impl Node {
         self.core = Core::new(rules.clone(), String::new(), Head::default());
         self.core.restore(&replayed, ops, &lost, now);
         if !self.predecessors.is_empty() {
-            self.core.expect_succession();
+            self.core.expect_succession(self.core.last_seq());
         }
         self.settle(false);
         self.mount = Mount::open(store, &self.core, now, |blob| read(blob, store));

@@ -30,7 +30,7 @@
 //! ```
 //!
 //! [`Proxy`] has the rules, link settings, counters and request log; [`Mount`] the signals and status.
-//! `WARMFS_TEST_STORE` picks the [`Server`]. `WARMFS_TEST_SETTING` is `pid-namespace`, `overlayfs` or `both`,
+//! `RIG_STORE` picks the [`Server`]. `RIG_SETTING` is `pid-namespace`, `overlayfs` or `both`,
 //! and calls [`Node::use_pid_namespace`], [`Node::use_overlayfs`] or both on every rig.
 
 mod bucket;
@@ -50,7 +50,7 @@ pub use data::{GIB, KIB, MIB, assert_same, data, files_under, sha256, write_file
 pub use mount::Mount;
 pub use nix::sys::signal::Signal;
 pub use node::{Node, Rig};
-pub use process::{Output, Process, free_port, run};
+pub use process::{Output, Process, free_port, memory_of, run};
 pub use proxy::{Action, Exchange, Filter, Gate, Headers, Kind, Link, Proxy, Reply, Request, Rule};
 pub use scratch::{Freezer, SmallDisk, TempDir, is_mounted};
 pub use server::{Endpoint, SecureServer, Server};

@@ -108,6 +108,12 @@ impl Mount {
         self.daemon.kill();
     }
 
+    /// `kill -9` of the server alone, which the keeper replaces.
+    #[track_caller]
+    pub fn kill_server(&self) {
+        self.daemon.end_server(Signal::SIGKILL);
+    }
+
     /// Sends SIGTERM and waits for the daemon's exit.
     #[track_caller]
     pub fn terminate(&self) -> Output {

@@ -19,7 +19,7 @@ use crate::proxy::Proxy;
 use crate::scratch::{TempDir, mounts_under};
 use crate::sidecar::{Overlay, Setting};
 
-const HEDGE_SWITCH: &str = "WARMFS_TEST_HEDGE";
+const HEDGE_OPTION: &str = "WARMFS_HEDGE";
 
 /// A bucket, a proxy before it, and a home for `warmfs`. Made by [`new!`](crate::new); clones share all.
 #[derive(Clone)]
@@ -53,7 +53,7 @@ impl Rig {
             bucket,
             binary: binary.into(),
             root: TempDir::new(),
-            overrides: Mutex::new(vec![(HEDGE_SWITCH.to_owned(), Some("off".into()))]),
+            overrides: Mutex::new(vec![(HEDGE_OPTION.to_owned(), Some("off".into()))]),
             mount_points: AtomicUsize::new(0),
             pid_namespace: AtomicBool::new(setting.pid_namespace),
             overlay: if setting.overlayfs { Overlay::mount().into() } else { OnceLock::new() },
@@ -171,7 +171,7 @@ impl Node {
 
     /// Hedged GETs are off until this is called: on a loaded machine they would spoil request counts.
     pub fn allow_hedging(&self) {
-        self.unset_env(HEDGE_SWITCH);
+        self.unset_env(HEDGE_OPTION);
     }
 
     /// Any program, in an environment that holds only `PATH`, private directories, the server's

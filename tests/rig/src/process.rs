@@ -60,6 +60,24 @@ fn spawn_tied(mut command: Command, is_isolated: bool) -> io::Result<Child> {
     child.recv().map_err(io::Error::other)?
 }
 
+/// The fields of `/proc/PID/stat` after the name.
+fn stat(pid: u32) -> Option<Vec<String>> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Some(stat.rsplit_once(')')?.1.split_whitespace().map(Into::into).collect())
+}
+
+fn has_ended(pid: u32) -> bool {
+    stat(pid).is_none_or(|fields| fields[0] == "Z")
+}
+
+/// A figure from `/proc/PID/status`, in bytes.
+pub fn memory_of(pid: u32, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("a live process");
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    kib.unwrap_or_else(|| panic!("process {pid} has no {field}")) * 1024
+}
+
 /// A running command with captured output. Killed on drop.
 pub struct Process {
     child: Mutex<Child>,
@@ -92,15 +110,44 @@ impl Process {
         self.child.lock().id()
     }
 
+    /// Of a daemon: its server, as this PID namespace numbers it.
+    pub fn server_pid(&self) -> Option<u32> {
+        let parent = self.pid().to_string();
+        let is_server = |pid: &u32| {
+            stat(*pid).is_some_and(|fields| fields[1] == parent)
+                && fs::read(format!("/proc/{pid}/cmdline"))
+                    .is_ok_and(|it| it.starts_with(b"warmfs\0server\0"))
+        };
+        let entries = fs::read_dir("/proc").expect("/proc").flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_server)
+    }
+
+    /// With its server, if it has one.
+    fn pids(&self) -> impl Iterator<Item = u32> {
+        std::iter::once(self.pid()).chain(self.server_pid())
+    }
+
+    /// Sends a signal to a daemon's server alone, and returns when that has ended. Waits for there to be one.
+    #[track_caller]
+    pub fn end_server(&self, signal: Signal) {
+        let Some(pid) = poll(PATIENCE, || self.server_pid()) else { panic!("no server\n{}", self.log()) };
+        let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
+        poll(PATIENCE, || has_ended(pid).then_some(()));
+    }
+
     pub fn is_running(&self) -> bool {
         self.status().is_none()
     }
 
-    /// Does nothing once the process has ended, since its id may then be another's.
+    /// Does nothing once the process has ended, since its id may then be another's. A daemon is stopped and continued
+    /// together with its server, as when its node freezes.
     pub fn signal(&self, signal: Signal) {
+        let server = matches!(signal, Signal::SIGSTOP | Signal::SIGCONT).then(|| self.server_pid()).flatten();
         let mut child = self.child.lock();
         if matches!(child.try_wait(), Ok(None)) {
-            let _ = kill(Pid::from_raw(child.id().cast_signed()), signal);
+            for pid in server.into_iter().chain([child.id()]) {
+                let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
+            }
         }
     }
 
@@ -115,19 +162,16 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.stderr).unwrap_or_default()).into_owned()
     }
 
-    /// A figure from `/proc/PID/status`, such as `VmHWM` or `RssAnon`, in bytes.
+    /// A figure from `/proc/PID/status`, such as `VmHWM` or `RssAnon`, in bytes. For a daemon, of both its processes.
     pub fn memory(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("a live process");
-        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-        kib.unwrap_or_else(|| panic!("`{}` has no {field}", self.line)) * 1024
+        self.pids().map(|pid| memory_of(pid, field)).sum()
     }
 
-    /// User and system time so far.
+    /// User and system time so far. For a daemon, of both its processes.
     pub fn cpu_seconds(&self) -> f64 {
         const TICKS_PER_SECOND: f64 = 100.0;
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).expect("a live process");
-        let times = stat.rsplit(')').next().expect("its fields").split_whitespace().skip(11).take(2);
+        let times =
+            self.pids().flat_map(|pid| stat(pid).expect("a live process").into_iter().skip(11).take(2));
         times.map(|ticks| ticks.parse::<f64>().expect("a time")).sum::<f64>() / TICKS_PER_SECOND
     }
 

@@ -11,7 +11,7 @@ use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 
 use crate::scratch::TempDir;
 
-/// What `WARMFS_TEST_SETTING` asks of every rig.
+/// What `RIG_SETTING` asks of every rig.
 pub(crate) struct Setting {
     pub pid_namespace: bool,
     pub overlayfs: bool,
@@ -19,12 +19,12 @@ pub(crate) struct Setting {
 
 impl Setting {
     pub fn from_env() -> Self {
-        let (pid_namespace, overlayfs) = match &*std::env::var("WARMFS_TEST_SETTING").unwrap_or_default() {
+        let (pid_namespace, overlayfs) = match &*std::env::var("RIG_SETTING").unwrap_or_default() {
             "" => (false, false),
             "pid-namespace" => (true, false),
             "overlayfs" => (false, true),
             "both" => (true, true),
-            other => panic!("WARMFS_TEST_SETTING must be pid-namespace, overlayfs or both, not {other}"),
+            other => panic!("RIG_SETTING must be pid-namespace, overlayfs or both, not {other}"),
         };
         Self { pid_namespace, overlayfs }
     }

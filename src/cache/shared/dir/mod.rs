@@ -26,7 +26,7 @@ use crate::config::Location;
 use crate::origin::Threads;
 
 const SILENCE: Duration = Duration::from_secs(3);
-/// The clock that stamps a lease is not ours.
+/// Allows for the file server's clock, which stamps the leases, differing from ours.
 const CLOCK_SLACK: Duration = Duration::from_secs(3);
 const THREADS: usize = 32;
 
@@ -42,7 +42,7 @@ impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::*;
         match error.kind() {
-            // It still serves what others put there.
+            // A directory that we can't write still serves what other nodes put there.
             PermissionDenied | ReadOnlyFilesystem | StorageFull | QuotaExceeded => {
                 Self::Declined(error.to_string())
             }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{Fault, create, make_dir, unless_absent};
 
-/// One more is on its way out.
+/// The live generations. One more may exist while it is being removed.
 const GENERATIONS: usize = 4;
 const TICKETS: u64 = 4096;
 const LEAST_TICKET_BYTES: u64 = 256 << 10;
@@ -79,7 +79,8 @@ impl Room {
         if bytes > self.share_bytes / 2 {
             return Err(Fault::Declined("shared_size is too small for blocks of this size".into()));
         }
-        // The second turn finds a generation that the first has opened, and the third one that others filled.
+        // Up to three tries: the first may have to open a new generation, and other nodes may fill that before the
+        // second.
         for _ in 0..3 {
             let found = self.find()?;
             self.retire(&found)?;
@@ -113,7 +114,7 @@ impl Room {
         Ok(held.bytes >= bytes)
     }
 
-    /// Every node that writes helps, since the one that began may be gone.
+    /// Removes the retired generations. Every writing node helps, since the one that began may be gone.
     fn retire(&self, found: &Found) -> io::Result<()> {
         let retired = |generation: &u64| self.dir.join(format!("{generation}{RETIRED}"));
         let surplus = found.live.get(GENERATIONS..).unwrap_or_default();

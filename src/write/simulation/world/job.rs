@@ -55,7 +55,7 @@ impl World {
                 .map(|(dir, _)| (dir, true))
                 .filter(|(dir, _)| exists(dir) && !state.core.plan().has_below(dir))
                 .collect();
-            (!state.predecessors.is_empty()).then(|| state.core.expect_succession());
+            (!state.predecessors.is_empty()).then(|| state.core.expect_succession(state.core.last_seq()));
             state.mount = Mount::open(store, &state.core, self.now, |blob| read(blob, store));
             if self.rng.u8(..4) == 0 {
                 let open = |change: &mut crate::write::Change| {

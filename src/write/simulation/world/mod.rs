@@ -259,7 +259,7 @@ impl World {
             Event::Wake if state.wake_at.is_none_or(|at| at > now) => return Ok(()),
             Event::Arrive(step, sent) => return self.arrive(node, step, sent, has_waited),
             Event::ErrandArrives(errand, key) => {
-                // The keeper gives up on a request long before the lease can be revoked.
+                // The renewer gives up on a request long before the lease can be revoked.
                 match has_waited {
                     true => self.schedule(Duration::ZERO, node, Event::ErrandReturns(failed(&errand))),
                     false => self.errand_arrives(node, &errand, &key),

@@ -86,6 +86,8 @@ impl Request {
         match (self.method.as_str(), !self.key.is_empty(), has("uploadId")) {
             ("GET", false, _) if has("list-type") || has("prefix") && !has("uploads") => Kind::List,
             ("POST", false, _) if has("delete") => Kind::Delete,
+            // A mount reads its probe back whenever the connection broke after a refusal, so the number varies.
+            ("GET", true, false) if self.key.contains(".warmfs/probe-") => Kind::Other,
             ("GET", true, false) => Kind::Get,
             ("HEAD", true, _) => Kind::Head,
             ("PUT", true, false) if copies => Kind::Copy,

@@ -48,9 +48,9 @@ pub struct Server {
 }
 
 impl Server {
-    /// The value of `WARMFS_TEST_STORE`: `minio` (the default), `garage` or `seaweedfs`.
+    /// The value of `RIG_STORE`: `minio` (the default), `garage` or `seaweedfs`.
     pub fn kind() -> String {
-        std::env::var("WARMFS_TEST_STORE").unwrap_or_else(|_| "minio".to_owned())
+        std::env::var("RIG_STORE").unwrap_or_else(|_| "minio".to_owned())
     }
 
     /// The server that all tests of this process use, started at the first call.
@@ -68,7 +68,7 @@ impl Server {
             "minio" => minio::start(dir),
             "garage" => garage::start(dir),
             "seaweedfs" => seaweedfs::start(dir),
-            other => panic!("WARMFS_TEST_STORE names an unknown server: {other}"),
+            other => panic!("RIG_STORE names an unknown server: {other}"),
         }
     }
 }

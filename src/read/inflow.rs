@@ -1,0 +1,116 @@
+//! One range of one object, arriving in order from the origin or through the shared tier.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+
+use super::content::{cut, length};
+use crate::cache::{Cache, Item, SharedTier};
+use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
+
+/// Blocks of one range that are asked of the shared tier at once.
+const SHARED_BLOCKS: usize = 16;
+
+enum Feed {
+    Origin(Body),
+    Shared(Blocks),
+}
+
+struct Blocks {
+    key: String,
+    stream: BoxStream<'static, Result<Bytes, StoreError>>,
+    /// Received and not yet taken.
+    pending: Bytes,
+}
+
+pub struct Inflow {
+    feed: Feed,
+    /// The offset of the next byte in the object.
+    position: u64,
+}
+
+/// What to fetch.
+#[derive(Clone)]
+pub struct Order {
+    pub origin: Arc<dyn Origin>,
+    pub object: ObjectRef,
+    pub urgency: Urgency,
+}
+
+impl Inflow {
+    pub async fn origin(order: &Order, range: Range<u64>) -> Result<Self, StoreError> {
+        let body = order.origin.read(&order.object, range.clone(), order.urgency.clone()).await?;
+        Ok(Self { feed: Feed::Origin(body), position: range.start })
+    }
+
+    /// The tier leases single blocks, so each block that it lacks is a request of its own.
+    pub fn shared(
+        order: &Order,
+        range: Range<u64>,
+        item: Item,
+        cache: &Arc<Cache>,
+        tier: Arc<SharedTier>,
+    ) -> Self {
+        let (first, last) = (cache.block_at(&item, range.start), cache.block_at(&item, range.end - 1));
+        let block_bytes = if item.is_small() { item.size() } else { cache.block_size() };
+        let shared = Arc::new((order.clone(), cache.clone(), tier));
+        let blocks = stream::iter(cut(first.start..last.end, block_bytes)).map(move |block| {
+            let shared = shared.clone();
+            async move {
+                let (order, cache, tier) = &*shared;
+                let origin =
+                    async { Self::origin(order, block.clone()).await?.take(block.clone(), cache).await };
+                tier.through(&item, block.clone(), origin).await
+            }
+        });
+        let (key, stream) = (order.object.key.clone(), blocks.buffered(SHARED_BLOCKS).boxed());
+        Self { feed: Feed::Shared(Blocks { key, stream, pending: Bytes::new() }), position: first.start }
+    }
+
+    /// The bytes of `range`, which starts at or after the end of the range taken before.
+    pub async fn take(&mut self, range: Range<u64>, cache: &Cache) -> Result<Bytes, StoreError> {
+        for gap in cut(self.position..range.start, cache.block_size()) {
+            self.feed.next(length(&gap) as usize, cache).await?;
+        }
+        self.position = range.end;
+        self.feed.next(length(&range) as usize, cache).await
+    }
+}
+
+impl Feed {
+    async fn next(&mut self, len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
+        match self {
+            Self::Origin(body) => {
+                let mut buffer = cache.buffer(len);
+                body.fill(buffer.space()).await?;
+                Ok(buffer.freeze_whole())
+            }
+            Self::Shared(blocks) => blocks.next(len, cache).await,
+        }
+    }
+}
+
+impl Blocks {
+    async fn next(&mut self, mut len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
+        let mut parts = Vec::new();
+        while len > 0 {
+            if self.pending.is_empty() {
+                self.pending = self.stream.next().await.transpose()?.ok_or_else(|| StoreError::BadReply {
+                    action: format!("GET {}", self.key),
+                    problem: "it ended early".into(),
+                })?;
+                if parts.is_empty() && self.pending.len() == len {
+                    return Ok(std::mem::take(&mut self.pending));
+                }
+            }
+            let count = len.min(self.pending.len());
+            parts.push(self.pending.split_to(count));
+            len -= count;
+        }
+        // A slice would keep its whole block alive.
+        Ok(cache.copy(&parts))
+    }
+}
