@@ -5,5 +5,5 @@
 source "$(dirname "$0")/lib.sh"
 
 need_toolchain
-first_build release "On two cores the first build takes about 20 minutes"
-exec cargo run --locked --release --bin warmfs -- demo "$@"
+first_build debug "On two cores the first build takes about 20 minutes"
+exec cargo run --locked --bin warmfs -- demo "$@"
