@@ -12,5 +12,5 @@ need_servers
 need_azurite
 need_conda servers grpcurl
 need_debian mkfs.ext4=e2fsprogs zip
-first_build debug "On two cores the first build takes about 20 minutes, and all the tests as long again"
+first_build debug "On two cores the first build takes about 6 minutes, and all the tests about 20"
 cargo_as_root test --no-fail-fast "$@"
