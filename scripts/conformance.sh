@@ -18,7 +18,6 @@ designed=(
     '^rename::(preserve_metadata|to_multiply_linked)::            a hard link is a copy'
     '^rename::updates_link_parent$                                the link count of a directory is 1'
     '::enametoolong_path$                                         a key has at most 1,024 bytes'
-    '^open::etxtbsy$                                               O_RDONLY with O_TRUNC empties a running program'
 )
 
 clean_up() {

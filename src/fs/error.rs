@@ -35,6 +35,8 @@ pub enum FsError {
     ReadOnly,
     #[error("a revision cannot be changed")]
     WriteOnce,
+    #[error("the file is a running program")]
+    Running,
     #[error("no such handle")]
     BadHandle,
     /// The kernel answers this by looking the name up again.

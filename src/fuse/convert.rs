@@ -38,6 +38,7 @@ pub fn errno(fs: &Fs, Subject(ino, name): Subject, error: &FsError) -> Errno {
         FsError::Reserved => return Errno::EINVAL,
         FsError::TooLarge => return Errno::EFBIG,
         FsError::ReadOnly | FsError::WriteOnce => return Errno::EROFS,
+        FsError::Running => return Errno::ETXTBSY,
         FsError::BadHandle => return Errno::EBADF,
         FsError::Stale | FsError::Index(IndexError::Replaced) => return Errno::ESTALE,
         FsError::NoOpen => return Errno::ENOSYS,
@@ -122,9 +123,11 @@ pub fn time(time: TimeOrNow) -> SystemTime {
 }
 
 pub fn open_mode(flags: i32) -> OpenMode {
+    /// The kernel's own flag, on the file that `execve` opens.
+    const EXEC: i32 = 0x20;
     let has = |flag| flags & flag != 0;
     OpenMode {
-        read: flags & libc::O_ACCMODE != libc::O_WRONLY,
+        read: flags & libc::O_ACCMODE != libc::O_WRONLY && !has(EXEC),
         write: flags & libc::O_ACCMODE != libc::O_RDONLY,
         append: has(libc::O_APPEND),
         truncate: has(libc::O_TRUNC),

@@ -7,7 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::time::{Duration, SystemTime};
 
-use rig::{Kind, MIB, assert_same, data};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
+use rig::{Kind, MIB, Process, assert_same, data};
 
 use crate::{Mapping, PATHS, errno, files, hold, open_rw, stored, sync_times_out, uploads};
 
@@ -387,4 +390,32 @@ fn small_files_that_are_only_being_read_survive_what_happens_to_their_names() {
         assert_eq!(std::io::read_to_string(file).unwrap(), name);
     }
     rig::wait_until("the spool lets go of their bytes", || crate::uploads(&mount)["spool_bytes"] == 0);
+}
+
+#[test]
+fn no_open_changes_a_program_while_it_runs() {
+    for options in PATHS {
+        let (rig, program) = (rig::new!(), fs::read("/bin/sleep").unwrap());
+        let mount = rig.mount("out", options);
+        let path = mount.join("sleep");
+        // Not written by this process, whose other threads' children would inherit the descriptor for a moment.
+        let mut copy = rig.program("cp");
+        copy.arg("/bin/sleep").arg(&path);
+        Process::spawn(copy).wait().ok();
+        let open = |access| nix::fcntl::open(&path, access | OFlag::O_TRUNC | OFlag::O_CLOEXEC, Mode::empty());
+
+        let mut sleep = rig.program(&path);
+        sleep.arg("600");
+        let running = Process::spawn(sleep);
+        for _server in 0..2 {
+            for access in [OFlag::O_WRONLY, OFlag::O_RDWR, OFlag::O_RDONLY] {
+                assert_eq!(open(access).err(), Some(Errno::ETXTBSY), "{access:?}");
+                assert_same(&mount.read("sleep"), &program);
+            }
+            mount.kill_server();
+        }
+        running.kill();
+        open(OFlag::O_RDONLY).unwrap();
+        assert_eq!(mount.read("sleep"), b"");
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -117,7 +117,8 @@ impl Handles {
                 });
             }
         }
-        if !mode.write
+        if mode.read
+            && !mode.write
             && !mode.truncate
             && self.mount.is_writable()
             && self.names.tree.lock().add_reader(id, HandleId::counted(call), SMALL_MAX)?
@@ -142,7 +143,10 @@ impl Handles {
         if mode.truncate {
             self.room_for_a_file().await?;
         }
-        let _turn = shared.turn.lock().await;
+        let _turn = match mode.truncate && !mode.write {
+            true => self.turn_unless_running(&shared).await?,
+            false => shared.turn.lock().await,
+        };
         if mode.truncate {
             self.drafts.truncate(&node, 0).await?;
         }
@@ -159,6 +163,22 @@ impl Handles {
         let opened = self.add_handle(call, node, mode, mode.truncate, cached);
         self.drafts.end_draft_if_closed(&shared);
         Ok(opened)
+    }
+
+    /// The kernel refuses a writer of a running program before it asks us, but `O_RDONLY | O_TRUNC` only after we
+    /// would have emptied the file. A program that has just ended is given time for its release to arrive.
+    async fn turn_unless_running<'a>(&self, node: &'a Node) -> Result<tokio::sync::MutexGuard<'a, ()>> {
+        let began = Instant::now();
+        loop {
+            let turn = node.turn.lock().await;
+            if !self.open.lock().values().any(|handle| handle.node.id == node.id && handle.mode.runs()) {
+                return Ok(turn);
+            } else if began.elapsed() >= RELEASE_LAG {
+                return Err(FsError::Running);
+            }
+            drop(turn);
+            tokio::time::sleep(RELEASE_LAG / 25).await;
+        }
     }
 
     /// An open is the only moment at which a passthrough writer can be made to wait for room. It succeeds even if
@@ -213,7 +233,7 @@ impl Handles {
                 Io::Passthrough(backed.backing)
             }
             // The page cache only slows a handle down that can't read or map.
-            None if !mode.read && !mode.sync && *plain_handles == 0 => Io::Direct,
+            None if mode.write && !mode.read && !mode.sync && *plain_handles == 0 => Io::Direct,
             // The page cache would read up to 2 MiB past each column. Parquet readers use large reads, and don't need
             // it.
             None if is_sparse => Io::Direct,

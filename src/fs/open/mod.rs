@@ -59,6 +59,13 @@ pub struct OpenMode {
     pub direct: bool,
 }
 
+impl OpenMode {
+    /// Only `execve` opens a file neither to read nor to write. Its handle lasts until the program ends.
+    pub fn runs(self) -> bool {
+        !self.read && !self.write
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Io {
     /// Through the page cache.
