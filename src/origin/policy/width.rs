@@ -37,12 +37,14 @@ pub struct Width {
     best: [Option<f64>; SIZES],
     /// How many were in flight, and how slow they were, when the width began to fall.
     peak: Option<(usize, f64)>,
+    /// Whether the link had room in the last round too. On a full link, one quick round is mostly luck.
+    was_idle: bool,
 }
 
 impl Width {
     pub fn new(most: usize) -> Self {
         let (sums, best) = Default::default();
-        Self { width: LEAST.min(most), most, round: 0, sums, used: 0, best, peak: None }
+        Self { width: LEAST.min(most), most, round: 0, sums, used: 0, best, peak: None, was_idle: true }
     }
 
     pub fn get(&self) -> usize {
@@ -90,10 +92,12 @@ impl Width {
     }
 
     fn adjust(&mut self, slowdown: f64) {
+        let is_idle = slowdown < IDLE_SLOWDOWN;
+        let leaps = std::mem::replace(&mut self.was_idle, is_idle) && is_idle;
         let next = if slowdown <= HEADROOM {
             self.peak = None;
             let is_in_use = self.used >= self.width / 4 * 3;
-            let growth = if slowdown < IDLE_SLOWDOWN { LEAP } else { HEADROOM / slowdown };
+            let growth = if leaps { LEAP } else { HEADROOM / slowdown };
             self.width as f64 * if is_in_use { growth } else { 1.0 }
         } else {
             let (was_used, was_slow) = *self.peak.get_or_insert((self.used, slowdown));
@@ -166,6 +170,17 @@ mod tests {
         assert!(link.waves(&mut width, 20, usize::MAX)[6..].iter().all(|width| (30..=60).contains(width)));
         link.full = 200;
         assert!(link.waves(&mut width, 20, usize::MAX)[4..].iter().all(|&width| width >= 200));
+    }
+
+    #[test]
+    fn one_quick_wave_on_a_full_link_does_not_flood_it() {
+        let (mut link, mut width) = (Link::new(40), Width::new(1024));
+        for _ in 0..10 {
+            link.full = 40;
+            link.waves(&mut width, 8, usize::MAX);
+            link.full = 200;
+            assert!(link.waves(&mut width, 1, usize::MAX)[0] <= 3 * 40, "{}", width.get());
+        }
     }
 
     #[test]
