@@ -208,7 +208,7 @@ const WRITING: &[Opt] = &[
     opt! { "sse_kms_key", "KEY", Means("the bucket's"), options.sse_kms_key = |_, text| values::token(text).map(Some),
     "The KMS key's id or ARN. Implies `sse=aws:kms`." },
     opt! { "upload_checksum", "auto|crc32|md5|off", Is("auto"), options.upload_checksum = |_, text| choice(text),
-    "How the store checks an upload. `auto` is CRC on AWS and Content-MD5 elsewhere." },
+    "How the store checks an upload. `auto` is CRC on AWS and for large files on MinIO, and otherwise Content-MD5." },
 ];
 
 const CACHE: &[Opt] = &[

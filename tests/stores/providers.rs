@@ -16,6 +16,10 @@ fn refuse_header(rig: &Rig, prefix: &'static str, status: u16, code: &str) -> ri
     rig.proxy.on(has_it, Reply::new(status, body))
 }
 
+fn without_header(name: &'static str) -> Action {
+    Action::edit(move |reply| reply.headers.remove(name))
+}
+
 #[test]
 fn aws_names_the_buckets_region() {
     for (status, code) in
@@ -110,6 +114,7 @@ fn endless_redirects_are_an_error() {
 #[test]
 fn gcs_and_others_get_plain_bodies_with_content_md5() {
     let rig = rig::new!();
+    rig.proxy.on(|_| true, without_header("server"));
     let mount = rig.mount("out", "rw");
     for len in [0, 1000, LARGE] {
         save(&rig, &mount, "file", len);
@@ -122,6 +127,20 @@ fn gcs_and_others_get_plain_bodies_with_content_md5() {
             request.header("content-md5").is_some(),
             matches!(request.kind, Kind::Put | Kind::UploadPart)
         );
+    }
+}
+
+#[test]
+fn parts_carry_a_crc_to_a_minio_that_says_it_checks_them_and_md5_to_an_older_one() {
+    for (is_old, header, uploads) in [(false, "x-amz-checksum-crc32", 2), (true, "content-md5", 3)] {
+        let rig = rig::new!();
+        rig.proxy.on(move |_| is_old, without_header("x-amz-checksum-algorithm"));
+        let mount = rig.mount("out", "rw");
+        ["first", "second"].into_iter().for_each(|name| _ = save(&rig, &mount, name, LARGE));
+        let parts = rig.proxy.log().into_iter().filter(|request| request.kind == Kind::UploadPart);
+        assert_eq!(parts.map(|part| part.header(header).is_some()).collect::<Vec<_>>(), [true; 6]);
+        assert_eq!(rig.proxy.count(Kind::CreateUpload), uploads);
+        assert!(rig.bucket.open_uploads().is_empty());
     }
 }
 

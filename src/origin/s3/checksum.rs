@@ -2,6 +2,8 @@
 //!
 //! It is always a plain header, computed beforehand. Many stores refuse the chunked bodies with trailers
 //! that the SDK would send. The signature covers the header, so the body needs no SHA-256 as well.
+//!
+//! MD5 is what all stores check, but it takes a core for each 6 Gb/s. So CRC-32 is used where it is known to be checked.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -14,8 +16,16 @@ use crate::origin::StoreError;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Algorithm {
     Crc32,
+    /// For the parts of an upload, which is given up unless the store says that it will check them.
+    ConfirmedCrc32,
     Md5,
     None,
+}
+
+impl Algorithm {
+    pub fn is_crc32(self) -> bool {
+        matches!(self, Self::Crc32 | Self::ConfirmedCrc32)
+    }
 }
 
 /// Header values, of which at most one is set.
@@ -34,7 +44,7 @@ pub enum Hasher {
 impl Hasher {
     pub fn new(algorithm: Algorithm) -> Self {
         match algorithm {
-            Algorithm::Crc32 => {
+            Algorithm::Crc32 | Algorithm::ConfirmedCrc32 => {
                 Self::Crc32(Box::new(crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32IsoHdlc)))
             }
             Algorithm::Md5 => Self::Md5(Md5::new()),
@@ -69,6 +79,7 @@ pub struct Choice {
     first: Algorithm,
     fallback: Option<Algorithm>,
     fell_back: AtomicBool,
+    may_offer_crc: AtomicBool,
 }
 
 impl Choice {
@@ -79,7 +90,28 @@ impl Choice {
             UploadChecksum::Md5 => (Algorithm::Md5, None),
             UploadChecksum::Off => (Algorithm::None, None),
         };
-        Self { first, fallback, fell_back: AtomicBool::new(false) }
+        let may_offer_crc = (option == UploadChecksum::Auto && !is_aws).into();
+        Self { first, fallback, fell_back: AtomicBool::new(false), may_offer_crc }
+    }
+
+    /// As [`Self::with`], for a multipart upload. MinIO is offered CRC-32 first; releases before late 2022 ignore it.
+    pub async fn with_parts<T, F>(
+        &self,
+        (locked, is_minio): (bool, bool),
+        write: impl Fn(Algorithm) -> F,
+    ) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        if !is_minio || !self.may_offer_crc.load(Relaxed) {
+            return self.with(locked, write).await;
+        }
+        match write(Algorithm::ConfirmedCrc32).await {
+            Err(StoreError::Refused { status: 400 | 501, .. }) => {
+                self.with(locked, write).await.inspect(|_| self.may_offer_crc.store(false, Relaxed))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Runs `write` with the current algorithm, and once more if the store refuses that and another is left.

@@ -95,26 +95,30 @@ impl<'a> Multipart<'a> {
         let create = |client: Client| async move {
             let reply =
                 labelled!(stored_as!(store, client.create_multipart_upload(), key), options.labels, key)
-                    .set_checksum_algorithm(
-                        (algorithm == Algorithm::Crc32).then_some(ChecksumAlgorithm::Crc32),
-                    )
+                    .set_checksum_algorithm(algorithm.is_crc32().then_some(ChecksumAlgorithm::Crc32))
                     .set_object_lock_mode(options.lock_mode())
                     .set_object_lock_retain_until_date(options.lock_date())
                     .send()
                     .await?;
-            reply.upload_id.ok_or_else(|| Fault::BadReply("it names no upload id".into()))
+            let id = reply.upload_id.ok_or_else(|| Fault::BadReply("it names no upload id".into()))?;
+            Ok((id, reply.checksum_algorithm == Some(ChecksumAlgorithm::Crc32)))
         };
         let mut call = Call::new(store, Kind::Put, key);
         let began = SystemTime::now();
         watch.multipart_starting();
-        let id = call.run(watch, create).await?;
+        let (id, checks_crc) = call.run(watch, create).await?;
         watch.multipart_started(&id);
         let abort = Abort { store, key, id: Some(id.clone()), watch };
-        let upload = Self { store, key, size, part_bytes, watch, ticket: call.ticket, id, abort };
+        let mut upload = Self { store, key, size, part_bytes, watch, ticket: call.ticket, id, abort };
         if call.ambiguous
             && let Err(error) = upload.abort_twins(began).await
         {
             tracing::warn!("an empty multipart upload of {key} may be left open: {error}");
+        }
+        if algorithm == Algorithm::ConfirmedCrc32 && !checks_crc {
+            upload.abort.unless(false).await;
+            let (code, cause) = ("NotImplemented".into(), "it would not check a CRC-32".into());
+            return Err(StoreError::Refused { action: call.action(), status: 501, code, cause });
         }
         Ok(upload)
     }
@@ -249,7 +253,7 @@ impl Store {
     ) -> Result<Parts, StoreError> {
         let part = |range, _| std::future::ready(Ok((Payload::File(file.clone(), range), ())));
         let in_parts = |algorithm| self.upload_parts((key, size), part, algorithm, options, watch);
-        Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await
+        self.with_checksum(options, in_parts).await
     }
 
     /// Stores `size` bytes that are in no file. `begin` runs before each try of the whole upload. `part` then gives each
@@ -270,8 +274,17 @@ impl Store {
             begin().await;
             self.upload_parts((key, size), part, algorithm, options, watch).await
         };
-        let parts = Box::pin(self.shared.checksums.with(options.retain_until.is_some(), in_parts)).await?;
+        let parts = self.with_checksum(options, in_parts).await?;
         Box::pin(self.complete_or_abort(parts, options, watch)).await
+    }
+
+    async fn with_checksum<F: Future<Output = Result<Parts, StoreError>>>(
+        &self,
+        options: &PutOptions,
+        in_parts: impl Fn(Algorithm) -> F,
+    ) -> Result<Parts, StoreError> {
+        let facts = (options.retain_until.is_some(), self.shared.sessions.is_minio());
+        Box::pin(self.shared.checksums.with_parts(facts, in_parts)).await
     }
 
     /// Makes the object appear. After a failure the upload stays open, and this may be called again.

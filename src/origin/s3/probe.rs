@@ -1,6 +1,7 @@
 //! Finding out what kind of store this is.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Instant, SystemTime};
 
 use aws_sdk_s3::Client;
@@ -111,6 +112,33 @@ impl Intercept for Observer {
             clock_skew_seconds: date.map(|date| DateTime::from(SystemTime::now()).secs() - date.secs()),
             latency: self.sent.elapsed(),
         });
+        Ok(())
+    }
+}
+
+/// Learns from any reply whether the server is MinIO.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Make(Arc<AtomicBool>);
+
+impl Make {
+    pub fn is_minio(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Intercept for Make {
+    fn name(&self) -> &'static str {
+        "Make"
+    }
+
+    fn read_after_transmit(
+        &self,
+        context: &BeforeDeserializationInterceptorContextRef<'_>,
+        _: &RuntimeComponents,
+        _: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        let server = context.response().headers().get("server");
+        self.0.fetch_or(server.is_some_and(|name| name.starts_with("MinIO")), Relaxed);
         Ok(())
     }
 }

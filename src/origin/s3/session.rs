@@ -23,6 +23,7 @@ use tokio::time::Instant;
 use super::arrival::Arrivals;
 use super::credentials;
 use super::lean::Lean;
+use super::probe::Make;
 use super::target::{FIRST_REGION, Target, behavior};
 use crate::config::Connection;
 use crate::origin::StoreError;
@@ -44,6 +45,7 @@ pub struct Session {
 struct Transport {
     general: SharedHttpConnector,
     wire: Arc<Wire>,
+    make: Make,
 }
 
 pub struct Sessions {
@@ -62,7 +64,7 @@ impl Sessions {
         // AWS redirects to another region, which needs a new signature; the retry loop sees to that.
         let general =
             transport::for_store(&target.connection, target.is_loopback(), connections, !target.is_aws())?;
-        let transport = Transport { general, wire };
+        let transport = Transport { general, wire, make: Make::default() };
         let loaded = Instant::now().into();
         let credentials = credentials::load(&target).await?;
         let region = target.connection.region.as_deref().unwrap_or(FIRST_REGION);
@@ -78,6 +80,11 @@ impl Sessions {
         self.target.endpoint()
     }
 
+    /// As far as its replies have shown.
+    pub fn is_minio(&self) -> bool {
+        self.transport.make.is_minio()
+    }
+
     pub fn connection(&self) -> Connection {
         Connection { region: Some(self.current.read().region.clone()), ..self.target.connection.clone() }
     }
@@ -89,7 +96,7 @@ impl Sessions {
             && let Ok(mut loaded) = self.loaded.try_lock()
             && loaded.elapsed() > RENEW_INTERVAL
         {
-            self.load(&mut loaded).await;
+            Box::pin(self.load(&mut loaded)).await;
         }
         self.current.read().clone()
     }
@@ -160,6 +167,7 @@ impl Session {
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
             .interceptor(Arrivals)
+            .interceptor(transport.make.clone())
             .identity_cache(IdentityCache::no_cache());
         match target.base_url() {
             Some(url) => config.set_endpoint_url(Some(url)),
