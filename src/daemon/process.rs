@@ -24,12 +24,14 @@ pub fn prepare() -> Inherited {
     Inherited { descriptor_limits }
 }
 
-/// Left alone, glibc gives each of our many threads an arena, and lets each keep up to 64 MiB that is free.
+/// Left alone, glibc gives each of our many threads an arena, and lets each keep up to 64 MiB that is free. It also
+/// sorts its fast bins again at each large allocation, of which every request makes several.
 #[cfg(target_env = "gnu")]
 fn restrain_malloc() {
     // SAFETY: these only change malloc's policy.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 4);
+        libc::mallopt(libc::M_MXFAST, 0);
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }

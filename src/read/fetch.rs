@@ -1,6 +1,6 @@
 //! Delivers claimed units: from the cache if it has them after all, else the shared tier, else the origin.
 //!
-//! - A fetch is a task of its own, so no waiter can cancel it.
+//! - A fetch never runs in a waiter's task, so no waiter can cancel it.
 //! - A unit is checked, then published, then offered to the cache, each as soon as it has arrived.
 //! - Each unit is under a share of the RAM budget until the cache has answered for it.
 
@@ -140,69 +140,76 @@ impl Fetcher {
         !absent.iter().any(is_in_gap)
     }
 
-    /// Fetches claims on one object, in rising order.
+    /// Fetches claims on one object, in rising order, in a task of their own.
     pub fn fetch(self: &Arc<Self>, claims: Vec<Claim>, start: Start, fill: Fill, route: Route) {
-        let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
-        let (fetcher, urgency, unit_bytes) = (self.clone(), first.urgency.clone(), first.content.unit_bytes);
-        self.tasks.spawn(async move {
-            let parks = matches!(start, Start::InTurn);
-            let pass = match start {
-                Start::Now => fetcher.passes.for_demand(bytes_of(&claims)).await,
-                Start::InTurn => fetcher.passes.ahead(&urgency, bytes_of(&claims), unit_bytes).await,
-                Start::With(pass) => pass,
-            };
-            let mut runs = adjacent(fetcher.deliver_cached(claims).await);
-            if let [run] = &mut runs[..] {
-                pass.begin();
-                fetcher.fetch_run(std::mem::take(run), fill, route, &pass, parks, true).await;
-            } else {
-                join_all(
-                    runs.into_iter().map(|run| fetcher.fetch_run(run, fill, route, &pass, parks, false)),
-                )
-                .await;
-            }
-        });
+        if !claims.is_empty() {
+            self.tasks.spawn(self.clone().deliver(claims, start, fill, route));
+        }
     }
 
-    /// Fetches claims on small files from one range of a pack, where they lie in rising order.
-    pub fn fetch_packed(self: &Arc<Self>, pack: ObjectRef, claims: Vec<Claim>, pass: Pass, fill: Fill) {
-        let fetcher = self.clone();
-        self.tasks.spawn(async move {
-            let claims = fetcher.deliver_cached(claims).await;
-            if claims.is_empty() {
-                return;
+    /// The same in the caller's task, which only the mount's end may cancel.
+    pub async fn deliver(self: Arc<Self>, claims: Vec<Claim>, start: Start, fill: Fill, route: Route) {
+        let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
+        let parks = matches!(start, Start::InTurn);
+        let pass = match start {
+            Start::Now => self.passes.for_demand(bytes_of(&claims)).await,
+            Start::InTurn => {
+                self.passes.ahead(&first.urgency, bytes_of(&claims), first.content.unit_bytes).await
             }
-            let span_bytes = claims[claims.len() - 1].source_range().end - claims[0].at;
+            Start::With(pass) => pass,
+        };
+        drop(first);
+        let mut runs = adjacent(self.deliver_cached(claims).await);
+        if let [run] = &mut runs[..] {
             pass.begin();
-            // Each file is checked, so a copy of the revision with other ETags will do.
-            let mut source = fetcher.open_source(any_version(&pack), &claims, Route::USUAL).await;
-            let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
-            for claim in claims {
-                match fetcher.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
-                    claim.flight.content.check_packed(&bytes)?;
-                    Ok(bytes)
-                }) {
-                    Ok(bytes) => {
-                        claim.publish(bytes.clone());
-                        batch.push((claim.flight.content.entry.strict(), bytes));
-                        arrived.push(claim);
-                    }
-                    Err(error) => {
-                        problem.get_or_insert(error);
-                        claim.abandon(Outcome::Withdrawn);
-                    }
+            self.fetch_run(std::mem::take(run), fill, route, &pass, parks, true).await;
+        } else {
+            join_all(runs.into_iter().map(|run| self.fetch_run(run, fill, route, &pass, parks, false))).await;
+        }
+    }
+
+    /// As [`Self::deliver`], for claims on small files from one range of a pack, where they lie in rising order.
+    pub async fn deliver_packed(
+        self: Arc<Self>,
+        pack: ObjectRef,
+        claims: Vec<Claim>,
+        pass: Pass,
+        fill: Fill,
+    ) {
+        let claims = self.deliver_cached(claims).await;
+        if claims.is_empty() {
+            return;
+        }
+        let span_bytes = claims[claims.len() - 1].source_range().end - claims[0].at;
+        pass.begin();
+        // Each file is checked, so a copy of the revision with other ETags will do.
+        let mut source = self.open_source(any_version(&pack), &claims, Route::USUAL).await;
+        let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
+        for claim in claims {
+            match self.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
+                claim.flight.content.check_packed(&bytes)?;
+                Ok(bytes)
+            }) {
+                Ok(bytes) => {
+                    claim.publish(bytes.clone());
+                    batch.push((claim.flight.content.entry.strict(), bytes));
+                    arrived.push(claim);
+                }
+                Err(error) => {
+                    problem.get_or_insert(error);
+                    claim.abandon(Outcome::Withdrawn);
                 }
             }
-            drop(source);
-            pass.end(problem.is_none().then_some(span_bytes));
-            if let Some(problem) = problem {
-                tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
-            }
-            let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
-                fetcher.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
-            });
-            arrived.iter_mut().zip(join_all(offers).await).for_each(|(claim, kept)| claim.kept = kept);
+        }
+        drop(source);
+        pass.end(problem.is_none().then_some(span_bytes));
+        if let Some(problem) = problem {
+            tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
+        }
+        let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
+            self.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
         });
+        arrived.iter_mut().zip(join_all(offers).await).for_each(|(claim, kept)| claim.kept = kept);
     }
 
     /// Delivers what the cache holds, and returns the other claims. It holds a unit if another flight has

@@ -119,6 +119,7 @@ impl Reader {
             contents: contents.clone(),
             fetcher: fetcher.clone(),
             checker: checker.clone(),
+            tasks: tasks.clone(),
         });
         Self {
             streams: Streams::new(warming.clone(), tasks.clone(), options.readahead),

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
@@ -19,7 +20,7 @@ use super::flight::{Flight, Outcome};
 use super::pass::Pass;
 use super::plan::{self, Step};
 use super::readahead::{MAX_REQUEST_BYTES, widest_for_file};
-use super::tasks::blocking;
+use super::tasks::{Tasks, blocking};
 use super::whole::Checker;
 use super::{PrefetchError, PrefetchProgress, ReadError, Shard, cached, figures};
 use crate::cache::{Cache, Fill};
@@ -36,6 +37,7 @@ pub struct Warming {
     pub contents: Arc<Contents>,
     pub fetcher: Arc<Fetcher>,
     pub checker: Arc<Checker>,
+    pub tasks: Tasks,
 }
 
 pub enum Purpose {
@@ -73,6 +75,9 @@ struct Piece {
     range: Range<u64>,
 }
 
+/// The pieces of one request, each with its flights.
+type Boarded = Vec<(Piece, Vec<Arc<Flight>>)>;
+
 /// What a warmer shares with its tasks.
 struct Job {
     warming: Arc<Warming>,
@@ -80,6 +85,7 @@ struct Job {
     progress: Arc<Mutex<PrefetchProgress>>,
     /// How many files failed, and why the first did.
     failures: Mutex<Option<(u64, ReadError)>>,
+    is_abandoned: AtomicBool,
 }
 
 pub struct Warmer {
@@ -91,7 +97,8 @@ pub struct Warmer {
 
 impl Warmer {
     pub fn new(warming: Arc<Warming>, purpose: Purpose, progress: Arc<Mutex<PrefetchProgress>>) -> Self {
-        let job = Arc::new(Job { warming, purpose, progress, failures: Mutex::default() });
+        let (failures, is_abandoned) = Default::default();
+        let job = Arc::new(Job { warming, purpose, progress, failures, is_abandoned });
         Self { job, tasks: JoinSet::new(), withdrawn: Vec::new() }
     }
 
@@ -219,8 +226,8 @@ impl Warmer {
             boarded.push((piece, flights));
         }
         figures::PREFETCH_BYTES.add(all_claims.iter().map(|claim| length(&claim.flight.range)).sum());
-        warming.fetcher.fetch_packed(pack.clone(), all_claims, pass, self.job.purpose.fill());
-        self.tasks.spawn(self.job.clone().land(boarded));
+        let (fetcher, fill) = (warming.fetcher.clone(), self.job.purpose.fill());
+        self.start(Box::pin(fetcher.deliver_packed(pack.clone(), all_claims, pass, fill)), boarded);
         Ok(())
     }
 
@@ -236,9 +243,19 @@ impl Warmer {
         let is_readahead = matches!(self.job.purpose, Purpose::RestOfFile);
         let counter = if is_readahead { &figures::READAHEAD_BYTES } else { &figures::PREFETCH_BYTES };
         counter.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
-        warming.fetcher.fetch(claims, Start::With(pass), self.job.purpose.fill(), Route::USUAL);
-        self.tasks.spawn(self.job.clone().land(vec![(piece, flights)]));
+        let (fetcher, fill) = (warming.fetcher.clone(), self.job.purpose.fill());
+        let delivery = Box::pin(fetcher.deliver(claims, Start::With(pass), fill, Route::USUAL));
+        self.start(delivery, vec![(piece, flights)]);
         Ok(())
+    }
+
+    /// One task delivers a request's claims, and then lands its pieces.
+    fn start(&mut self, delivery: BoxFuture<'static, ()>, boarded: Boarded) {
+        let job = self.job.clone();
+        self.tasks.spawn(async move {
+            job.warming.tasks.wait(delivery).await?;
+            if job.is_abandoned.load(Relaxed) { Ok(Vec::new()) } else { job.land(boarded).await }
+        });
     }
 
     async fn retry_withdrawn(&mut self) -> Result<(), PrefetchError> {
@@ -263,6 +280,14 @@ impl Warmer {
     }
 }
 
+/// Readers may have boarded its flights, so those go on.
+impl Drop for Warmer {
+    fn drop(&mut self) {
+        self.job.is_abandoned.store(true, Relaxed);
+        self.tasks.detach_all();
+    }
+}
+
 impl Warming {
     /// A power of two that leaves room in memory for several requests at once.
     fn request_bytes(&self) -> u64 {
@@ -272,10 +297,7 @@ impl Warming {
 
 impl Job {
     /// Sees the pieces of one request into the cache, and returns those that must be fetched again.
-    async fn land(
-        self: Arc<Self>,
-        boarded: Vec<(Piece, Vec<Arc<Flight>>)>,
-    ) -> Result<Vec<Piece>, PrefetchError> {
+    async fn land(&self, boarded: Boarded) -> Result<Vec<Piece>, PrefetchError> {
         let (mut withdrawn, mut landed) = (Vec::new(), Vec::new());
         'pieces: for (piece, flights) in boarded {
             for flight in flights {

@@ -402,7 +402,8 @@ fn no_open_changes_a_program_while_it_runs() {
         let mut copy = rig.program("cp");
         copy.arg("/bin/sleep").arg(&path);
         Process::spawn(copy).wait().ok();
-        let open = |access| nix::fcntl::open(&path, access | OFlag::O_TRUNC | OFlag::O_CLOEXEC, Mode::empty());
+        let open =
+            |access| nix::fcntl::open(&path, access | OFlag::O_TRUNC | OFlag::O_CLOEXEC, Mode::empty());
 
         let mut sleep = rig.program(&path);
         sleep.arg("600");

@@ -249,10 +249,10 @@ impl<S: Service> Call<S> {
                 _ => drop(slot),
             }
             match &fault {
-                Fault::Answer(answer) if self.renew(answer, &session, started).await => {
+                Fault::Answer(answer) if Box::pin(self.renew(answer, &session, started)).await => {
                     figures::RETRIES.add(1)
                 }
-                _ => self.back_off(fault, watch).await?,
+                _ => Box::pin(self.back_off(fault, watch)).await?,
             }
         }
     }
