@@ -18,6 +18,8 @@ use crate::sheet::Sheet;
 const BUCKET: &str = "bench";
 /// Where everything that a run writes goes.
 const OUTPUT: &str = "out";
+/// See [`touch_free_memory`].
+pub const TOUCHED_BYTES: usize = 4 << 30;
 
 pub const LOOPBACK: Link =
     Link { latency_ms: 0, connection_down: 0, connection_up: 0, total_down: 0, total_up: 0 };
@@ -56,8 +58,7 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
 /// A virtual machine's host takes back pages that stay free, and their next use then costs several times as much.
 /// That would fall on whichever column follows a pause, so each load that fills gigabytes is preceded by this.
 pub fn touch_free_memory() {
-    const BYTES: usize = 4 << 30;
-    let memory = memmap2::MmapMut::map_anon(BYTES).expect("memory");
+    let memory = memmap2::MmapMut::map_anon(TOUCHED_BYTES).expect("memory");
     _ = memory.advise(memmap2::Advice::HugePage);
     memory.advise(memmap2::Advice::PopulateWrite).expect("touching memory");
 }

@@ -1,10 +1,13 @@
 """Makes and reads the benchmark's safetensors, Parquet and WebDataset files.
 
 formats.py make FORMAT DIR BYTES
-formats.py read FORMAT PLACE      prints the seconds taken, and a digest of what was read
+formats.py read FORMAT PLACE [BYTES]      prints the seconds taken, and a digest of what was read
+
+Before the clock starts, `read` touches BYTES of free memory. That would have worn off if it preceded the imports.
 """
 
 import json
+import mmap
 import os
 import sys
 import time
@@ -26,6 +29,7 @@ ROW_GROUPS = 8
 SHARDS = 16
 SAMPLE_BYTES = 256 * 1024
 WORKERS = 8
+MADV_POPULATE_WRITE = 23
 
 
 def make_safetensors(directory: str, size: int) -> None:
@@ -90,11 +94,19 @@ FORMATS: dict[str, tuple[Callable[[str, int], None], Callable[[str], int]]] = {
 }
 
 
+def touch_free_memory(size: int) -> None:
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(MADV_POPULATE_WRITE)
+
+
 def main() -> None:
     match sys.argv[1:]:
         case ["make", name, directory, size]:
             FORMATS[name][0](directory, int(size))
-        case ["read", name, place]:
+        case ["read", name, place, *touched]:
+            for size in touched:
+                touch_free_memory(int(size))
             start = time.perf_counter()
             digest = FORMATS[name][1](place)
             print(json.dumps({"seconds": time.perf_counter() - start, "digest": str(digest)}))

@@ -6,7 +6,7 @@ use rig::{GIB, Rig};
 
 use super::{Group, cold};
 use crate::bare::Prototype;
-use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, finish, settle, touch_free_memory};
+use crate::bench::{Bench, DISTANT, LOOPBACK, TOUCHED_BYTES, Turn, finish, settle};
 use crate::datasets::Dataset;
 use crate::peers::Job;
 use crate::row::Target::{AtMost, Speed, Time};
@@ -69,8 +69,9 @@ impl Format {
     /// Python times itself, to leave its imports out.
     fn time_read(&self, machine: &Rig, place: impl AsRef<OsStr>) -> f64 {
         nix::unistd::sync();
-        touch_free_memory();
-        let report = python(machine, &["read".as_ref(), self.dataset.name.as_ref(), place.as_ref()]).json();
+        let touched = TOUCHED_BYTES.to_string();
+        let args = ["read".as_ref(), self.dataset.name.as_ref(), place.as_ref(), touched.as_ref()];
+        let report = python(machine, &args).json();
         assert_eq!(report["digest"], self.digest, "what was read");
         report["seconds"].as_f64().expect("seconds")
     }
