@@ -11,7 +11,6 @@ use super::PrefetchError;
 use super::content::Content;
 use super::credit::Credit;
 use super::prefetch::{BATCH_FILES, next_batch};
-use super::tasks::Tasks;
 use super::walk::{Scope, Walks};
 use super::warm::{Purpose, Warmer, Warming};
 use crate::cache::Cache;
@@ -38,20 +37,13 @@ pub struct Auto {
     jobs: AtomicUsize,
     credit: Arc<Credit>,
     warming: Arc<Warming>,
-    tasks: Tasks,
 }
 
 impl Auto {
-    pub fn new(warming: Arc<Warming>, tasks: Tasks, is_on: bool) -> Arc<Self> {
+    pub fn new(warming: Arc<Warming>, is_on: bool) -> Arc<Self> {
         let state =
             || Mutex::new(State { walks: Walks::new(), scopes: FxHashMap::default(), cache_was_full: None });
-        Arc::new(Self {
-            state: is_on.then(state),
-            jobs: 0.into(),
-            credit: Arc::new(Credit::new()),
-            warming,
-            tasks,
-        })
+        Arc::new(Self { state: is_on.then(state), jobs: 0.into(), credit: Arc::new(Credit::new()), warming })
     }
 
     pub fn keep_awake(&self) {
@@ -112,7 +104,7 @@ impl Auto {
             return;
         };
         let auto = self.clone();
-        self.tasks.spawn(async move {
+        self.warming.tasks.spawn(async move {
             let outcome = auto.warm_scope(scope).await;
             tracing::debug!("prefetch=auto of {scope:?} ended: {outcome:?}");
             auto.job_ended(scope, &outcome);

@@ -337,12 +337,13 @@ impl Fetcher {
         route: Route,
     ) -> Result<Inflow, StoreError> {
         let (first, last) = (&claims[0], &claims[claims.len() - 1]);
-        let item = self.contents.item(&object);
         let order = Order { origin: self.origin.clone(), object, urgency: first.flight.urgency.clone() };
         let range = first.at..last.source_range().end;
 
         match self.cache.shared().filter(|tier| route.shared_tier && tier.is_up()) {
-            Some(tier) => Ok(Inflow::shared(&order, range, item, &self.cache, tier)),
+            Some(tier) => {
+                Ok(Inflow::shared(&order, range, self.contents.item(&order.object), &self.cache, tier))
+            }
             None => Inflow::origin(&order, range).await,
         }
     }

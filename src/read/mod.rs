@@ -122,9 +122,9 @@ impl Reader {
             tasks: tasks.clone(),
         });
         Self {
-            streams: Streams::new(warming.clone(), tasks.clone(), options.readahead),
-            auto: Auto::new(warming.clone(), tasks.clone(), options.prefetch == Prefetch::Auto),
-            prefetcher: Prefetcher::new(warming, tasks.clone(), has_drive, options.consistency),
+            streams: Streams::new(warming.clone(), options.readahead),
+            auto: Auto::new(warming.clone(), options.prefetch == Prefetch::Auto),
+            prefetcher: Prefetcher::new(warming, has_drive, options.consistency),
             members,
             cache,
             verify,

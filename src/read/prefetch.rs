@@ -11,7 +11,7 @@ use tokio::sync::SetOnce;
 use tokio_util::sync::DropGuard;
 
 use super::content::length;
-use super::tasks::{Tasks, blocking};
+use super::tasks::blocking;
 use super::warm::{Purpose, Warmer, Warming};
 use super::{
     EvictRequest, Evicted, PrefetchError, PrefetchProgress, PrefetchRequest, ReadError, cached, plan,
@@ -27,7 +27,6 @@ const LOOKUPS_AT_ONCE: usize = 64;
 #[derive(Clone)]
 pub struct Prefetcher {
     warming: Arc<Warming>,
-    tasks: Tasks,
     has_drive: bool,
     consistency: Consistency,
 }
@@ -51,13 +50,8 @@ pub struct Prefetching {
 }
 
 impl Prefetcher {
-    pub(super) fn new(
-        warming: Arc<Warming>,
-        tasks: Tasks,
-        has_drive: bool,
-        consistency: Consistency,
-    ) -> Self {
-        Self { warming, tasks, has_drive, consistency }
+    pub(super) fn new(warming: Arc<Warming>, has_drive: bool, consistency: Consistency) -> Self {
+        Self { warming, has_drive, consistency }
     }
 
     /// Finds the files, refuses a set that cannot stay resident, and starts fetching.
@@ -195,8 +189,8 @@ impl PrefetchPlan {
 
     pub fn start(self) -> Prefetching {
         let (progress, outcome) = (Arc::new(Mutex::new(self.totals)), Arc::new(SetOnce::new()));
-        let Prefetcher { warming, tasks, .. } = &self.prefetcher;
-        let stop = tasks.stop_token();
+        let warming = &self.prefetcher.warming;
+        let stop = warming.tasks.stop_token();
         let mut warmer = Warmer::new(warming.clone(), self.purpose, progress.clone());
         let mut files = Files::new(&warming.index, &self.roots, self.since);
         let work = stop.clone().run_until_cancelled_owned(async move {

@@ -18,7 +18,6 @@ use super::contents::LargeFile;
 use super::fetch::{Fetcher, Route, Start};
 use super::format::Format;
 use super::readahead::{MAX_REQUEST_BYTES, Readahead, widest_for_file};
-use super::tasks::Tasks;
 use super::warm::{Purpose, Warmer, Warming};
 use super::{PrefetchError, cached, columns, figures};
 use crate::cache::{Cache, Fill, Item};
@@ -43,7 +42,6 @@ pub struct Followed {
 
 pub struct Streams {
     warming: Arc<Warming>,
-    tasks: Tasks,
     windows: Mutex<Windows>,
     /// What all windows together may take of the RAM budget.
     ram_bytes: u64,
@@ -81,10 +79,10 @@ impl Windows {
 }
 
 impl Streams {
-    pub fn new(warming: Arc<Warming>, tasks: Tasks, most_bytes: Option<u64>) -> Self {
+    pub fn new(warming: Arc<Warming>, most_bytes: Option<u64>) -> Self {
         let windows = Windows { used_bytes: 0, by_file: FxHashMap::default(), swept: Instant::now() };
         let ram_bytes = warming.cache.fetch_budget() / 5 * 2;
-        Self { warming, tasks, windows: Mutex::new(windows), ram_bytes, most_bytes }
+        Self { warming, windows: Mutex::new(windows), ram_bytes, most_bytes }
     }
 
     fn policy<'a>(&self, LargeFile { content, followed, .. }: &'a LargeFile) -> MutexGuard<'a, Readahead> {
@@ -144,7 +142,7 @@ impl Streams {
         let held_bytes = || {
             cache.at_once(|cache| cached::bytes(cache, &entry)).unwrap_or_else(|| {
                 let (cache, asker) = (cache.clone(), file.clone());
-                self.tasks.spawn(async move {
+                self.warming.tasks.spawn(async move {
                     let held = cache.ask(entry, move |cache| cached::bytes(cache, &entry)).await;
                     asker.followed.held_bytes.store(held.unwrap_or(0), Relaxed);
                 });
@@ -163,7 +161,7 @@ impl Streams {
             return fetch_ahead(&self.warming.fetcher, content, gaps, request_bytes);
         }
         let (warming, content) = (self.warming.clone(), content.clone());
-        self.tasks.spawn(async move {
+        self.warming.tasks.spawn(async move {
             let gaps = cached::missing(&warming.cache, content.view, range).await;
             fetch_ahead(&warming.fetcher, &content, gaps, request_bytes)
         });
@@ -176,7 +174,7 @@ impl Streams {
             return;
         }
         let (warming, file, content) = (self.warming.clone(), file.clone(), content.clone());
-        self.tasks.spawn(async move {
+        self.warming.tasks.spawn(async move {
             if let Err(error) = warm_rest(warming, content).await {
                 tracing::debug!("stopped reading ahead: {error}");
             }
