@@ -3,7 +3,7 @@
 formats.py make FORMAT DIR BYTES
 formats.py read FORMAT PLACE [BYTES]      prints the seconds taken, and a digest of what was read
 
-Before the clock starts, `read` touches BYTES of free memory. That would have worn off if it preceded the imports.
+`read` touches BYTES of free memory before the clock starts. Done before the imports, that would wear off.
 """
 
 import json

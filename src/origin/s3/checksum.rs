@@ -3,7 +3,7 @@
 //! It is always a plain header, computed beforehand. Many stores refuse the chunked bodies with trailers
 //! that the SDK would send. The signature covers the header, so the body needs no SHA-256 as well.
 //!
-//! MD5 is what all stores check, but it takes a core for each 6 Gb/s. So CRC-32 is used where it is known to be checked.
+//! MD5 is what all stores check, but it takes a core for every few Gb/s. So CRC-32 is used where it is known to be checked.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -94,7 +94,7 @@ impl Choice {
         Self { first, fallback, fell_back: AtomicBool::new(false), may_offer_crc }
     }
 
-    /// As [`Self::with`], for a multipart upload. MinIO is offered CRC-32 first; releases before late 2022 ignore it.
+    /// As [`Self::with`], for a multipart upload. MinIO is offered CRC-32 first; older releases ignore it.
     pub async fn with_parts<T, F>(
         &self,
         (locked, is_minio): (bool, bool),
