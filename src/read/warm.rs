@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
@@ -249,12 +249,14 @@ impl Warmer {
         Ok(())
     }
 
-    /// One task delivers a request's claims, and then lands its pieces.
+    /// One task delivers a request's claims and lands its pieces, side by side: a flight holds its bytes until it has
+    /// been landed, and a streamed request has no budget for those.
     fn start(&mut self, delivery: BoxFuture<'static, ()>, boarded: Boarded) {
         let job = self.job.clone();
         self.tasks.spawn(async move {
-            job.warming.tasks.wait(delivery).await?;
-            if job.is_abandoned.load(Relaxed) { Ok(Vec::new()) } else { job.land(boarded).await }
+            let (delivered, landed) = join(job.warming.tasks.wait(delivery), job.land(boarded)).await;
+            delivered?;
+            landed
         });
     }
 
@@ -330,7 +332,7 @@ impl Job {
                 PrefetchProgress { bytes_done: bytes, bytes_fetched: bytes, ..Default::default() };
             landed.push(piece.file);
         }
-        for file in landed {
+        for file in landed.into_iter().take_while(|_| !self.is_abandoned.load(Relaxed)) {
             self.let_go(file).await?;
         }
         Ok(withdrawn)
