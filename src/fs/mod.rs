@@ -318,15 +318,16 @@ impl Fs {
         namespace::refresh::refresh(&self.mount, &self.names, &self.incomplete, path).await
     }
 
-    pub async fn lookup(&self, parent: NodeId, name: &str) -> Result<Option<Attr>> {
+    /// Also gives when the answer expires, if that is sooner than usual.
+    pub async fn lookup(&self, parent: NodeId, name: &str) -> Result<(Option<Attr>, Option<Instant>)> {
         self.incomplete.recheck(false).await;
-        let mut child = self.names.find(parent, name, self.fresh.horizon()).await?;
+        let (mut child, expires) = self.names.find_current(parent, name).await?;
         if child.is_none() && self.fresh.asks_every_time() {
             let path = join(&self.names.tree.lock().path_of(parent)?, name);
             self.names.wait_for_peers(&path).await?;
             child = self.names.find(parent, name, Some(Instant::now())).await?;
         }
-        child.map(|child| self.names.attr(&child)).transpose()
+        Ok((child.map(|child| self.names.attr(&child)).transpose()?, expires))
     }
 
     /// Whether a `stat` must first ask the store what others have changed.

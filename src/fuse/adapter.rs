@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use fuser::{
@@ -123,15 +123,26 @@ fn data(reply: ReplyData, bytes: Bytes) {
     reply.data(&bytes);
 }
 
-fn found(fs: &Fs, reply: ReplyEntry, dir: NodeId, name: &str, attr: Option<Attr>) {
+fn found(
+    fs: &Fs,
+    reply: ReplyEntry,
+    dir: NodeId,
+    name: &str,
+    (attr, expires): (Option<Attr>, Option<Instant>),
+) {
     match attr {
         // Only the attributes expire at once. So a `stat` asks for the directory's mtime, and a path walk through it
         // doesn't.
-        Some(attr) if attr.kind == Kind::Dir && fs.is_overdue(&attr) => {
-            reply.entry_with_ttls(&Duration::ZERO, &fs.fresh.lifetime(), &file_attr(&attr), GENERATION)
+        Some(attr) if attr.kind == Kind::Dir && fs.is_overdue(&attr) => reply.entry_with_ttls(
+            &Duration::ZERO,
+            &fs.fresh.lifetime_until(expires),
+            &file_attr(&attr),
+            GENERATION,
+        ),
+        Some(attr) => {
+            reply.entry(&fs.fresh.name_lifetime(dir, name, &attr, expires), &file_attr(&attr), GENERATION)
         }
-        Some(attr) => reply.entry(&fs.fresh.name_lifetime(dir, name, &attr), &file_attr(&attr), GENERATION),
-        None => reply.entry(&fs.fresh.absence_lifetime(), &ABSENT, GENERATION),
+        None => reply.entry(&fs.fresh.absence_lifetime(expires), &ABSENT, GENERATION),
     }
 }
 
@@ -178,13 +189,13 @@ impl Filesystem for Adapter {
             && let Some(Ok(attr)) = self.fs.names.try_lookup(parent, name)
         {
             figures::REQUESTS.add(1);
-            return found(&self.fs, reply, parent, name, attr);
+            return found(&self.fs, reply, parent, name, (attr, None));
         }
         let (name, finder) = (convert::name(name), self.fs.clone());
         let subject = Subject::from((ino, &name));
         let lookup = async move |fs: &Fs| match name {
-            Ok(name) => fs.lookup(parent, &name).await.map(|attr| (name, attr)),
-            Err(FsError::NotUtf8) => Ok((String::new(), None)),
+            Ok(name) => fs.lookup(parent, &name).await.map(|answer| (name, answer)),
+            Err(FsError::NotUtf8) => Ok((String::new(), (None, None))),
             Err(error) => Err(error),
         };
         call!(
@@ -193,7 +204,7 @@ impl Filesystem for Adapter {
             reply,
             subject,
             |fs| lookup(&fs).await,
-            move |reply, (name, attr): (String, _)| { found(&finder, reply, parent, &name, attr) }
+            move |reply, (name, answer): (String, _)| { found(&finder, reply, parent, &name, answer) }
         )
     }
 
@@ -585,7 +596,7 @@ impl Filesystem for Adapter {
     ) {
         let fs = self.fs.clone();
         let add = move |reply: &mut ReplyDirectoryPlus, next, name: &str, attr: &Attr| {
-            let lifetime = fs.fresh.name_lifetime(NodeId(ino.0), name, attr);
+            let lifetime = fs.fresh.name_lifetime(NodeId(ino.0), name, attr, None);
             reply.add(INodeNo(attr.id.0), next, name, &lifetime, &file_attr(attr), GENERATION)
         };
         self.list((request, ino, fh, offset), reply, add, ReplyDirectoryPlus::ok);

@@ -1,8 +1,10 @@
 //! When changes made by others show.
 
 use std::os::unix::fs::MetadataExt;
+use std::thread::sleep;
+use std::time::Duration;
 
-use rig::{Kind, Mount, Rig};
+use rig::{Action, Gate, Kind, Mount, Rig};
 
 use crate::{Mock, figure, numbered, size, wait_for_rest, walk};
 
@@ -112,9 +114,39 @@ fn ttl_trusts_a_listing_for_that_long() {
     let before = inodes(&mount);
     change(&rig);
     // The daemon's answer and the kernel's copy of it can each be nearly that old.
-    std::thread::sleep(std::time::Duration::from_millis(500));
+    sleep(Duration::from_millis(500));
     assert_after(&mount);
     assert_eq!(inodes(&mount), before);
+}
+
+#[test]
+fn a_save_does_not_wait_while_a_listing_that_still_holds_is_renewed() {
+    let ((rig, mount), gate) = (mount_before("rw,metadata_ttl=20s"), Gate::closed());
+    sleep(Duration::from_millis(10_100));
+    change(&rig);
+    rig.proxy.on(|request| request.kind == Kind::List, Action::Hold(gate.clone()));
+    for shard in ["dir/shard-0", "dir/shard-1", "shard-2"] {
+        std::fs::write(mount.join(shard), shard).unwrap();
+    }
+    gate.wait_for(2);
+    assert!(!mount.daemon.log().contains("does not answer"), "it waited until it gave up");
+
+    gate.open();
+    mount.sync().ok();
+    assert_eq!(rig.bucket.get("data/dir/shard-1"), b"dir/shard-1");
+    assert_eq!(mount.read("added"), b"newer");
+}
+
+#[test]
+fn an_answer_from_an_old_listing_lasts_only_for_the_rest_of_the_ttl() {
+    for options in ["rw", "consistency=ttl"] {
+        let (rig, mount) = mount_before(&format!("{options},metadata_ttl=4s"));
+        change(&rig);
+        sleep(Duration::from_secs(3));
+        ["added", "removed", "dir/changed", "gone"].into_iter().for_each(|path| _ = size(&mount, path));
+        sleep(Duration::from_millis(1100));
+        assert_after(&mount);
+    }
 }
 
 #[test]

@@ -43,8 +43,7 @@ impl Freshness {
 
     pub fn attach(&self, kernel: &Arc<dyn Kernel>) {
         let Mounted { options, index, handover, .. } = &*self.mount;
-        let is_by_ttl = options.consistency == Consistency::Ttl && !self.mount.has_peers();
-        if is_by_ttl && options.metadata_ttl >= watch::LEAST_TTL && kernel.can_expire() {
+        if self.is_by_ttl() && options.metadata_ttl >= watch::LEAST_TTL && kernel.can_expire() {
             let new =
                 || watch::Watches::new(index.clone(), kernel.clone(), options.metadata_ttl, handover.clone());
             let watches = self.watches.get_or_init(new);
@@ -70,27 +69,51 @@ impl Freshness {
         }
     }
 
-    pub fn name_lifetime(&self, dir: NodeId, name: &str, attr: &Attr) -> Duration {
-        self.lifetime_if_watched(|watches| {
+    /// The same for an answer that is older than usual, and so `expires` sooner.
+    pub fn lifetime_until(&self, expires: Option<Instant>) -> Duration {
+        let left = expires.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        self.lifetime().min(left)
+    }
+
+    /// When what was known at `known_at` stops holding, if it may be used until then.
+    pub fn expiry(&self, known_at: Instant) -> Option<Instant> {
+        let expiry = known_at.checked_add(self.mount.options.metadata_ttl);
+        expiry.filter(|&at| self.is_by_ttl() && at > Instant::now())
+    }
+
+    fn is_by_ttl(&self) -> bool {
+        self.mount.options.consistency == Consistency::Ttl && !self.mount.has_peers()
+    }
+
+    pub fn name_lifetime(&self, dir: NodeId, name: &str, attr: &Attr, expires: Option<Instant>) -> Duration {
+        self.lifetime_if_watched(expires, |watches| {
             watches.covers_name(dir, name, attr.id) && !self.mount.may_grow(attr.id)
         })
     }
 
     pub fn attr_lifetime(&self, attr: &Attr) -> Duration {
-        self.lifetime_if_watched(|watches| {
+        self.lifetime_if_watched(None, |watches| {
             attr.kind == Kind::File && watches.covers_attributes(attr.id) && !self.mount.may_grow(attr.id)
         })
     }
 
-    fn lifetime_if_watched(&self, covers: impl FnOnce(&watch::Watches) -> bool) -> Duration {
+    fn lifetime_if_watched(
+        &self,
+        expires: Option<Instant>,
+        covers: impl FnOnce(&watch::Watches) -> bool,
+    ) -> Duration {
         match self.watches.get() {
             Some(watches) if covers(watches) => self.lifetime().max(watch::LIFETIME),
-            _ => self.lifetime(),
+            _ => self.lifetime_until(expires),
         }
     }
 
-    pub fn absence_lifetime(&self) -> Duration {
-        if self.asks_every_time() || self.is_in_outage() { Duration::ZERO } else { self.lifetime() }
+    pub fn absence_lifetime(&self, expires: Option<Instant>) -> Duration {
+        if self.asks_every_time() || self.is_in_outage() {
+            Duration::ZERO
+        } else {
+            self.lifetime_until(expires)
+        }
     }
 
     pub fn asks_every_time(&self) -> bool {

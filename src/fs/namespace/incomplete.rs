@@ -200,10 +200,10 @@ impl Incomplete {
         })
     }
 
-    /// As [`Namespace::probe`], for a name that is about to be made, removed or renamed.
+    /// As [`Namespace::probe_current`], for a name that is about to be made, removed or renamed.
     pub(super) async fn probe_to_change<'a>(&self, parent: NodeId, name: &'a str) -> Result<Probe<'a>> {
         let path = join(&self.names.tree.lock().path_of(parent)?, name);
         self.claim(&path).await?;
-        self.names.probe(parent, name, self.fresh.horizon()).await
+        self.names.probe_current(parent, name).await
     }
 }

@@ -16,10 +16,12 @@ pub mod times;
 pub mod tree;
 mod watch;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use self::freshness::{Freshness, PATIENCE};
@@ -28,7 +30,7 @@ use self::tree::{Child, Slot, Tree};
 use super::attr::{Attr, node_attr, shown_ctime};
 use super::mounted::Mounted;
 use super::{FsError, Result};
-use crate::index::{Entry, Kind, Listing, NodeId};
+use crate::index::{Entry, Kind, Listing, NodeId, PAGE_KEYS};
 use crate::origin::HIDDEN_DIR;
 use crate::path::{is_within, join, split};
 use crate::write::{Then, Unsynced, Writer, key_of};
@@ -42,6 +44,8 @@ struct Probe<'a> {
     pub dir: String,
     pub name: &'a str,
     answer: Option<Answer<Option<Entry>>>,
+    /// Set if the answer is from before the horizon.
+    expires: Option<Instant>,
 }
 
 pub struct Answer<T> {
@@ -115,6 +119,45 @@ impl Namespace {
         }
     }
 
+    /// As [`Self::find`], with an answer as new as `consistency` asks. Also gives when that expires, if it is sooner
+    /// than usual.
+    pub async fn find_current(&self, parent: NodeId, name: &str) -> Result<(Option<Child>, Option<Instant>)> {
+        loop {
+            let probe = self.probe_current(parent, name).await?;
+            if let Some(child) = self.resolve(&mut self.tree.lock(), &probe) {
+                return Ok((child, probe.expires));
+            }
+        }
+    }
+
+    /// While a listing that still holds is renewed, it goes on answering. On a link that uploads fill, the request
+    /// would stall the save for as long as it queues behind them.
+    async fn probe_current<'a>(&self, parent: NodeId, name: &'a str) -> Result<Probe<'a>> {
+        let mut renewed = pin!(self.probe(parent, name, self.fresh.horizon()));
+        // Polling once starts the listing in the background.
+        if let Some(probe) = renewed.as_mut().now_or_never() {
+            return probe;
+        }
+        let Some((known_at, expires)) =
+            self.known_at(parent).and_then(|at| Some((at, self.fresh.expiry(at)?)))
+        else {
+            return renewed.await;
+        };
+        Ok(Probe { expires: Some(expires), ..Box::pin(self.probe(parent, name, Some(known_at))).await? })
+    }
+
+    /// When all of a directory's names were last known, unless it is too large for a lookup to list it again.
+    fn known_at(&self, id: NodeId) -> Option<Instant> {
+        let (made_at, dir) = {
+            let tree = self.tree.lock();
+            let dir = tree.path_of(id).ok()?;
+            (made_at(&tree, &dir), dir)
+        };
+        let (index, listed) = (&self.mount.index, self.mount.index.dir_at(&dir).ok()?);
+        let is_small = index.try_list(listed, None).is_none_or(|listing| listing.len() < PAGE_KEYS);
+        index.listed_at(listed).max(made_at).filter(|_| is_small)
+    }
+
     /// Asks the store whatever [`Self::resolve`] will need.
     async fn probe<'a>(&self, parent: NodeId, name: &'a str, since: Option<Instant>) -> Result<Probe<'a>> {
         let (dir, made_at, must_ask) = {
@@ -145,7 +188,7 @@ impl Namespace {
                 )
             }
         };
-        Ok(Probe { parent, dir, name, answer })
+        Ok(Probe { parent, dir, name, answer, expires: None })
     }
 
     /// `None` if the tree has changed so that the probe must be repeated.
