@@ -26,6 +26,15 @@ impl Algorithm {
     pub fn is_crc32(self) -> bool {
         matches!(self, Self::Crc32 | Self::ConfirmedCrc32)
     }
+
+    /// Stores have no common error code for this, so the message has to be matched.
+    fn is_refused_with(self, error: &StoreError) -> bool {
+        let StoreError::Refused { status: 400 | 501, code, cause, .. } = error else { return false };
+        let cause = cause.to_ascii_lowercase();
+        let damaged = code == "BadDigest" || code.ends_with("Mismatch");
+        let is_named = ["checksum", "crc32", "md5"].iter().any(|word| cause.contains(word));
+        !damaged && (is_named || self == Self::ConfirmedCrc32)
+    }
 }
 
 /// Header values, of which at most one is set.
@@ -74,81 +83,70 @@ impl Hasher {
     }
 }
 
-/// The algorithm for one store, and the one to change to if the store refuses it.
+/// The algorithms for one store: those that it may refuse, best first, and the last resort.
 pub struct Choice {
-    first: Algorithm,
-    fallback: Option<Algorithm>,
-    fell_back: AtomicBool,
-    may_offer_crc: AtomicBool,
+    /// With whether the store has refused each.
+    preferred: Vec<(Algorithm, AtomicBool)>,
+    last: Algorithm,
 }
 
 impl Choice {
     pub fn new(option: UploadChecksum, is_aws: bool) -> Self {
-        let (first, fallback) = match option {
-            UploadChecksum::Auto if !is_aws => (Algorithm::Md5, Some(Algorithm::Crc32)),
-            UploadChecksum::Auto | UploadChecksum::Crc32 => (Algorithm::Crc32, Some(Algorithm::Md5)),
-            UploadChecksum::Md5 => (Algorithm::Md5, None),
-            UploadChecksum::Off => (Algorithm::None, None),
+        let (preferred, last): (&[_], _) = match option {
+            UploadChecksum::Auto if !is_aws => {
+                (&[Algorithm::ConfirmedCrc32, Algorithm::Md5], Algorithm::Crc32)
+            }
+            UploadChecksum::Auto | UploadChecksum::Crc32 => (&[Algorithm::Crc32], Algorithm::Md5),
+            UploadChecksum::Md5 => (&[], Algorithm::Md5),
+            UploadChecksum::Off => (&[], Algorithm::None),
         };
-        let may_offer_crc = (option == UploadChecksum::Auto && !is_aws).into();
-        Self { first, fallback, fell_back: AtomicBool::new(false), may_offer_crc }
+        Self { preferred: preferred.iter().map(|&algorithm| (algorithm, false.into())).collect(), last }
     }
 
-    /// As [`Self::with`], for a multipart upload. MinIO is offered CRC-32 first; older releases ignore it.
-    pub async fn with_parts<T, F>(
+    /// Runs `write` with one algorithm after another, while the store refuses them. `can_confirm`: it is a multipart
+    /// upload to MinIO, whose older releases ignore a CRC-32.
+    pub async fn with<T, F>(
         &self,
-        (locked, is_minio): (bool, bool),
+        locked: bool,
+        can_confirm: bool,
         write: impl Fn(Algorithm) -> F,
     ) -> Result<T, StoreError>
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        if !is_minio || !self.may_offer_crc.load(Relaxed) {
-            return self.with(locked, write).await;
-        }
-        match write(Algorithm::ConfirmedCrc32).await {
-            Err(StoreError::Refused { status: 400 | 501, .. }) => {
-                self.with(locked, write).await.inspect(|_| self.may_offer_crc.store(false, Relaxed))
-            }
-            outcome => outcome,
-        }
-    }
-
-    /// Runs `write` with the current algorithm, and once more if the store refuses that and another is left.
-    pub async fn with<T, F>(&self, locked: bool, write: impl Fn(Algorithm) -> F) -> Result<T, StoreError>
-    where
-        F: Future<Output = Result<T, StoreError>>,
-    {
-        let (algorithm, fallback) = match self.fallback {
-            Some(fallback) if self.fell_back.load(Relaxed) => (fallback, None),
-            // Object Lock takes no upload without a checksum.
-            _ if locked && self.first == Algorithm::None => (Algorithm::Md5, None),
-            fallback => (self.first, fallback),
+        // Object Lock takes no upload without a checksum.
+        let last = if locked && self.last == Algorithm::None { Algorithm::Md5 } else { self.last };
+        let is_open = |(algorithm, is_refused): &(Algorithm, AtomicBool)| {
+            !is_refused.load(Relaxed) && (can_confirm || *algorithm != Algorithm::ConfirmedCrc32)
         };
-        let mut outcome = write(algorithm).await;
-        if let Some(fallback) = fallback
-            && outcome.as_ref().is_err_and(refuses_checksum)
-        {
-            outcome = write(fallback).await;
-            if outcome.is_ok() && !self.fell_back.swap(true, Relaxed) {
-                tracing::warn!("the store refuses {algorithm:?} checksums; uploads now carry {fallback:?}");
-            }
+        let (mut from, mut refused) = (0, Vec::new());
+        loop {
+            let next = (from..self.preferred.len()).find(|&at| is_open(&self.preferred[at]));
+            let algorithm = next.map_or(last, |at| self.preferred[at].0);
+            let mut error = match write(algorithm).await {
+                Ok(written) => {
+                    // Only now is it sure that the checksum was the cause.
+                    refused.into_iter().for_each(|at| self.give_up(at, algorithm));
+                    return Ok(written);
+                }
+                Err(error) if algorithm.is_refused_with(&error) => error,
+                Err(error) => return Err(error),
+            };
+            let Some(at) = next else {
+                if let StoreError::Refused { cause, .. } = &mut error {
+                    cause.push_str("; check the option upload_checksum");
+                }
+                return Err(error);
+            };
+            refused.push(at);
+            from = at + 1;
         }
-        outcome.map_err(|mut error| {
-            if refuses_checksum(&error)
-                && let StoreError::Refused { cause, .. } = &mut error
-            {
-                cause.push_str("; check the option upload_checksum");
-            }
-            error
-        })
     }
-}
 
-/// Stores have no common error code for this, so the message has to be matched.
-fn refuses_checksum(error: &StoreError) -> bool {
-    let StoreError::Refused { status: 400 | 501, code, cause, .. } = error else { return false };
-    let cause = cause.to_ascii_lowercase();
-    let damaged = code == "BadDigest" || code.ends_with("Mismatch");
-    !damaged && ["checksum", "crc32", "md5"].iter().any(|word| cause.contains(word))
+    fn give_up(&self, at: usize, instead: Algorithm) {
+        let (algorithm, is_refused) = &self.preferred[at];
+        if !is_refused.swap(true, Relaxed) && *algorithm != Algorithm::ConfirmedCrc32 {
+            tracing::warn!("the store refuses {algorithm:?} checksums; uploads now carry {instead:?}");
+        }
+    }
 }

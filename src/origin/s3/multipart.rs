@@ -283,8 +283,8 @@ impl Store {
         options: &PutOptions,
         in_parts: impl Fn(Algorithm) -> F,
     ) -> Result<Parts, StoreError> {
-        let facts = (options.retain_until.is_some(), self.shared.sessions.is_minio());
-        Box::pin(self.shared.checksums.with_parts(facts, in_parts)).await
+        let (locked, is_minio) = (options.retain_until.is_some(), self.shared.sessions.is_minio());
+        Box::pin(self.shared.checksums.with(locked, is_minio, in_parts)).await
     }
 
     /// Makes the object appear. After a failure the upload stays open, and this may be called again.

@@ -151,7 +151,7 @@ impl Store {
         watch: &dyn Watch,
     ) -> Result<ObjectRef, StoreError> {
         let put = |algorithm| self.put_with(key, bytes, algorithm, options, watch);
-        let object = self.shared.checksums.with(options.retain_until.is_some(), put).await?;
+        let object = self.shared.checksums.with(options.retain_until.is_some(), false, put).await?;
         figures::WRITTEN_BYTES.add(object.size);
         watch.sent(object.size);
         Ok(object)
