@@ -271,7 +271,8 @@ impl Handles {
     }
 
     pub async fn release(&self, file: NodeId, id: HandleId) {
-        let reader = |node| Arc::new(Handle { node, mode: OpenMode::default(), io: COUNTED_IO });
+        let mode = OpenMode { read: true, ..OpenMode::default() };
+        let reader = |node| Arc::new(Handle { node, mode, io: COUNTED_IO });
         let handle = match id {
             HandleId::NONE => None,
             _ if id.is_counted() => Use::of_reader(&self.names.tree, file, id).map(reader),
