@@ -2,8 +2,7 @@
 //!
 //! - A stream is a run of reads that cover their span densely, in roughly rising order.
 //! - A stream's window is at most half of what it has read, unless there is reason to expect more: the
-//!   file is being read through from byte 0, the file's other streams ran longer, it began a known chunk, or it is
-//!   past its first read in a file of weights.
+//!   file is being read through from byte 0, the file's other streams ran longer, or it began a known chunk.
 
 #[cfg(test)]
 mod tests;
@@ -200,10 +199,10 @@ impl Readahead {
         live.any(|stream| range.start < stream.ahead && range.end + stream.longest_read_bytes > stream.head)
     }
 
-    /// One long run may be one tensor. A second run elsewhere is a loader at work.
+    /// One long run may be one tensor. A second tensor elsewhere is a loader at work.
     fn has_read_tensors(&self) -> bool {
-        let runs = self.streams.iter().filter(|stream| stream.read_bytes >= MIB).count();
-        runs > 1 && self.read_bytes() >= FEW_TENSORS_BYTES
+        let runs = |least| self.streams.iter().filter(|stream| stream.read_bytes >= least).count();
+        runs(FEW_TENSORS_BYTES) > 0 && runs(MIB) > 1
     }
 
     fn is_live(&self, stream: &Stream) -> bool {
@@ -250,9 +249,7 @@ impl Readahead {
         }
         let unearned = UNEARNED_BYTES.max(UNEARNED_REQUESTS * self.streams[at].longest_read_bytes);
         let earned = run.saturating_sub(unearned) / 2;
-        let is_tensor = self.format == Format::Weights && run > self.streams[at].longest_read_bytes;
-        let expected = self.expected_bytes(at).max(if is_tensor { FEW_TENSORS_BYTES } else { 0 });
-        let hoped = expected.saturating_sub(run).min(run.saturating_mul(8).max(4 * MIB));
+        let hoped = self.expected_bytes(at).saturating_sub(run).min(run.saturating_mul(8).max(4 * MIB));
         earned.max(hoped)
     }
 

@@ -170,23 +170,6 @@ fn a_second_tensor_fetches_the_rest_even_if_it_was_read_ahead_and_one_alone_does
 }
 
 #[test]
-fn a_tensor_takes_two_round_trips_and_a_glance_at_one_fetches_nothing_ahead() {
-    let mut file = Simulation::of(Format::Weights, 6000 * MIB);
-    file.request(1000 * MIB..1000 * MIB + 4 * REQUEST);
-    assert_eq!(file.fetched(), MIB);
-    file.read(3000 * MIB..3006 * MIB);
-    assert_eq!((file.misses, file.fetched_rest), (2, false));
-    assert!(file.fetched() <= 10 * MIB, "{}", file.fetched());
-}
-
-#[test]
-fn threads_that_share_their_first_tensors_fetch_the_rest() {
-    let mut file = Simulation::of(Format::Weights, 6000 * MIB);
-    (0..2).for_each(|thread| file.read((3000 + 8 * thread) * MIB..(3004 + 8 * thread) * MIB));
-    assert!(file.fetched_rest);
-}
-
-#[test]
 fn a_known_chunk_is_fetched_at_its_first_read_and_nothing_past_it() {
     let column = 40 * MIB + 12_345;
     let chunk = |at: u64| 4 + at * column..4 + (at + 1) * column;
