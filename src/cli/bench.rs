@@ -8,10 +8,6 @@ use super::{OptionArgs, Report, Usage};
 use crate::config::{Location, parse_size};
 use crate::ops::bench::{self, Plan};
 
-/// Time reads of your own data: straight from the store, then through a cold and a warm mount
-///
-/// It writes nothing to the store. It downloads the files twice, the second time into a scratch cache
-/// that it removes afterwards.
 #[derive(clap::Args)]
 pub struct Args {
     /// s3://BUCKET/PREFIX

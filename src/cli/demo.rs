@@ -10,10 +10,6 @@ use super::interrupt::{stop_signal, unless_stopped};
 use super::progress::Bar;
 use crate::ops::demo::{self, Server};
 
-/// Run a whole job against an embedded S3 store
-///
-/// It makes a small dataset, mounts it, reads it cold and warm, saves a checkpoint, unmounts and checks
-/// the stored bytes. It needs no network and no credentials, and leaves nothing behind.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only run the store, in memory, until stopped; print the shell commands that point clients at it.

@@ -8,10 +8,6 @@ use super::{OptionArgs, Report, Usage};
 use crate::config::{MountPlan, parse_duration};
 use crate::ops::doctor::{Workload, diagnose};
 
-/// Check the kernel, drives, credentials and store, and size the cache
-///
-/// Exits 1 only for what would stop a mount. It reads up to 256 MiB of the source, and writes a small
-/// object there only with -o rw.
 #[derive(clap::Args)]
 pub struct Args {
     /// s3://bucket/prefix or a .toml file; without it only this machine is checked

@@ -6,7 +6,6 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-/// Write docs/options.md, man pages or shell completions
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]

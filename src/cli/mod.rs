@@ -42,7 +42,8 @@ use crate::config::{ConfigError, Options, Settings};
 
 /// S3-compatible object storage as a POSIX tree, built for ML training.
 #[derive(Parser)]
-#[command(name = "warmfs", version)]
+// A mount starts the binary up to three times, so only the chosen command's arguments are built.
+#[command(name = "warmfs", version, defer = true)]
 enum Command {
     /// Mount a prefix, or several under one directory
     Mount(mount::Args),
@@ -50,6 +51,7 @@ enum Command {
     Unmount(unmount::Args),
     /// Mount, run a command without the store's credentials, finish the uploads and unmount
     Run(run::Args),
+    /// Show what a mount is doing, and whether readers wait for storage
     Status(status::Args),
     /// Wait until all that was closed under a path is in the store
     Sync(sync::Args),
@@ -82,26 +84,33 @@ enum Command {
     Prune(prune::Args),
     /// Serve volumes to Kubernetes pods, as a CSI node driver
     Csi(csi::Args),
+    /// Check the kernel, drives, credentials and store, and size the cache
+    ///
+    /// Exits 1 only for what would stop a mount. It reads up to 256 MiB of the source, and writes a small
+    /// object there only with -o rw.
     Doctor(doctor::Args),
+    /// Time reads of your own data: straight from the store, then through a cold and a warm mount
+    ///
+    /// It writes nothing to the store. It downloads the files twice, the second time into a scratch cache
+    /// that it removes afterwards.
     Bench(bench::Args),
+    /// Run a whole job against an embedded S3 store
+    ///
+    /// It makes a small dataset, mounts it, reads it cold and warm, saves a checkpoint, unmounts and checks
+    /// the stored bytes. It needs no network and no credentials, and leaves nothing behind.
     Demo(demo::Args),
+    /// Write docs/options.md, man pages or shell completions
     #[command(hide = true)]
     Generate(generate::Args),
     /// What `mount` leaves running. Its argument only labels it in `ps`.
     #[command(hide = true)]
-    Daemon {
-        mount_point: std::path::PathBuf,
-    },
+    Daemon { mount_point: std::path::PathBuf },
     /// What a daemon runs as its child, labelled in the same way.
     #[command(hide = true)]
-    Server {
-        mount_point: std::path::PathBuf,
-    },
+    Server { mount_point: std::path::PathBuf },
     /// What `csi` runs for a volume, labelled with its directory.
     #[command(hide = true)]
-    CsiWorker {
-        dir: std::path::PathBuf,
-    },
+    CsiWorker { dir: std::path::PathBuf },
 }
 
 impl Command {

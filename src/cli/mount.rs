@@ -28,7 +28,7 @@ pub struct Args {
     report: Report,
 }
 
-/// What to mount where.
+// What to mount where. A doc comment would replace the command's own help.
 #[derive(clap::Args)]
 pub struct Tree {
     /// s3://BUCKET/PREFIX, file:///PATH, hf://ORG/NAME, az://CONTAINER/PREFIX or a .toml file (left out with

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -51,8 +52,11 @@ impl MountPlan {
 impl Options {
     /// The defaults, which fill in the options that an earlier release's server didn't have.
     pub(super) fn defaults() -> Self {
-        Self::resolve_on(&Host { variables: Default::default(), ..Host::this() }, &[])
-            .unwrap_or(Self::blank())
+        static DEFAULTS: LazyLock<Options> = LazyLock::new(|| {
+            let host = Host { variables: Default::default(), ..Host::this() };
+            Options::resolve_on(&host, &[]).unwrap_or(Options::blank())
+        });
+        DEFAULTS.clone()
     }
 }
 

@@ -4,6 +4,8 @@
 //! such a name, so a daemon that finds its own taken adds a random suffix, and a command tries every
 //! socket of that family.
 
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -42,20 +44,26 @@ impl Address {
     }
 
     /// A connection to each socket of this family. The suffixed ones are looked for only when asked for.
-    pub fn connections(&self) -> impl Iterator<Item = UnixStream> {
-        let suffixed = std::iter::once_with(|| self.suffixed()).flatten();
+    pub fn connections(&self, sockets: &Sockets) -> impl Iterator<Item = UnixStream> {
+        let family = format!("{}/", self.0);
+        let suffixed = std::iter::once_with(|| sockets.names()).flatten();
+        let suffixed = suffixed.filter(move |name| name.starts_with(&family)).cloned();
         std::iter::once(self.0.clone()).chain(suffixed).filter_map(|name| connect(&name).ok())
     }
+}
 
-    fn suffixed(&self) -> Vec<String> {
-        let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
-        let family = format!("{}/", self.0);
-        let sockets = String::from_utf8_lossy(&sockets);
-        let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
-        let mut names: Vec<_> = names.filter(|name| name.starts_with(&family)).map(String::from).collect();
-        names.sort();
-        names.dedup();
-        names
+/// The names of all control sockets, read once when first needed: a busy host has a long table.
+#[derive(Default)]
+pub struct Sockets(OnceCell<BTreeSet<String>>);
+
+impl Sockets {
+    fn names(&self) -> &BTreeSet<String> {
+        self.0.get_or_init(|| {
+            let table = std::fs::read("/proc/net/unix").unwrap_or_default();
+            let table = String::from_utf8_lossy(&table);
+            let names = table.lines().filter_map(|line| Some(line.split_once(" @")?.1));
+            names.filter(|name| name.starts_with("warmfs/")).map(String::from).collect()
+        })
     }
 }
 
@@ -82,8 +90,8 @@ mod tests {
     fn a_taken_name_keeps_nobody_from_listening() {
         let dir = tempfile::tempdir().unwrap();
         let address = Address::of_mount_point(dir.path());
-        assert_eq!(address.connections().count(), 0);
+        assert_eq!(address.connections(&Sockets::default()).count(), 0);
         let _listeners = [address.bind().unwrap(), address.bind().unwrap()];
-        assert_eq!(address.connections().count(), 2);
+        assert_eq!(address.connections(&Sockets::default()).count(), 2);
     }
 }

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::de::DeserializeOwned;
 
-use super::address::{Address, connect_again};
+use super::address::{Address, Sockets, connect_again};
 use super::wire::{self, Greeting, Line, PROTOCOL, Place, Request};
 use super::{Call, GetStatus, MountEntry, MountTable, Status};
 
@@ -66,9 +66,9 @@ impl Client {
 
         let by_device = views.iter().map(|view| (Address::of_device(view.device), None));
         let by_path = path.ancestors().map(|dir| (Address::of_mount_point(dir), Some(dir)));
-        let mut first_error = None;
+        let (mut first_error, sockets) = (None, Sockets::default());
         for (address, dir) in by_device.chain(by_path) {
-            for stream in address.connections() {
+            for stream in address.connections(&sockets) {
                 let peer = getsockopt(&stream, PeerCredentials).map_err(io::Error::from)?;
                 let owns_mount = views.iter().any(|view| view.owner == Some(peer.uid()));
                 let owns_dir = || {
@@ -92,7 +92,8 @@ impl Client {
                 }
             }
         }
-        let is_unserved = |view: &&MountEntry| Address::of_device(view.device).connections().next().is_none();
+        let is_unserved =
+            |view: &&MountEntry| Address::of_device(view.device).connections(&sockets).next().is_none();
         Err(first_error.unwrap_or_else(|| match inside {
             Some(entry) if entry.is_warmfs() => ClientError::NoDaemon(entry.mount_point.clone()),
             None if views.iter().any(is_unserved) => ClientError::NoDaemon(path),
@@ -128,7 +129,7 @@ impl Client {
         let of_mount_point = Address::of_mount_point(&self.greeting.mount_point);
         let stream = connect_again(self.stream.get_ref())
             .into_iter()
-            .chain(of_mount_point.connections())
+            .chain(of_mount_point.connections(&Sockets::default()))
             .find(is_same);
         stream.map(|stream| self.stream = BufReader::new(stream)).is_some()
     }

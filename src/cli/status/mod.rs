@@ -19,7 +19,6 @@ use activity::{Activity, Verdict};
 const PERIOD: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
-/// Show what a mount is doing, and whether readers wait for storage
 #[derive(clap::Args)]
 pub struct Args {
     /// The mount point, or any path inside it. Without one: your mounts, spools, overlays and set-aside files
