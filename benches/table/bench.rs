@@ -58,9 +58,22 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
 /// A virtual machine's host takes back pages that stay free, and their next use then costs several times as much.
 /// That would fall on whichever column follows a pause, so each load that fills gigabytes is preceded by this.
 pub fn touch_free_memory() {
-    let memory = memmap2::MmapMut::map_anon(TOUCHED_BYTES).expect("memory");
+    touch_memory_for(0);
+}
+
+/// The same for a load that may fill more.
+pub fn touch_memory_for(bytes: usize) {
+    let available = field("/proc/meminfo", "MemAvailable").trim_end_matches(" kB").parse::<usize>();
+    let bytes = bytes.max(TOUCHED_BYTES).min(available.expect("the available memory") * 1024 / 10 * 9);
+    let memory = memmap2::MmapMut::map_anon(bytes).expect("memory");
     _ = memory.advise(memmap2::Advice::HugePage);
     memory.advise(memmap2::Advice::PopulateWrite).expect("touching memory");
+}
+
+/// The value of a `name: value` line in a file of `/proc`.
+fn field(path: &str, name: &str) -> String {
+    let value = |line: &str| Some(line.strip_prefix(name)?.split_once(':')?.1.trim().to_owned());
+    std::fs::read_to_string(path).unwrap_or_default().lines().find_map(value).unwrap_or_default()
 }
 
 /// Runs a command that may take minutes, and must succeed.
@@ -122,11 +135,7 @@ impl Bench {
     /// The machine and settings, for the head of the table.
     pub fn describe(&self) -> String {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let field = |path, name| {
-            let value = |line: &str| Some(line.strip_prefix(name)?.split_once(':')?.1.trim().to_owned());
-            read(path).lines().find_map(value).unwrap_or_default()
-        };
-        let Args { rounds, peer_rounds, shrink, options, .. } = &self.args;
+        let Args { rounds, short_rounds, peer_rounds, shrink, options, .. } = &self.args;
         let mut facts = vec![
             format!("{} cores", std::thread::available_parallelism().map_or(1, usize::from)),
             field("/proc/cpuinfo", "model name"),
@@ -134,6 +143,7 @@ impl Bench {
             format!("Linux {}", read("/proc/sys/kernel/osrelease").trim()),
             format!("rounds: {rounds}"),
         ];
+        facts.extend(short_rounds.map(|rounds| format!("short rows' rounds: {rounds}")));
         facts.extend(peer_rounds.map(|rounds| format!("peers' rounds: {rounds}")));
         facts.extend((*shrink > 1).then(|| format!("counts and sizes divided by {shrink}")));
         facts.extend((!options.is_empty()).then(|| format!("options: `{options}`")));

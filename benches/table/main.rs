@@ -36,6 +36,9 @@ struct Args {
     /// Times that each column is measured
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// More rounds for the groups of short rows, which the machine's drift moves most
+    #[arg(long, value_name = "ROUNDS", value_parser = clap::value_parser!(u16).range(1..))]
+    short_rounds: Option<u16>,
     /// Fewer rounds for the peers, which take most of the time
     #[arg(long, value_name = "ROUNDS")]
     peer_rounds: Option<u16>,
@@ -86,7 +89,8 @@ fn measure(bench: &Bench, group: &groups::Group) {
     let has_baseline =
         bench.args.baseline.is_some() && !groups::WITHOUT_BASELINE.contains(&group.rows[0].name);
     let can_be_off = !groups::WITHOUT_RESTART_OFF.contains(&group.rows[0].name);
-    for round in 0..bench.args.rounds {
+    let short_rounds = bench.args.short_rounds.filter(|_| groups::SHORT.contains(&group.rows[0].name));
+    for round in 0..short_rounds.unwrap_or(bench.args.rounds) {
         bench.round.set(round);
         let mut turns = vec![None];
         let is_due = bench.args.baseline_rounds.is_none_or(|rounds| round < rounds);

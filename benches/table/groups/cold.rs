@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rig::{Mount, Rig};
 
 use crate::bare::{BareMount, Prototype};
-use crate::bench::{self, Bench, DISTANT, s5cmd, touch_free_memory};
+use crate::bench::{self, Bench, DISTANT, s5cmd, touch_memory_for};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer, PeerMount};
@@ -13,7 +13,8 @@ use crate::peers::{Job, Peer, PeerMount};
 fn timed<T>(bench: &Bench, dataset: &Dataset, work: impl FnOnce() -> T) -> (f64, T) {
     bench.warm_store(dataset);
     nix::unistd::sync();
-    touch_free_memory();
+    // A mount has each byte in two sets of pages: its own, and those of its cache file.
+    touch_memory_for(2 * dataset.bytes());
     bench::timed(work)
 }
 

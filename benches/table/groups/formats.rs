@@ -52,7 +52,7 @@ fn python(machine: &Rig, args: &[&OsStr]) -> rig::Output {
 /// A format's data set, and the digest that reading it must give.
 struct Format {
     dataset: Dataset,
-    digest: serde_json::Value,
+    digest: String,
 }
 
 impl Format {
@@ -61,9 +61,13 @@ impl Format {
         let dataset = bench.made(name, |dir| {
             python(&machine, &["make".as_ref(), name.as_ref(), dir.as_ref(), size.as_ref()]);
         });
-        let local = python(&machine, &["read".as_ref(), name.as_ref(), dataset.local.as_ref()]);
+        let digest = format!("{name}.digest");
+        bench.once(&digest, || {
+            let local = python(&machine, &["read".as_ref(), name.as_ref(), dataset.local.as_ref()]);
+            rig::write_file(bench.dir.join(&digest), local.json()["digest"].as_str().expect("a digest"));
+        });
         bench.warm_store(&dataset);
-        Self { digest: local.json()["digest"].take(), dataset }
+        Self { digest: std::fs::read_to_string(bench.dir.join(digest)).expect("the digest"), dataset }
     }
 
     /// Python times itself, to leave its imports out.

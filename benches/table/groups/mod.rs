@@ -27,6 +27,18 @@ pub struct Group {
 pub const WITHOUT_BASELINE: [&str; 7] =
     ["takeover", "rw-warm", "slow-directory", "zip-cold", "tar-index", "accelerator", "link-read"];
 
+/// The same for groups whose samples take a few seconds at most.
+pub const SHORT: [&str; 8] = [
+    "small-find",
+    "large-warm",
+    "tls-cpu",
+    "index-remount",
+    "fleet-tier-down",
+    "safetensors",
+    "parquet",
+    "webdataset",
+];
+
 pub const WITHOUT_RESTART_OFF: [&str; 1] = ["takeover"];
 
 pub const ALL: &[Group] = &[
