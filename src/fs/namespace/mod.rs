@@ -133,17 +133,19 @@ impl Namespace {
     /// While a listing that still holds is renewed, it goes on answering. On a link that uploads fill, the request
     /// would stall the save for as long as it queues behind them.
     async fn probe_current<'a>(&self, parent: NodeId, name: &'a str) -> Result<Probe<'a>> {
-        let mut renewed = pin!(self.probe(parent, name, self.fresh.horizon()));
-        // Polling once starts the listing in the background.
-        if let Some(probe) = renewed.as_mut().now_or_never() {
-            return probe;
-        }
-        let Some((known_at, expires)) =
-            self.known_at(parent).and_then(|at| Some((at, self.fresh.expiry(at)?)))
-        else {
-            return renewed.await;
+        // The block drops the unfinished probe, which may hold a request's slot.
+        let (known_at, expires) = {
+            let mut renewed = pin!(self.probe(parent, name, self.fresh.horizon()));
+            // Polling once starts the listing in the background.
+            if let Some(probe) = renewed.as_mut().now_or_never() {
+                return probe;
+            }
+            match self.known_at(parent).and_then(|at| Some((at, self.fresh.expiry(at)?))) {
+                Some(span) => span,
+                None => return renewed.await,
+            }
         };
-        Ok(Probe { expires: Some(expires), ..Box::pin(self.probe(parent, name, Some(known_at))).await? })
+        Ok(Probe { expires: Some(expires), ..self.probe(parent, name, Some(known_at)).await? })
     }
 
     /// When all of a directory's names were last known, unless it is too large for a lookup to list it again.
