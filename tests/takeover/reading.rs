@@ -69,6 +69,11 @@ fn a_takeover_needs_no_request_and_the_snapshot_stays() {
     rig.bucket.put_many((0..300).map(|n| (format!("data/d{}/f{n}", n % 7), n.to_string())));
     let mount = rig.mount("data", "");
     let files = rig::files_under(mount.path());
+    // What a killed server had yet to write to the cache is fetched again.
+    let bytes = files.values().map(|bytes| bytes.len() as u64).sum();
+    rig::wait_until("the files are cached", || {
+        mount.status()["figures"]["cache_written_bytes_total"].as_u64() >= Some(bytes)
+    });
     rig.bucket.put("data/d0/later", "later");
     let index = mount.status()["mounts"][0]["index"].take();
     rig.proxy.reset();
