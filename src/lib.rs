@@ -4,6 +4,7 @@
 //! `docs/architecture.md` describes the modules, each of which uses only those below it.
 
 mod attributes;
+mod buffer;
 mod cache;
 mod cli;
 mod config;

@@ -4,7 +4,6 @@
 //! - A block that the disk admits is not also kept in RAM, since the page cache has it.
 //! - Nothing on disk depends on `block_size`.
 
-mod buffer;
 mod checksum;
 mod disk;
 pub mod figures;
@@ -23,7 +22,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub use buffer::Buffer;
+use crate::buffer::Buffer;
 pub use disk::{Cleared, check_dir, visit};
 pub use item::{Fill, Group, Item, SMALL_MAX};
 pub use ram::Permit;
@@ -377,11 +376,6 @@ impl Cache {
     /// The whole budget for fetches in flight. The RAM tier is as large.
     pub fn fetch_budget(&self) -> u64 {
         self.budget.bytes()
-    }
-
-    /// An empty buffer that takes `len` bytes.
-    pub fn buffer(&self, len: usize) -> Buffer {
-        Buffer::new(len)
     }
 
     /// The parts, one after another, in a buffer of their own.

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use moka::policy::EvictionPolicy;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::buffer::Buffer;
 use super::item::Key;
 use super::{Item, figures};
+use crate::buffer::Buffer;
 
 /// What moka and malloc spend on an entry.
 const ENTRY_OVERHEAD: u64 = 512;

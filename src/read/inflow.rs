@@ -8,6 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 
 use super::content::{cut, length};
+use crate::buffer::Buffer;
 use crate::cache::{Cache, Item, SharedTier};
 use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
 
@@ -84,7 +85,7 @@ impl Feed {
     async fn next(&mut self, len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
         match self {
             Self::Origin(body) => {
-                let mut buffer = cache.buffer(len);
+                let mut buffer = Buffer::new(len);
                 body.fill(buffer.space()).await?;
                 Ok(buffer.freeze_whole())
             }

@@ -11,7 +11,7 @@ use super::evictor::Evictor;
 use super::layout::{Header, Unit, allocated};
 use super::map::{self, State};
 use super::object::Objects;
-use crate::cache::buffer::Buffer;
+use crate::buffer::Buffer;
 use crate::cache::checksum::{GRAIN, Sum};
 use crate::cache::policy::Claim;
 use crate::cache::{Item, figures};

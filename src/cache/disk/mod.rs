@@ -42,9 +42,9 @@ pub use layout::FORMAT;
 pub use sources::Cleared;
 pub use waiting::{at_once, without_waiting};
 
-use super::buffer::Buffer;
 use super::policy::Claim;
 use super::{CacheError, DriveStatus, Fill, Group, Item, SMALL_MAX, figures};
+use crate::buffer::Buffer;
 use crate::config::Options;
 use appends::Append;
 use drive::{Drive, Patience};

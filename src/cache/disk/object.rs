@@ -24,7 +24,7 @@ use super::map::{self, BATCH_GRAINS, State};
 use super::marks::Mark;
 use super::waiting::{self, Descriptor};
 use super::{Block, Found};
-use crate::cache::buffer::Buffer;
+use crate::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, Sum};
 use crate::cache::item::Key;
 use crate::cache::{Group, Item, figures};

@@ -23,7 +23,7 @@ use super::ledger::Totals;
 use super::marks::Mark;
 use super::table::{ALIGN, Bucket, Place, Table};
 use super::waiting::{self, Descriptor};
-use crate::cache::buffer::Buffer;
+use crate::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, SUM_BYTES, Sum};
 use crate::cache::item::Key;
 use crate::cache::{Group, Item, figures};

@@ -17,8 +17,8 @@ use super::layout::Unit;
 use super::map::{self, BATCH_GRAINS, State};
 use super::object::Objects;
 use super::waiting;
+use crate::buffer::Buffer;
 use crate::cache::Item;
-use crate::cache::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, Sum};
 
 const CHECK_GRAINS: u64 = 64;

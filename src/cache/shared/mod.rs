@@ -26,9 +26,9 @@ use tokio::sync::Semaphore;
 
 pub use parcel::{Parcel, ParcelLease};
 
-use super::buffer::Buffer;
 use super::item::Key;
 use super::{Item, SharedStatus, figures};
+use crate::buffer::Buffer;
 use crate::config::Options;
 use backend::Address;
 use breaker::{Breaker, Unavailable};

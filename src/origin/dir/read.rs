@@ -1,7 +1,7 @@
 //! Reading a file. Bytes are handed on only if the file is the same version after they were read.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::path::{Facts, kind_of, path_of, refresh_parent, unless_absent};
 use super::{Directory, Fault};
+use crate::buffer::Buffer;
 use crate::origin::policy::{Call, Pieces, Ranges, Reply};
 use crate::origin::{Listed, ObjectRef, StoreError, figures};
 
@@ -53,20 +54,25 @@ impl Opened {
         Ok(Facts::of(&self.file)?.listed(&self.listed.key).is_some_and(|now| now.etag == self.listed.etag))
     }
 
-    /// `None` if the file has changed.
+    /// `None` if the file has changed. For pieces of a stream, whose memory is used again: threads that each map and
+    /// unmap their own wait for one another.
     pub fn read(&self, range: Range<u64>) -> io::Result<Option<Bytes>> {
-        let span = range.start as usize..range.end as usize;
-        let bytes = if kind_of(&self.listed.key) == FileType::Symlink {
+        let mut piece = Buffer::new((range.end - range.start) as usize);
+        Ok(self.fill(piece.space(), range.start)?.then(|| piece.freeze_whole()))
+    }
+
+    /// Whether all of `into` now holds bytes of this version.
+    fn fill(&self, into: &mut [u8], offset: u64) -> io::Result<bool> {
+        let filled = if kind_of(&self.listed.key) == FileType::Symlink {
             let target = nix::fcntl::readlinkat(&self.file, "")?.into_vec();
-            target.get(span).map(<[u8]>::to_vec)
+            target.get(offset as usize..).unwrap_or_default().read_exact(into)
         } else {
-            let mut bytes = vec![0; span.len()];
-            match self.file.read_exact_at(&mut bytes, range.start) {
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
-                outcome => outcome.map(|()| Some(bytes))?,
-            }
+            self.file.read_exact_at(into, offset)
         };
-        Ok(if self.is_unchanged()? { bytes.map(Bytes::from) } else { None })
+        match filled {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+            outcome => outcome.and_then(|()| self.is_unchanged()),
+        }
     }
 }
 
@@ -78,9 +84,12 @@ pub fn whole(key: &str, limit: u64) -> Result<Option<(Bytes, Listed)>, Fault> {
     if size > limit {
         return Err(Fault::Fatal(StoreError::TooLarge { key: key.into(), size, limit }));
     }
-    let bytes = opened.read(0..size)?.ok_or_else(|| Fault::Broken(CHANGED.into()))?;
+    let mut bytes = vec![0; size as usize];
+    if !opened.fill(&mut bytes, 0)? {
+        return Err(Fault::Broken(CHANGED.into()));
+    }
     figures::READ_BYTES.add(size);
-    Ok(Some((bytes, opened.listed)))
+    Ok(Some((bytes.into(), opened.listed)))
 }
 
 const CHANGED: &str = "the file changed while it was read";

@@ -58,12 +58,12 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(super) fn new(len: usize) -> Self {
+    pub fn new(len: usize) -> Self {
         if len < MAPPED_MIN { Self::over(None, len) } else { Self::aligned(len) }
     }
 
     /// Page-aligned whatever its size. Holds stale bytes until written.
-    pub(super) fn aligned(len: usize) -> Self {
+    pub fn aligned(len: usize) -> Self {
         let class = len.max(MAPPED_MIN).next_power_of_two();
         let reused = SPARE.lock().take(class);
         // One call for all its pages costs much less than a fault for each.
@@ -72,7 +72,7 @@ impl Buffer {
     }
 
     /// A copy that takes no more memory than its length, for bytes that will be kept.
-    pub(super) fn tight_copy(bytes: &[u8]) -> Bytes {
+    pub fn tight_copy(bytes: &[u8]) -> Bytes {
         let map = (bytes.len() >= MAPPED_MIN).then(|| MmapMut::map_anon(bytes.len()).ok()).flatten();
         let mut copy = Self::over(map.map(Memory::Mapped), bytes.len());
         copy.fill(bytes);
