@@ -33,8 +33,8 @@ const LEAST_REQUESTS: u64 = 16;
 const PAGE_BYTES: u64 = 64 << 10;
 const OVERSHOOT_BYTES: u64 = 3 * MIB;
 
-/// The most of a file to have on its way at once. Requests that share a full link end together, and the reader's work
-/// on the last of them overlaps nothing.
+/// The furthest that a file's streams are read ahead. Requests that share a full link end together, and the reader's
+/// work on the last of them overlaps nothing.
 pub fn widest_for_file(size: u64) -> u64 {
     (size / 4).max(2 * LEAST_REQUESTS * MAX_REQUEST_BYTES)
 }

@@ -19,7 +19,7 @@ use super::fetch::{Fetcher, Route, Start};
 use super::flight::{Flight, Outcome};
 use super::pass::Pass;
 use super::plan::{self, Step};
-use super::readahead::{MAX_REQUEST_BYTES, widest_for_file};
+use super::readahead::MAX_REQUEST_BYTES;
 use super::tasks::{Tasks, blocking};
 use super::whole::Checker;
 use super::{PrefetchError, PrefetchProgress, ReadError, Shard, cached, figures};
@@ -118,16 +118,10 @@ impl Warmer {
         Ok(())
     }
 
-    /// For a file that is being read, whose streams have windows of their own.
+    /// Returns when the last request for `content` has started.
     pub async fn warm_file(&mut self, content: Arc<Content>) -> Result<(), PrefetchError> {
         let whole = std::iter::once(0..content.size()).collect();
-        let most_requests = widest_for_file(content.size()) / 2 / self.job.warming.request_bytes();
         for piece in self.missing_pieces(content, whole).await? {
-            if self.tasks.len() as u64 >= most_requests
-                && let Some(ended) = self.tasks.join_next().await
-            {
-                self.withdrawn.extend(ended.map_err(|_| ReadError::Closed)??);
-            }
             self.start_plain(piece).await?;
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use rig::{Action, KIB, Kind, Link, MIB, Reply};
+use rig::{Action, Gate, KIB, Kind, Link, MIB, Reply};
 
 use crate::*;
 
@@ -88,6 +88,23 @@ fn a_few_tensors_fetch_the_rest_of_the_weights_and_their_header_does_not() {
     assert_eq!(rig.proxy.bytes_down(), MIB as u64);
     [100, 20, 80, 40].into_iter().for_each(|at| assert_range(&file, &source, at * MIB, 3 * MIB));
     assert_the_rest_comes_once(&rig, &file, &source);
+}
+
+#[test]
+fn the_rest_of_the_weights_comes_as_widely_as_the_window_allows() {
+    const READ_BYTES: usize = 128 * MIB;
+    let rig = rig::new!();
+    let source = store(&rig, "model.safetensors", READ_BYTES + 192 * MIB);
+    let mount = rig.mount("data", "ram_cache=2G,max_requests=64");
+    let (gate, size) = (Gate::closed(), source.len() as u64);
+    let last =
+        rig.proxy.on(move |it| it.range().is_some_and(|it| it.end == size), Action::Hold(gate.clone()));
+    rig.proxy.on(|it| it.range().is_some_and(|it| it.start >= READ_BYTES as u64), Action::Hold(gate.clone()));
+    let file = File::open(mount.join("model.safetensors")).unwrap();
+    [100, 20, 80, 40].into_iter().for_each(|at| assert_range(&file, &source, at * MIB, 3 * MIB));
+    rig::wait_until("all the rest to be asked for", || last.fired() > 0);
+    gate.open();
+    assert_range(&file, &source, 0, source.len());
 }
 
 #[test]
