@@ -116,37 +116,73 @@ impl Choice {
     {
         // Object Lock takes no upload without a checksum.
         let last = if locked && self.last == Algorithm::None { Algorithm::Md5 } else { self.last };
-        let is_open = |(algorithm, is_refused): &(Algorithm, AtomicBool)| {
+        let open = self.preferred.iter().filter(|(algorithm, is_refused)| {
             !is_refused.load(Relaxed) && (can_confirm || *algorithm != Algorithm::ConfirmedCrc32)
-        };
-        let (mut from, mut refused) = (0, Vec::new());
-        loop {
-            let next = (from..self.preferred.len()).find(|&at| is_open(&self.preferred[at]));
-            let algorithm = next.map_or(last, |at| self.preferred[at].0);
-            let mut error = match write(algorithm).await {
-                Ok(written) => {
-                    // Only now is it sure that the checksum was the cause.
-                    refused.into_iter().for_each(|at| self.give_up(at, algorithm));
-                    return Ok(written);
-                }
-                Err(error) if algorithm.is_refused_with(&error) => error,
-                Err(error) => return Err(error),
-            };
-            let Some(at) = next else {
-                if let StoreError::Refused { cause, .. } = &mut error {
-                    cause.push_str("; check the option upload_checksum");
-                }
-                return Err(error);
-            };
-            refused.push(at);
-            from = at + 1;
+        });
+        let open: Vec<_> = open.map(|(algorithm, _)| *algorithm).collect();
+        for (tried, &algorithm) in open.iter().enumerate() {
+            match write(algorithm).await {
+                Err(error) if algorithm.is_refused_with(&error) => {}
+                outcome => return outcome.inspect(|_| self.give_up(&open[..tried], algorithm)),
+            }
         }
+        write(last).await.inspect(|_| self.give_up(&open, last)).map_err(|mut error| {
+            if last.is_refused_with(&error)
+                && let StoreError::Refused { cause, .. } = &mut error
+            {
+                cause.push_str("; check the option upload_checksum");
+            }
+            error
+        })
     }
 
-    fn give_up(&self, at: usize, instead: Algorithm) {
-        let (algorithm, is_refused) = &self.preferred[at];
-        if !is_refused.swap(true, Relaxed) && *algorithm != Algorithm::ConfirmedCrc32 {
-            tracing::warn!("the store refuses {algorithm:?} checksums; uploads now carry {instead:?}");
+    /// Only once a write has succeeded `instead` is it sure that the checksum was the cause of a refusal.
+    fn give_up(&self, refused: &[Algorithm], instead: Algorithm) {
+        for (algorithm, is_refused) in self.preferred.iter().filter(|(it, _)| refused.contains(it)) {
+            if !is_refused.swap(true, Relaxed) && *algorithm != Algorithm::ConfirmedCrc32 {
+                tracing::warn!("the store refuses {algorithm:?} checksums; uploads now carry {instead:?}");
+            }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use futures_util::FutureExt;
+
+    use super::Algorithm::{ConfirmedCrc32, Crc32, Md5};
+    use super::*;
+
+    /// The algorithms that one write tries, and whether it succeeds. The store answers `code` to those that it `fails`.
+    fn tried(choice: &Choice, fails: &[Algorithm], code: &str) -> (Vec<Algorithm>, bool) {
+        let tried = RefCell::new(Vec::new());
+        let write = |algorithm| {
+            tried.borrow_mut().push(algorithm);
+            let (action, code, cause) = ("write".into(), code.into(), "bad checksum".into());
+            let refusal = StoreError::Refused { action, status: 400, code, cause };
+            std::future::ready(if fails.contains(&algorithm) { Err(refusal) } else { Ok(()) })
+        };
+        let outcome = choice.with(false, true, write).now_or_never().unwrap();
+        (tried.take(), outcome.is_ok())
+    }
+
+    #[test]
+    fn damaged_bytes_are_no_reason_to_try_another_algorithm() {
+        let choice = Choice::new(UploadChecksum::Auto, false);
+        for code in ["BadDigest", "XAmzContentChecksumMismatch"] {
+            assert_eq!(tried(&choice, &[ConfirmedCrc32], code), (vec![ConfirmedCrc32], false));
+        }
+        assert_eq!(tried(&choice, &[], ""), (vec![ConfirmedCrc32], true));
+    }
+
+    #[test]
+    fn an_algorithm_is_given_up_only_once_another_has_worked() {
+        let (choice, all) = (Choice::new(UploadChecksum::Auto, false), [ConfirmedCrc32, Md5, Crc32]);
+        assert_eq!(tried(&choice, &all, "InvalidRequest"), (all.to_vec(), false));
+        assert_eq!(tried(&choice, &all[..1], "InvalidRequest"), (all[..2].to_vec(), true));
+        assert_eq!(tried(&choice, &[Md5], "InvalidRequest"), (all[1..].to_vec(), true));
+        assert_eq!(tried(&choice, &[], ""), (vec![Crc32], true));
     }
 }
