@@ -60,6 +60,15 @@ impl Probe<'_> {
     }
 }
 
+/// When all of a directory's names were last known.
+struct Knowledge {
+    dir: String,
+    /// The directory in the index, and how many names it has there.
+    listed: NodeId,
+    names: usize,
+    at: Instant,
+}
+
 fn made_at(tree: &Tree, dir: &str) -> Option<Instant> {
     tree.node_at(dir)?.state().made_at
 }
@@ -111,19 +120,21 @@ impl Namespace {
     }
 
     pub async fn find(&self, parent: NodeId, name: &str, since: Option<Instant>) -> Result<Option<Child>> {
-        loop {
-            let probe = self.probe(parent, name, since).await?;
-            if let Some(child) = self.resolve(&mut self.tree.lock(), &probe) {
-                return Ok(child);
-            }
-        }
+        Ok(self.find_by(|| self.probe(parent, name, since)).await?.0)
     }
 
     /// As [`Self::find`], with an answer as new as `consistency` asks. Also gives when that expires, if it is sooner
     /// than usual.
     pub async fn find_current(&self, parent: NodeId, name: &str) -> Result<(Option<Child>, Option<Instant>)> {
+        self.find_by(|| self.probe_current(parent, name)).await
+    }
+
+    async fn find_by<'a, P: Future<Output = Result<Probe<'a>>>>(
+        &self,
+        probe: impl Fn() -> P,
+    ) -> Result<(Option<Child>, Option<Instant>)> {
         loop {
-            let probe = self.probe_current(parent, name).await?;
+            let probe = probe().await?;
             if let Some(child) = self.resolve(&mut self.tree.lock(), &probe) {
                 return Ok((child, probe.expires));
             }
@@ -140,7 +151,9 @@ impl Namespace {
             if let Some(probe) = renewed.as_mut().now_or_never() {
                 return probe;
             }
-            match self.known_at(parent).and_then(|at| Some((at, self.fresh.expiry(at)?))) {
+            // A lookup doesn't list a large directory again.
+            let known = self.knowledge(parent).filter(|known| known.names < PAGE_KEYS);
+            match known.and_then(|known| Some((known.at, self.fresh.expiry(known.at)?))) {
                 Some(span) => span,
                 None => return renewed.await,
             }
@@ -148,16 +161,16 @@ impl Namespace {
         Ok(Probe { expires: Some(expires), ..self.probe(parent, name, Some(known_at)).await? })
     }
 
-    /// When all of a directory's names were last known, unless it is too large for a lookup to list it again.
-    fn known_at(&self, id: NodeId) -> Option<Instant> {
+    /// `None` if the directory was neither listed nor made here.
+    fn knowledge(&self, id: NodeId) -> Option<Knowledge> {
         let (made_at, dir) = {
             let tree = self.tree.lock();
             let dir = tree.path_of(id).ok()?;
             (made_at(&tree, &dir), dir)
         };
         let (index, listed) = (&self.mount.index, self.mount.index.dir_at(&dir).ok()?);
-        let is_small = index.try_list(listed, None).is_none_or(|listing| listing.len() < PAGE_KEYS);
-        index.listed_at(listed).max(made_at).filter(|_| is_small)
+        let names = index.try_list(listed, None).map_or(0, |listing| listing.len());
+        Some(Knowledge { dir, listed, names, at: index.listed_at(listed).max(made_at)? })
     }
 
     /// Asks the store whatever [`Self::resolve`] will need.

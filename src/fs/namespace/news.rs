@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::tree::{Child, Tree};
-use super::{Namespace, entries, made_at};
+use super::{Knowledge, Namespace, entries, made_at};
 use crate::attributes::{Binding, Name};
 use crate::config::AttributeLevel;
 use crate::fs::Result;
@@ -38,17 +38,11 @@ pub fn notice_movements(names: &Namespace, tree: &mut Tree) {
 /// that was never listed needs none. A large one may be one lifetime old for each of its pages.
 pub fn listing_due(names: &Namespace, id: NodeId) -> Option<(String, Instant)> {
     let index = names.mount.may_change().then_some(&names.mount.index)?;
-    let (made_at, dir) = {
-        let tree = names.tree.lock();
-        let dir =
-            tree.path_of(id).ok().filter(|dir| !tree.aliases.iter().any(|it| is_within(dir, &it.shown)))?;
-        (made_at(&tree, &dir), dir)
-    };
-    let listed = index.dir_at(&dir).ok()?;
-    let pages = index.try_list(listed, None).map_or(1, |listing| listing.len().div_ceil(PAGE_KEYS).max(1));
+    let Knowledge { dir, listed, names: count, at } = names.knowledge(id)?;
+    let pages = count.div_ceil(PAGE_KEYS).max(1);
     let since = Instant::now().checked_sub(names.fresh.lifetime().checked_mul(pages.try_into().ok()?)?)?;
-    let known_at = index.listed_at(listed).max(made_at)?;
-    (known_at < since && index.try_list(listed, Some(since)).is_none()).then_some((dir, since))
+    let is_aliased = || names.tree.lock().aliases.iter().any(|it| is_within(&dir, &it.shown));
+    (at < since && index.try_list(listed, Some(since)).is_none() && !is_aliased()).then_some((dir, since))
 }
 
 pub async fn relist(names: &Namespace, id: NodeId) -> Result<()> {
