@@ -50,10 +50,11 @@ impl MountPlan {
 }
 
 impl Options {
-    /// The defaults, which fill in the options that an earlier release's server didn't have.
+    /// The defaults, which fill in the options that an earlier release's server didn't have. Every release has
+    /// those that depend on the host, so a mount doesn't wait to look at it again.
     pub(super) fn defaults() -> Self {
         static DEFAULTS: LazyLock<Options> = LazyLock::new(|| {
-            let host = Host { variables: Default::default(), ..Host::this() };
+            let host = Host::any();
             Options::resolve_on(&host, &[]).unwrap_or(Options::blank())
         });
         DEFAULTS.clone()

@@ -26,6 +26,11 @@ impl Host {
         }
     }
 
+    /// No machine in particular.
+    pub fn any() -> Self {
+        Self { variables: [("HOME".into(), "/".into())].into(), memory_bytes: 1 << 30, uid: 0, gid: 0 }
+    }
+
     pub fn cache_dir(&self) -> PathBuf {
         self.own_dir("XDG_CACHE_HOME", ".cache").unwrap_or_else(|| self.homeless().join("cache"))
     }

@@ -18,6 +18,7 @@
 //! - Lock order: a node's turn, the tree, nodes' states, the writer's books. Only the turn is held across an await,
 //!   or a write to the spool's drive, and several states only under the tree.
 
+mod approach;
 mod attr;
 mod error;
 mod mounted;
@@ -35,6 +36,7 @@ use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+pub use approach::Approach;
 pub use attr::{Attr, AttrChange};
 pub use error::{FsError, OpenError, Result};
 pub use namespace::edits::Creator;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::approach::{Approach, PATIENCE, Root};
 use super::mounted::Mounted;
 use super::namespace::{Namespace, attributes, times};
 use super::node::NodeState;
@@ -10,43 +11,31 @@ use super::resume::{Findings, SOURCE};
 use super::{Fs, OpenError, Result};
 use crate::attributes::{Binding, Stored, decode, segment_stem};
 use crate::cache::Cache;
-use crate::config::{Access, AttributeLevel, Location, Options, Patterns, Verify};
+use crate::config::{Access, AttributeLevel, Location, Options, Verify};
 use crate::handover::Handover;
 use crate::index::{Index, Kind, NodeId, ReadFiles};
-use crate::origin::{self, Connected, HIDDEN_DIR, ListRequest, Listed, StoreError};
+use crate::origin::{Connected, HIDDEN_DIR, Listed, StoreError};
 use crate::path::split;
 use crate::read::Reader;
 use crate::write::{self, Inherited, Peers, Setting, Siblings, Writer};
 
-/// A store that fails for this long at mount time is reported, not waited for.
-const PATIENCE: Duration = Duration::from_secs(15);
-/// Compressed tars are included so that they can be refused with a clear message.
-const ARCHIVE_NAMES: &str = "*.tar:*.zip:*.tar.*:*.tgz";
-
-/// Connects, starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
+/// Starts the index, checks that an `rw` mount may write, and resumes a dead mount's uploads.
 pub async fn open(
+    approach: Approach,
     location: &Location,
     options: &Options,
     cache: Arc<Cache>,
     siblings: &Arc<Siblings>,
     handover: &Handover,
 ) -> Result<Arc<Fs>, OpenError> {
-    let (connected, index, prefix) = match find_archive(location, options).await {
-        Some((connected, dir, archive)) => {
-            let index = Index::of_archive(
-                connected.origin.clone(),
-                (&dir, &archive),
-                options,
-                cache.shared(),
-                handover,
-            )?;
-            (connected, index, dir.prefix)
-        }
-        None => {
-            let connected = origin::connect(location, options).await?;
-            let index =
-                Index::open(connected.origin.clone(), location, options, cache.shared(), handover).await?;
-            (connected, index, location.prefix.clone())
+    let ((connected, root), shared) = (approach.reached().await?, cache.shared());
+    let (index, prefix) = match root {
+        Root::Archive(dir, archive) => (
+            Index::of_archive(connected.origin.clone(), (&dir, &archive), options, shared, handover)?,
+            dir.prefix,
+        ),
+        Root::Prefix(inquiry) => {
+            (Index::open(inquiry, options, shared, handover).await?, location.prefix.clone())
         }
     };
     let opened = over((index.clone(), prefix), connected, location, options, cache, siblings, handover).await;
@@ -54,21 +43,6 @@ pub async fn open(
         index.close().await;
     }
     opened
-}
-
-/// The source as one archive, and the way to its directory. A prefix of that name comes first, and so does any failure
-/// that mounting it will report.
-async fn find_archive(location: &Location, options: &Options) -> Option<(Connected, Location, Listed)> {
-    let key = location.prefix.strip_suffix('/').filter(|_| options.access != Access::Rw)?;
-    let (dir, name) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
-    (Patterns::new(ARCHIVE_NAMES).may_match(&name.to_ascii_lowercase()) || options.archives.may_match(name))
-        .then_some(())?;
-    let dir = Location { prefix: dir.into(), ..location.clone() };
-    let connected = origin::connect(&dir, options).await.ok()?;
-    let quick = connected.origin.impatient(PATIENCE);
-    let archive = quick.stat(key).await.ok()??;
-    let below = ListRequest { prefix: location.prefix.clone(), max_keys: Some(1), ..ListRequest::default() };
-    quick.list(&below).await.map_or(true, |page| page.objects.is_empty()).then_some((connected, dir, archive))
 }
 
 /// `prefix` is that of the index.

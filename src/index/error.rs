@@ -1,5 +1,7 @@
 //! Why the index has no answer. None of these means "no such file".
 
+use tokio::task::JoinError;
+
 use crate::config::Location;
 use crate::manifest::ManifestError;
 use crate::origin::StoreError;
@@ -59,11 +61,17 @@ impl From<ManifestError> for IndexError {
     }
 }
 
+impl From<JoinError> for IndexError {
+    fn from(_: JoinError) -> Self {
+        Self::Closed
+    }
+}
+
 pub type Result<T> = std::result::Result<T, IndexError>;
 
 /// Runs work that may take the tree's edit lock or touch the disk.
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| IndexError::Closed)?
+    tokio::task::spawn_blocking(work).await?
 }

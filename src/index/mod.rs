@@ -22,6 +22,7 @@ mod fetch;
 pub mod figures;
 mod heat;
 mod image;
+mod inquiry;
 mod keyspace;
 mod lister;
 mod listing;
@@ -52,6 +53,7 @@ pub use archive::{Extent, Method, ReadFiles, Zipped, is_zip, scan as scan_archiv
 pub use error::{IndexError, Result};
 #[cfg(any(test, fuzzing))]
 pub use image::fuzz;
+pub use inquiry::Inquiry;
 pub use listing::{Listing, SavedListing};
 pub use node::{Entry, Kind, NodeId};
 use part::Part;

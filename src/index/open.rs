@@ -1,6 +1,6 @@
 //! Opening a mount's index: finds the revision that the prefix is, or lies in.
 //!
-//! The store is always asked first, so a saved index shows nothing to credentials that the store refuses.
+//! A saved index is shown only after the store's answer, so credentials that the store refuses see nothing of it.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::error::{IndexError, Result};
+use super::inquiry::Inquiry;
 use super::opening::{Found, Opening};
 use super::part::{Part, Seat};
 use super::prefix::Prefix;
@@ -50,15 +51,15 @@ impl Notices {
 impl Index {
     /// Returns once the store has answered; listing goes on in the background.
     pub async fn open(
-        store: Arc<dyn Origin>,
-        location: &Location,
+        inquiry: Inquiry,
         options: &Options,
         shared: Option<Arc<SharedTier>>,
         handover: &Handover,
     ) -> Result<Arc<Self>> {
-        let opening = Opening::new(store, location, options, shared, handover);
+        let opening = Opening::new(inquiry.store.clone(), &inquiry.location, options, shared, handover);
+        let location = &opening.location;
         let notices = Notices::new(handover).map_err(lost)?;
-        let (own, is_offline) = match opening.find().await {
+        let (own, is_offline) = match opening.find(inquiry).await {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),
             Ok(Found::Pending { revision, .. }) if options.allow_pending => {
                 (whole(opening.open_listing(Some(revision)).await?), false)
@@ -152,7 +153,7 @@ async fn look_above(own: &Opening, notices: &Notices) -> Result<Part> {
 /// A revision never changes, so its saved index is good without the store.
 async fn saved(own: &Opening) -> Option<Part> {
     for opening in [own].into_iter().chain(&own.above()) {
-        if let Some(prefix) = opening.load_last_revision().await {
+        if let Some((_, prefix)) = opening.load_last_revision().await {
             let top = top_in(&prefix, opening)?;
             return Some(Part::at_root(prefix, opening.seat.clone(), top));
         }

@@ -13,6 +13,7 @@ use super::archive::{Archives, Tables};
 use super::error::{IndexError, Result, blocking};
 use super::fetch::Fetcher;
 use super::image::Subject;
+use super::inquiry::{Inquiry, find_manifest};
 use super::lister::Lister;
 use super::pages::Pages;
 use super::part::Seat;
@@ -27,10 +28,9 @@ use super::{Kind, NodeId, Revision, sealed};
 use crate::cache::{Parcel, ParcelLease, SharedTier};
 use crate::config::{Access, Consistency, IndexMode, Location, Options};
 use crate::handover::Handover;
-use crate::manifest::{self, Head, MANIFEST_NAME, PartsAt};
-use crate::origin::{ListRequest, Listed, Origin, StoreError};
+use crate::manifest::{self, Head, PartsAt};
+use crate::origin::{Listed, Origin};
 
-const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// The first page tells whether the prefix is empty and how large its files are. It is not essential.
 const FIRST_PAGE_WAIT: Duration = Duration::from_secs(5);
 /// After this a node stops waiting for another's listing, and lists for itself.
@@ -156,10 +156,14 @@ impl Opening {
         Self { base, shelf: opening.shelf.with_room(ROOM_BELOW), ..opening }
     }
 
-    pub async fn find(&self) -> Result<Found> {
-        match self.find_manifest().await? {
-            Some(listed) => self.read(listed).await,
-            None => Ok(Found::Nothing),
+    /// Loads the revision that this machine last saw here while the store is asked, and uses it only if the store
+    /// names the same manifest.
+    pub async fn find(&self, inquiry: Inquiry) -> Result<Found> {
+        let last = self.load_last_revision().await;
+        let Some(listed) = inquiry.answer().await? else { return Ok(Found::Nothing) };
+        match last.filter(|(etag, _)| !etag.is_empty() && *etag == listed.etag) {
+            Some((_, prefix)) => Ok(Found::Complete(Box::new(prefix))),
+            None => self.read(listed).await,
         }
     }
 
@@ -194,10 +198,11 @@ impl Opening {
         Some(self.finish(tree, Some(self.revision(manifest_sha256?, true))))
     }
 
-    /// The revision that this machine last saw here. Sends no request.
-    pub async fn load_last_revision(&self) -> Option<Prefix> {
+    /// The revision that this machine last saw here, after its manifest's ETag. Sends no request.
+    pub async fn load_last_revision(&self) -> Option<(String, Prefix)> {
         let shelf = self.shelf.clone();
-        self.load_revision(blocking(move || Ok(shelf.last_subject())).await.ok()??).await
+        let subject = blocking(move || Ok(shelf.last_subject())).await.ok()??;
+        Some((subject.manifest_etag.clone()?, self.load_revision(subject).await?))
     }
 
     /// `archive` lies directly in the prefix.
@@ -230,24 +235,8 @@ impl Opening {
         Archives::new(tree.nodes.clone(), &self.location.prefix, tables, source, self.base)
     }
 
-    /// Looks for `_SUCCESS.json` with LIST, so that a plain prefix costs no GET and no HEAD.
     pub async fn find_manifest(&self) -> Result<Option<Listed>> {
-        let store = self.store.impatient(FIRST_REQUEST_TIMEOUT);
-        let key = format!("{}{MANIFEST_NAME}", self.location.prefix);
-        let request = ListRequest { prefix: key.clone(), delimiter: true, ..ListRequest::default() };
-        match store.list(&request).await {
-            Ok(page) => match page.objects.into_iter().find(|object| object.key == key) {
-                None if page.next.is_some() => Ok(store.stat(&key).await?),
-                found => Ok(found),
-            },
-            // A directory bucket takes no such prefix.
-            Err(StoreError::Refused { .. }) => Ok(store.stat(&key).await?),
-            // A revision can be read without leave to list.
-            Err(denied @ StoreError::Denied { .. }) => {
-                store.stat(&key).await.ok().flatten().map(Some).ok_or(denied.into())
-            }
-            Err(cause) => Err(cause.into()),
-        }
+        find_manifest(&*self.store, &self.location.prefix).await
     }
 
     async fn load(&self, subject: Subject) -> Option<(Tree, Option<String>)> {

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use rig::{Kind, Rig, SmallDisk};
+use rig::{Kind, Reply, Rig, SmallDisk};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -72,8 +72,25 @@ fn a_saved_index_is_not_used_for_another_manifest() {
     put_revision(&rig, &numbered("other", 2));
     let mount = rig.mount("rev", "");
     assert_eq!(walk(mount.path()), with_manifest(&numbered("other", 2)));
+    mount.kill_server();
+    assert_eq!(mount.read("other00000"), b"other00000");
     mount.unmount();
     assert_eq!(saved_files(&rig).len(), 1);
+}
+
+#[test]
+fn a_saved_index_is_loaded_while_the_store_is_asked_and_not_shown_if_that_refuses() {
+    let (rig, saved) = mounted_once(&numbered("file", 3));
+    let long_ago = SystemTime::now() - Duration::from_secs(3600);
+    fs::File::open(&saved).unwrap().set_modified(long_ago).unwrap();
+    rig.proxy.rule(move |_| {
+        // Loading marks it as used.
+        rig::wait_until("the index to be loaded", || {
+            saved.metadata().unwrap().modified().unwrap() > long_ago
+        });
+        Reply::error(403, "AccessDenied").into()
+    });
+    rig.refused_mount(&rig.url("rev"), "").fails(1, "AccessDenied");
 }
 
 #[test]

@@ -20,7 +20,7 @@ use crate::control::{
 };
 use crate::daemon::protocol::{HANDED_DESCRIPTOR, Start};
 use crate::daemon::{Event, descriptor};
-use crate::fs::Fs;
+use crate::fs::{Approach, Fs};
 use crate::fuse;
 use crate::handover::{Handover, Holder};
 use crate::read::{PrefetchProgress, PrefetchRequest};
@@ -55,12 +55,14 @@ impl Daemon {
         link: &Arc<Link>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<Self> {
+        let approaches: Vec<_> = plan.mounts.iter().map(approach).collect();
         let mut stop = std::pin::pin!(stop);
         let stopped = || anyhow!("stopped before the mount was ready");
         let (holder, restarts, started) =
             (link.clone() as Arc<dyn Holder>, plan.daemon.restart, Instant::now());
         let (handover, on_event) =
             (Handover::begin(&holder, DAEMON_SCOPE, restarts), &|event| link.show(event));
+        handover.put(BEGAN, &(), &started.into());
         let mut descriptor = link.inherited(HANDED_DESCRIPTOR).map(OwnedFd::from);
         if descriptor.is_none() {
             fuse::check_device()?;
@@ -81,9 +83,9 @@ impl Daemon {
             .for_each(|it| on_event(Event::Notice(it)));
 
         let (siblings, holder) = (Siblings::new(), &holder);
-        let opening = plan.mounts.iter_mut().enumerate().map(|(position, spec)| {
+        let opening = plan.mounts.iter_mut().zip(approaches).enumerate().map(|(position, (spec, first))| {
             let begin = move || Handover::begin(holder, &mount_scope(position), restarts);
-            open(spec, &cache, &siblings, begin, on_event)
+            open(spec, first, &cache, &siblings, begin, on_event)
         });
         let opened =
             tokio::select! { opened = join_all(opening) => opened, () = &mut stop => vec![Err(stopped())] };
@@ -115,7 +117,6 @@ impl Daemon {
         }
 
         mount_points.keep(&handover);
-        handover.put(BEGAN, &(), &started.into());
         let opened =
             Opened { plan, mount_points, cache, mounts, sessions, listener, metrics, started, handover };
         let daemon = Self::serve(opened, start, link)?;
@@ -187,9 +188,14 @@ impl Daemon {
     }
 }
 
+fn approach(spec: &MountSpec) -> Approach {
+    Approach::start(&spec.source, &spec.options)
+}
+
 /// Leaves in `spec` the options that worked.
 async fn open(
     spec: &mut MountSpec,
+    mut attempt: Approach,
     cache: &Arc<Cache>,
     siblings: &Arc<Siblings>,
     begin: impl Fn() -> Handover,
@@ -198,7 +204,9 @@ async fn open(
     let began = Instant::now();
     loop {
         let error =
-            match crate::fs::open(&spec.source, &spec.options, cache.clone(), siblings, &begin()).await {
+            match crate::fs::open(attempt, &spec.source, &spec.options, cache.clone(), siblings, &begin())
+                .await
+            {
                 Ok(fs) => {
                     fs.warnings().into_iter().for_each(|text| on_event(Event::Notice(text)));
                     return Ok(fs);
@@ -215,6 +223,7 @@ async fn open(
         } else {
             return Err(error).with_context(|| format!("cannot mount {}", spec.source));
         }
+        attempt = approach(spec);
     }
 }
 

@@ -90,7 +90,9 @@ async fn run(seed: u64, consistency: Consistency, page_keys: usize) {
     options.connection.anonymous = true;
     let store = Store::connect("bucket", &options).await.unwrap();
     let location = Location { scheme: Default::default(), bucket: "bucket".into(), prefix: String::new() };
-    let index = Index::open(store.origin(), &location, &options, None, &Default::default()).await.unwrap();
+    let index = Index::open(Inquiry::start(store.origin(), &location), &options, None, &Default::default())
+        .await
+        .unwrap();
 
     let ids = Mutex::default();
     for round in 1..=2 {

@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 use crate::config::{Location, Options, Prefetch, Size};
 use crate::control::Client;
-use crate::index::{Index, NodeId};
+use crate::index::{Index, Inquiry, NodeId};
 use crate::metrics::Snapshot;
 use crate::origin::{ObjectRef, Origin, Priority, StoreError, figures};
 use mounted::Mounted;
@@ -66,7 +66,9 @@ pub async fn run(mut plan: Plan, doing: impl Fn(&str)) -> anyhow::Result<Outcome
 
     doing("listing");
     let store = crate::origin::connect(&plan.source, &plan.options).await?.origin;
-    let index = Index::open(store.clone(), &plan.source, &plan.options, None, &Default::default()).await?;
+    let index =
+        Index::open(Inquiry::start(store.clone(), &plan.source), &plan.options, None, &Default::default())
+            .await?;
     let sample = choose(&index, &plan).await;
     index.close().await;
     let sample = sample?;

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Check;
 use super::drive::per_second;
 use crate::config::{Access, MountSpec, Options, Scheme, Size};
-use crate::index::{Index, IndexError, NodeId};
+use crate::index::{Index, IndexError, Inquiry, NodeId};
 use crate::origin::s3::Store;
 use crate::origin::{self, ObjectRef, Origin, Priority, Sink, StoreError};
 
@@ -63,16 +63,18 @@ pub(super) async fn examine(mount: &MountSpec, checks: &mut Vec<Check>) -> Optio
     checks.extend(server(&*store).await);
     // The index would otherwise be saved in the cache, which may not exist yet.
     let traceless = Options { cache_dirs: Vec::new(), ..options.clone() };
-    let index = match Index::open(store.clone(), source, &traceless, None, &Default::default()).await {
-        Ok(index) => index,
-        Err(error) => {
-            checks.push(match error {
-                IndexError::Store(error) => refusal(&error),
-                error => Check::fail("source", error, "mount another prefix, or publish this one again"),
-            });
-            return None;
-        }
-    };
+    let index =
+        match Index::open(Inquiry::start(store.clone(), source), &traceless, None, &Default::default()).await
+        {
+            Ok(index) => index,
+            Err(error) => {
+                checks.push(match error {
+                    IndexError::Store(error) => refusal(&error),
+                    error => Check::fail("source", error, "mount another prefix, or publish this one again"),
+                });
+                return None;
+            }
+        };
     checks.push(Check::ok("credentials", format!("accepted for listing {source}")));
     let sealed = index.revision().is_some_and(|revision| revision.complete);
     let mut dataset = None;

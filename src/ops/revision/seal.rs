@@ -13,7 +13,7 @@ use super::target::Target;
 use super::{Outcome, Progress, Request, some_of, stored};
 use crate::cache::{Cache, Group, Item};
 use crate::config::{Access, Location, Options};
-use crate::index::Index;
+use crate::index::{Index, Inquiry};
 use crate::manifest::{File, FileHasher, MAX_PACKED_BYTES, check_path};
 use crate::origin::s3::Store;
 use crate::origin::{Listed, Origin, StoreError};
@@ -64,7 +64,8 @@ pub async fn seal(
         // Opening an index saves it. If that fails, the next mount only has to fetch the manifest.
         let options = Options { access: Access::Ro, ..options.clone() };
         let unkept = Default::default();
-        let opening = Index::open(store.origin(), location, &options, cache.shared(), &unkept);
+        let opening =
+            Index::open(Inquiry::start(store.origin(), location), &options, cache.shared(), &unkept);
         if let Some(Ok(index)) = progress.stop.run_until_cancelled(opening).await {
             index.close().await;
         }
