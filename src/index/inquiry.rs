@@ -12,7 +12,7 @@ use crate::origin::{ListRequest, Listed, Origin, StoreError};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The question on its way, so that the machine can be prepared meanwhile. It touches nothing local.
+/// The question on its way, so that the machine can be prepared meanwhile.
 pub struct Inquiry {
     pub(super) store: Arc<dyn Origin>,
     pub(super) location: Location,

@@ -198,7 +198,7 @@ impl Opening {
         Some(self.finish(tree, Some(self.revision(manifest_sha256?, true))))
     }
 
-    /// The revision that this machine last saw here, after its manifest's ETag. Sends no request.
+    /// The manifest's ETag and the index of the revision that this machine last saw here. Sends no request.
     pub async fn load_last_revision(&self) -> Option<(String, Prefix)> {
         let shelf = self.shelf.clone();
         let subject = blocking(move || Ok(shelf.last_subject())).await.ok()??;
