@@ -22,13 +22,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::buffer::Buffer;
 pub use disk::{Cleared, check_dir, visit};
 pub use item::{Fill, Group, Item, SMALL_MAX};
 pub use ram::Permit;
 pub use shared::{Parcel, ParcelLease, SharedTier};
 pub use status::{CacheStatus, DriveStatus, SharedStatus};
 
+use crate::buffer::Buffer;
 use crate::config::{Location, Options};
 use disk::Disk;
 use ram::{Budget, Ram};

@@ -151,7 +151,7 @@ impl Revisions {
         };
         let shared = self.0.clone();
         let open = async move { cell.get_or_try_init(|| shared.open(dir, manifest)).await.cloned() };
-        tokio::spawn(open).await.map_err(|_| IndexError::Closed)?
+        tokio::spawn(open).await?
     }
 }
 

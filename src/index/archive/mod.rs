@@ -143,7 +143,7 @@ impl Archives {
             };
             cell.get_or_try_init(open).await?.clone().map(drop)
         };
-        tokio::spawn(enter).await.map_err(|_| IndexError::Closed)?
+        tokio::spawn(enter).await?
     }
 
     async fn open(self: &Arc<Self>, archive: NodeId) -> Result<NodeId> {
