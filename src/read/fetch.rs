@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 
 use super::content::{Content, length};
 use super::contents::Contents;
-use super::flight::{Claim, Flight, Flights, Outcome};
+use super::flight::{Claim, Flight, Flights, Outcome, bytes_of};
 use super::inflow::{Inflow, Order};
 use super::land::Lander;
 use super::pass::{Pass, Passes};
@@ -377,10 +377,6 @@ async fn checked(content: &Arc<Content>, offset: u64, unit: Bytes) -> Result<Byt
         return blocking(move || content.check(offset, &unit).map(|()| unit)).await?;
     }
     content.check(offset, &unit).map(|()| unit)
-}
-
-fn bytes_of(claims: &[Claim]) -> u64 {
-    claims.iter().map(|claim| length(&claim.flight.range)).sum()
 }
 
 fn any_version(object: &ObjectRef) -> ObjectRef {

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::SetOnce;
 
 use super::ReadError;
-use super::content::Content;
+use super::content::{Content, length};
 use crate::cache::Item;
 use crate::origin::Urgency;
 
@@ -124,6 +124,10 @@ impl Claim {
             open.remove();
         }
     }
+}
+
+pub fn bytes_of(claims: &[Claim]) -> u64 {
+    claims.iter().map(|claim| length(&claim.flight.range)).sum()
 }
 
 impl Drop for Claim {

@@ -43,7 +43,7 @@ pub struct PrefetchProgress {
     pub bytes: u64,
     pub files_done: u64,
     pub bytes_done: u64,
-    /// The part of `bytes_done` that the cache did not hold already.
+    /// The part of `bytes_done` that was neither cached nor on its way there.
     pub bytes_fetched: u64,
 }
 

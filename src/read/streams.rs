@@ -16,6 +16,7 @@ use tokio::sync::OnceCell;
 use super::content::{Content, cut, length};
 use super::contents::LargeFile;
 use super::fetch::{Fetcher, Route, Start};
+use super::flight::bytes_of;
 use super::format::Format;
 use super::readahead::{MAX_REQUEST_BYTES, Readahead, widest_for_file};
 use super::warm::{Purpose, Warmer, Warming};
@@ -186,7 +187,7 @@ impl Streams {
 fn fetch_ahead(fetcher: &Arc<Fetcher>, content: &Arc<Content>, gaps: Vec<Range<u64>>, request_bytes: u64) {
     for request in gaps.into_iter().flat_map(|gap| cut(content.widen(gap), request_bytes)) {
         let (_, claims) = fetcher.flights().board(content, request, &Urgency::new(Priority::Readahead));
-        figures::READAHEAD_BYTES.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
+        figures::READAHEAD_BYTES.add(bytes_of(&claims));
         fetcher.fetch(claims, Start::InTurn, Fill::Demand, Route::USUAL);
     }
 }

@@ -16,7 +16,7 @@ use super::content::{Content, cut, length};
 use super::contents::Contents;
 use super::credit::Credit;
 use super::fetch::{Fetcher, Route, Start};
-use super::flight::{Flight, Outcome};
+use super::flight::{Flight, Outcome, bytes_of};
 use super::pass::Pass;
 use super::plan::{self, Step};
 use super::readahead::MAX_REQUEST_BYTES;
@@ -75,8 +75,13 @@ struct Piece {
     range: Range<u64>,
 }
 
-/// The pieces of one request, each with its flights.
-type Boarded = Vec<(Piece, Vec<Arc<Flight>>)>;
+/// A piece that is on its way.
+struct Boarded {
+    piece: Piece,
+    flights: Vec<Arc<Flight>>,
+    /// Of the flights that it opened itself. The others are someone else's fetches.
+    own_bytes: u64,
+}
 
 /// What a warmer shares with its tasks.
 struct Job {
@@ -216,10 +221,10 @@ impl Warmer {
             let (flights, mut claims) =
                 warming.fetcher.flights().board(&piece.file.content, piece.range.clone(), &urgency);
             claims.iter_mut().for_each(|claim| claim.at = offset);
+            boarded.push(Boarded { piece, flights, own_bytes: bytes_of(&claims) });
             all_claims.append(&mut claims);
-            boarded.push((piece, flights));
         }
-        figures::PREFETCH_BYTES.add(all_claims.iter().map(|claim| length(&claim.flight.range)).sum());
+        figures::PREFETCH_BYTES.add(bytes_of(&all_claims));
         let (fetcher, fill) = (warming.fetcher.clone(), self.job.purpose.fill());
         self.start(Box::pin(fetcher.deliver_packed(pack.clone(), all_claims, pass, fill)), boarded);
         Ok(())
@@ -236,16 +241,17 @@ impl Warmer {
         );
         let is_readahead = matches!(self.job.purpose, Purpose::RestOfFile);
         let counter = if is_readahead { &figures::READAHEAD_BYTES } else { &figures::PREFETCH_BYTES };
-        counter.add(claims.iter().map(|claim| length(&claim.flight.range)).sum());
+        let own_bytes = bytes_of(&claims);
+        counter.add(own_bytes);
         let (fetcher, fill) = (warming.fetcher.clone(), self.job.purpose.fill());
         let delivery = Box::pin(fetcher.deliver(claims, Start::With(pass), fill, Route::USUAL));
-        self.start(delivery, vec![(piece, flights)]);
+        self.start(delivery, vec![Boarded { piece, flights, own_bytes }]);
         Ok(())
     }
 
     /// One task delivers a request's claims and lands its pieces, side by side: a flight holds its bytes until it has
     /// been landed, and a streamed request has no budget for those.
-    fn start(&mut self, delivery: BoxFuture<'static, ()>, boarded: Boarded) {
+    fn start(&mut self, delivery: BoxFuture<'static, ()>, boarded: Vec<Boarded>) {
         let job = self.job.clone();
         self.tasks.spawn(async move {
             let (delivered, landed) = join(job.warming.tasks.wait(delivery), job.land(boarded)).await;
@@ -293,9 +299,9 @@ impl Warming {
 
 impl Job {
     /// Sees the pieces of one request into the cache, and returns those that must be fetched again.
-    async fn land(&self, boarded: Boarded) -> Result<Vec<Piece>, PrefetchError> {
+    async fn land(&self, boarded: Vec<Boarded>) -> Result<Vec<Piece>, PrefetchError> {
         let (mut withdrawn, mut landed) = (Vec::new(), Vec::new());
-        'pieces: for (piece, flights) in boarded {
+        'pieces: for Boarded { piece, flights, own_bytes } in boarded {
             for flight in flights {
                 let is_kept = flight.kept().await;
                 match flight.outcome().await {
@@ -322,8 +328,11 @@ impl Job {
                 }
             }
             let bytes = length(&piece.range);
-            *self.progress.lock() +=
-                PrefetchProgress { bytes_done: bytes, bytes_fetched: bytes, ..Default::default() };
+            *self.progress.lock() += PrefetchProgress {
+                bytes_done: bytes,
+                bytes_fetched: own_bytes.min(bytes),
+                ..Default::default()
+            };
             landed.push(piece.file);
         }
         for file in landed.into_iter().take_while(|_| !self.is_abandoned.load(Relaxed)) {

@@ -49,11 +49,24 @@ fn an_interrupted_prefetch_stops_and_the_next_resumes() {
     gate.wait_for(20);
     command.kill();
     gate.open();
-    rig::wait_until("the requests under way to end", || rig.proxy.in_flight() == 0);
 
     let report = rig.warmfs(["prefetch", "--json", &mount.arg("")]).ok().json();
     assert!(report["bytes_fetched"].as_u64().unwrap() < total_bytes(&files) * 4 / 5, "{report}");
     assert_eq!(fetched(&rig).len(), files.len());
+}
+
+#[test]
+fn what_another_is_fetching_does_not_count_as_fetched() {
+    let (rig, files) = (rig::new!(), images(8));
+    store(&rig, &files);
+    let (mount, gate, first) = (rig.mount("data", "prefetch=off"), Gate::closed(), "c0/0000.jpg");
+    rig.proxy.on(|r| r.kind == Kind::Get, Action::Hold(gate.clone()));
+    rig.warmfs(["prefetch", "--background", &mount.arg(first)]).ok();
+    gate.wait_for(1);
+    let command = Process::spawn(rig.command(["prefetch", "--json", &mount.arg("")]));
+    gate.wait_for(files.len());
+    gate.open();
+    assert_eq!(command.wait().ok().json()["bytes_fetched"], total_bytes(&files) - files[first].len() as u64);
 }
 
 #[test]
