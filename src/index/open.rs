@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::error::{IndexError, Result};
 use super::inquiry::Inquiry;
-use super::opening::{Found, Opening};
+use super::opening::{Found, Opening, Seen};
 use super::part::{Part, Seat};
 use super::prefix::Prefix;
 use super::resume::{self, lost};
@@ -59,7 +59,13 @@ impl Index {
         let opening = Opening::new(inquiry.store.clone(), &inquiry.location, options, shared, handover);
         let location = &opening.location;
         let notices = Notices::new(handover).map_err(lost)?;
-        let (own, is_offline) = match opening.find(inquiry).await {
+        // Loaded while the store is being asked.
+        let mut last = opening.load_last_seen().await;
+        let found = match inquiry.answer().await {
+            Ok(Some(listed)) => opening.read_unless_seen(listed, &mut last).await,
+            other => other.map(|_| Found::Nothing),
+        };
+        let (own, is_offline) = match found {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),
             Ok(Found::Pending { revision, .. }) if options.allow_pending => {
                 (whole(opening.open_listing(Some(revision)).await?), false)
@@ -67,7 +73,7 @@ impl Index {
             Ok(Found::Pending { .. }) => return Err(IndexError::Pending(location.clone())),
             Ok(Found::Nothing) => (look_above(&opening, &notices).await?, false),
             Err(IndexError::Store(cause)) if cause.is_unreachable() && options.access != Access::Rw => {
-                let Some(part) = saved(&opening).await else { return Err(cause.into()) };
+                let Some(part) = saved(&opening, last).await else { return Err(cause.into()) };
                 notices.add(format!(
                     "{location} was mounted as this machine last saw it, and only cached files can be read until \
                      the store answers: {cause}"
@@ -151,10 +157,13 @@ async fn look_above(own: &Opening, notices: &Notices) -> Result<Part> {
 }
 
 /// A revision never changes, so its saved index is good without the store.
-async fn saved(own: &Opening) -> Option<Part> {
-    for opening in [own].into_iter().chain(&own.above()) {
-        if let Some((_, prefix)) = opening.load_last_revision().await {
-            let top = top_in(&prefix, opening)?;
+async fn saved(own: &Opening, last: Option<Seen>) -> Option<Part> {
+    if let Some(seen) = last {
+        return Some(whole(seen.prefix));
+    }
+    for opening in own.above() {
+        if let Some(Seen { prefix, .. }) = opening.load_last_seen().await {
+            let top = top_in(&prefix, &opening)?;
             return Some(Part::at_root(prefix, opening.seat.clone(), top));
         }
     }

@@ -13,7 +13,7 @@ use super::archive::{Archives, Tables};
 use super::error::{IndexError, Result, blocking};
 use super::fetch::Fetcher;
 use super::image::Subject;
-use super::inquiry::{Inquiry, find_manifest};
+use super::inquiry::find_manifest;
 use super::lister::Lister;
 use super::pages::Pages;
 use super::part::Seat;
@@ -21,7 +21,7 @@ use super::plan::{UNLIMITED, Want};
 use super::prefix::Prefix;
 use super::record::{Shown, encode_file};
 use super::scan::Scan;
-use super::shelf::Shelf;
+use super::shelf::{Saved, Shelf};
 use super::tree::{Stamp, Tree};
 use super::version::Version;
 use super::{Kind, NodeId, Revision, sealed};
@@ -64,6 +64,12 @@ pub enum Found {
         is_whole: bool,
     },
     Complete(Box<Prefix>),
+}
+
+/// The revision that this machine last saw at a prefix.
+pub struct Seen {
+    manifest_etag: String,
+    pub prefix: Prefix,
 }
 
 #[derive(Clone)]
@@ -156,23 +162,16 @@ impl Opening {
         Self { base, shelf: opening.shelf.with_room(ROOM_BELOW), ..opening }
     }
 
-    /// Loads the revision that this machine last saw here while the store is asked, and uses it only if the store
-    /// names the same manifest.
-    pub async fn find(&self, inquiry: Inquiry) -> Result<Found> {
-        let last = self.load_last_revision().await;
-        let Some(listed) = inquiry.answer().await? else { return Ok(Found::Nothing) };
-        match last.filter(|(etag, _)| !etag.is_empty() && *etag == listed.etag) {
-            Some((_, prefix)) => Ok(Found::Complete(Box::new(prefix))),
-            None => self.read(listed).await,
-        }
-    }
-
     /// `listed` is the prefix's `_SUCCESS.json`.
     pub async fn read(&self, listed: Listed) -> Result<Found> {
-        if !listed.etag.is_empty()
-            && let Some(prefix) = self.load_revision(self.shelf.subject(Some(&listed.etag))).await
+        self.read_unless_seen(listed, &mut self.load_last_seen().await).await
+    }
+
+    /// The same, for a caller that has loaded the `last` revision already. That is taken if it is this one.
+    pub async fn read_unless_seen(&self, listed: Listed, last: &mut Option<Seen>) -> Result<Found> {
+        if let Some(seen) = last.take_if(|seen| !listed.etag.is_empty() && seen.manifest_etag == listed.etag)
         {
-            return Ok(Found::Complete(Box::new(prefix)));
+            return Ok(Found::Complete(Box::new(seen.prefix)));
         }
         Ok(match manifest::probe(&*self.store, &self.location).await? {
             Some((Some(head), fetched)) if head.is_complete() => {
@@ -193,16 +192,11 @@ impl Opening {
         Revision { manifest_sha256, complete, above }
     }
 
-    async fn load_revision(&self, subject: Subject) -> Option<Prefix> {
-        let (tree, manifest_sha256) = self.load(subject).await?;
-        Some(self.finish(tree, Some(self.revision(manifest_sha256?, true))))
-    }
-
-    /// The manifest's ETag and the index of the revision that this machine last saw here. Sends no request.
-    pub async fn load_last_revision(&self) -> Option<(String, Prefix)> {
-        let shelf = self.shelf.clone();
-        let subject = blocking(move || Ok(shelf.last_subject())).await.ok()??;
-        Some((subject.manifest_etag.clone()?, self.load_revision(subject).await?))
+    /// Sends no request.
+    pub async fn load_last_seen(&self) -> Option<Seen> {
+        let Saved { tree, subject, manifest_sha256 } = self.load(|it| it.manifest_etag.is_some()).await?;
+        let revision = Some(self.revision(manifest_sha256?, true));
+        Some(Seen { manifest_etag: subject.manifest_etag?, prefix: self.finish(tree, revision) })
     }
 
     /// `archive` lies directly in the prefix.
@@ -239,9 +233,9 @@ impl Opening {
         find_manifest(&*self.store, &self.location.prefix).await
     }
 
-    async fn load(&self, subject: Subject) -> Option<(Tree, Option<String>)> {
+    async fn load(&self, is_wanted: fn(&Subject) -> bool) -> Option<Saved> {
         let shelf = self.shelf.clone();
-        blocking(move || Ok(shelf.load(&subject))).await.ok()?
+        blocking(move || Ok(shelf.load(is_wanted))).await.ok()?
     }
 
     /// The index that another node has shared as `name`; else, if this node is to share it, the lease.
@@ -261,8 +255,8 @@ impl Opening {
             return Err(Some(lease));
         }
         let (shelf, copy) = (self.shelf.clone(), file.try_clone().map_err(|_| None)?);
-        let read = blocking(move || Ok(shelf.read(copy, None, &subject).ok().flatten())).await;
-        let (tree, _) = read.ok().flatten().ok_or(None)?;
+        let read = blocking(move || Ok(shelf.read(copy, None, |it| *it == subject).ok().flatten())).await;
+        let tree = read.ok().flatten().ok_or(None)?.tree;
         let shelf = self.shelf.clone();
         if shelf.dir().is_some() {
             self.saves.spawn_blocking(move || shelf.keep(&file));
@@ -295,7 +289,11 @@ impl Opening {
     pub async fn open_listing(&self, revision: Option<Revision>) -> Result<Prefix> {
         let (options, subject) = (&self.options, self.shelf.subject(None));
         let reuses = options.index == IndexMode::Reuse;
-        let mut tree = if reuses { self.load(subject.clone()).await.map(|saved| saved.0) } else { None };
+        let mut tree = if reuses {
+            self.load(|it| it.manifest_etag.is_none()).await.map(|saved| saved.tree)
+        } else {
+            None
+        };
         let mut lease = None;
         if options.access == Access::Rw {
             // Remove the saved index, since it would lack this mount's own writes.

@@ -26,6 +26,13 @@ const MAX_FILES: usize = 64;
 /// Beyond the newest file, which is kept whatever its size.
 const MAX_TOTAL_BYTES: u64 = 8 << 30;
 
+/// An index as it was saved.
+pub struct Saved {
+    pub tree: Tree,
+    pub subject: Subject,
+    pub manifest_sha256: Option<String>,
+}
+
 /// The place of one prefix's saved index.
 #[derive(Clone)]
 pub struct Shelf {
@@ -57,12 +64,6 @@ impl Shelf {
         Tree::new(&self.pages, image, self.room)
     }
 
-    /// What the index that lies here is of.
-    pub fn last_subject(&self) -> Option<Subject> {
-        let image = Image::open(File::open(self.path()?).ok()?, None).ok()?;
-        Some(image.header.subject).filter(|subject| subject.source == self.source)
-    }
-
     pub fn dir(&self) -> Option<&Path> {
         self.dir.as_deref()
     }
@@ -79,12 +80,13 @@ impl Shelf {
         )
     }
 
-    /// The saved index of `subject`, and the manifest hash that it records.
-    pub fn load(&self, subject: &Subject) -> Option<(Tree, Option<String>)> {
+    /// The saved index, if it `is_wanted`.
+    pub fn load(&self, is_wanted: impl Fn(&Subject) -> bool) -> Option<Saved> {
         let path = self.path()?;
         let file = File::open(&path).ok()?;
         let touched = file.try_clone().ok()?;
-        let loaded = self.read(file, Some(path.clone()), subject);
+        let loaded = self
+            .read(file, Some(path.clone()), |subject| subject.source == self.source && is_wanted(subject));
         match &loaded {
             Ok(Some(_)) => _ = touched.set_modified(SystemTime::now()),
             Ok(None) => {}
@@ -96,15 +98,16 @@ impl Shelf {
         loaded.ok()?
     }
 
-    /// Opens the image in `file`, if it is of `subject`.
+    /// Opens the image in `file`, if it `is_wanted`.
     pub fn read(
         &self,
         file: File,
         path: Option<PathBuf>,
-        subject: &Subject,
-    ) -> Result<Option<(Tree, Option<String>)>, ImageError> {
+        is_wanted: impl Fn(&Subject) -> bool,
+    ) -> Result<Option<Saved>, ImageError> {
         let image = Image::open(file, path)?;
-        if image.header.subject != *subject {
+        let subject = image.header.subject.clone();
+        if !is_wanted(&subject) {
             return Ok(None);
         }
         let (manifest_sha256, arena_bytes) = (image.header.manifest_sha256.clone(), image.arena_bytes());
@@ -112,7 +115,7 @@ impl Shelf {
         if arena_bytes <= CHECKED_AT_ONCE_BYTES {
             tree.nodes.arena.bytes(0, arena_bytes).map_err(|_| ImageError::Damaged)?;
         }
-        Ok(Some((tree, manifest_sha256)))
+        Ok(Some(Saved { tree, subject, manifest_sha256 }))
     }
 
     /// Saves `tree`, and returns its image. Without a place to keep it, the image is a temporary file.
