@@ -9,6 +9,7 @@ crate::metrics::figures! {
     DISK_BYTES: Gauge = "cache_disk_bytes", "Bytes allocated in the cache directories, by all daemons.";
     DISK_LIMIT_BYTES: Gauge = "cache_disk_limit_bytes", "The limit that cache_size sets.";
     WRITTEN_BYTES: Counter = "cache_written_bytes_total", "Bytes admitted to the disk tier.";
+    DIRECT_BYTES: Counter = "cache_direct_bytes_total", "The part of the admitted bytes that was written past the page cache.";
     EVICTIONS: Counter = "cache_evictions_total", "Large objects and segments evicted to make room.";
     EVICTED_BYTES: Counter = "cache_evicted_bytes_total", "Bytes evicted to make room.";
     REFUSED: Counter = "cache_refused_total", "Blocks that the disk tier did not admit.";

@@ -139,6 +139,8 @@ impl Item {
 pub enum Fill {
     /// A reader wants them now or is about to (readahead). Kept in RAM if the disk refuses them.
     Demand,
+    /// As `Demand`, but the caller keeps them in memory for that reader, so the page cache need not.
+    Parked,
     /// A guess (`prefetch=auto`, a pack's other files): takes only free space and idle revisions'.
     Speculative,
     /// Asked for by name (`prefetch`, a finished upload): displaces whatever is not pinned or held.

@@ -252,7 +252,7 @@ impl Cache {
     fn keep_in_ram(&self, item: &Item, offset: u64, bytes: Bytes, fill: Fill) -> bool {
         let only_tier = self.disk.is_absent();
         let wanted = match fill {
-            Fill::Demand => true,
+            Fill::Demand | Fill::Parked => true,
             Fill::Speculative => only_tier && self.ram.bytes() + bytes.len() as u64 <= self.ram.limit_bytes,
             Fill::Requested | Fill::Pinned => only_tier,
         };
@@ -371,6 +371,11 @@ impl Cache {
     /// HOT. The same, if it is free.
     pub fn try_reserve(&self, bytes: u64) -> Option<Permit> {
         self.budget.try_reserve(bytes)
+    }
+
+    /// HOT. The same, if half of what such fetches may take would still be free.
+    pub fn try_reserve_surplus(&self, bytes: u64) -> Option<Permit> {
+        self.budget.try_reserve_surplus(bytes)
     }
 
     /// The whole budget for fetches in flight. The RAM tier is as large.

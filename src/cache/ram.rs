@@ -136,6 +136,11 @@ impl Budget {
         Permit { _shares: [self.spare.take(bytes).await, self.all.take(bytes).await] }
     }
 
+    pub fn try_reserve_surplus(&self, bytes: u64) -> Option<Permit> {
+        let least_free = self.spare.permits_for(bytes) + self.spare.total / 2;
+        (self.spare.permits.available_permits() >= least_free as usize).then(|| self.try_reserve(bytes))?
+    }
+
     pub fn try_reserve(&self, bytes: u64) -> Option<Permit> {
         Some(Permit { _shares: [Some(self.spare.try_take(bytes)?), Some(self.all.try_take(bytes)?)] })
     }

@@ -105,9 +105,6 @@ enum Command {
     /// What `mount` leaves running. Its argument only labels it in `ps`.
     #[command(hide = true)]
     Daemon { mount_point: std::path::PathBuf },
-    /// What a daemon runs as its child, labelled in the same way.
-    #[command(hide = true)]
-    Server { mount_point: std::path::PathBuf },
     /// What `csi` runs for a volume, labelled with its directory.
     #[command(hide = true)]
     CsiWorker { dir: std::path::PathBuf },
@@ -141,7 +138,6 @@ impl Command {
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),
             Self::Daemon { .. } => mount::run_daemon(),
-            Self::Server { .. } => crate::daemon::server::run(runtime).map(|()| ExitCode::SUCCESS),
         }
     }
 }
@@ -253,7 +249,14 @@ pub fn main() -> ExitCode {
     // SAFETY: no thread has been started yet.
     unsafe { crate::config::supply_home() };
     let args: Vec<_> = std::env::args_os().collect();
-    helper::run(&args).unwrap_or_else(|| parse(&args).run()).unwrap_or_else(|error| {
+    let outcome = match &args[..] {
+        // What a daemon runs as its child, with a label for `ps`. Every mount waits for it, and it needs no parser.
+        [_, command, dashes, _] if command == "server" && dashes == "--" => {
+            crate::daemon::server::run(runtime).map(|()| ExitCode::SUCCESS)
+        }
+        _ => helper::run(&args).unwrap_or_else(|| parse(&args).run()),
+    };
+    outcome.unwrap_or_else(|error| {
         crate::daemon::say(format_args!("{error:#}"));
         ExitCode::from(if error.is::<Usage>() || error.is::<ConfigError>() { 2 } else { 1 })
     })

@@ -25,6 +25,7 @@ use super::links::NewLinks;
 use super::resume::Init;
 use crate::fs::{Attr, AttrChange, CallId, Creator, Fs, FsError, HandleId, Io, Opened, Unread};
 use crate::index::{Kind, NodeId};
+use crate::read::slices;
 
 /// Ids are never reused.
 const GENERATION: Generation = Generation(0);
@@ -121,6 +122,10 @@ fn done(reply: ReplyEmpty, (): ()) {
 
 fn data(reply: ReplyData, bytes: Bytes) {
     reply.data(&bytes);
+}
+
+fn parts(reply: ReplyData, parts: Vec<Bytes>) {
+    reply.data_vectored(&slices(&parts));
 }
 
 fn found(
@@ -472,12 +477,12 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         let (id, len, mut unanswered) = (NodeId(ino.0), size as usize, Some(reply));
-        let tried = self.fs.reads.try_read(id, offset, len, |bytes| {
-            unanswered.take().into_iter().for_each(|reply| reply.data(bytes))
+        let tried = self.fs.reads.try_read(id, offset, len, |parts| {
+            unanswered.take().into_iter().for_each(|reply| reply.data_vectored(parts))
         });
         match unanswered {
             Some(reply) => {
-                spool_call!(self, request, reply, ino, if tried == Err(Unread::InSpool), |fs| fs.reads.read(id, offset, len).await, data)
+                spool_call!(self, request, reply, ino, if tried == Err(Unread::InSpool), |fs| fs.reads.read_parts(id, offset, len).await, parts)
             }
             None => figures::REQUESTS.add(1),
         }

@@ -8,9 +8,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use crate::buffer::populate;
+
 /// The size of fuser's buffers, by which the allocator recognises them.
 const BUFFER_BYTES: usize = (16 << 20) + 4096;
-const PAGE_BYTES: usize = 4096;
 /// Room for any request but a write.
 const SMALL_BYTES: usize = 128 << 10;
 
@@ -22,7 +23,7 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-// SAFETY: each call goes to the system's allocator as it is, and only zeros are written to zeroed memory.
+// SAFETY: each call goes to the system's allocator as it is.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         unsafe { System.alloc(layout) }
@@ -39,9 +40,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         let memory = unsafe { System.alloc_zeroed(layout) };
         if layout.size() == BUFFER_BYTES && !memory.is_null() {
-            for offset in (0..TO_TOUCH.load(SeqCst).min(BUFFER_BYTES)).step_by(PAGE_BYTES) {
-                unsafe { memory.add(offset).write_volatile(0) };
-            }
+            populate(memory, TO_TOUCH.load(SeqCst).min(BUFFER_BYTES));
             TOUCHED_BUFFERS.fetch_add(1, SeqCst);
         }
         memory

@@ -17,6 +17,7 @@ use super::error::{IndexError, Result};
 use super::image::{BLOCK_BYTES, Image};
 use super::pages::{Pages, Span};
 use super::resume::lost;
+use crate::buffer::populate;
 use crate::handover::{Handover, Table, Tag};
 
 /// Appends begin at multiples of this, so 32 bits address the whole arena.
@@ -243,6 +244,7 @@ impl Arena {
         let (offset, loaded) = (block * BLOCK_BYTES, self.loaded(block));
         if !loaded.load(Ordering::Acquire) {
             self.map(&mut layout, offset / EXTENT_BYTES)?;
+            populate(self.start.wrapping_add(offset as usize), bytes.len());
             // SAFETY: the block lies in that extent, and nobody reads it until its flag is set.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start.add(offset as usize), bytes.len()) };
             loaded.store(true, Ordering::Release);

@@ -218,8 +218,8 @@ impl Fetcher {
         let mut left = Vec::with_capacity(claims.len());
         for claim in claims {
             let flight = claim.flight.clone();
-            if let Some(bytes) = flight.content.parked.get(flight.range.start) {
-                claim.publish(bytes);
+            if let Some(parts) = flight.content.parked.get(flight.range.clone()) {
+                claim.publish(self.cache.join(parts));
                 continue;
             }
             match self.load_cached(&flight).await {

@@ -51,13 +51,16 @@ impl Lander {
             true => self.cache.try_reserve(bytes.len() as u64).map(Arc::new),
             false => Some(pass.permit.clone()),
         };
+        let fill = if parks && self.try_park(&claim.flight, &bytes) { Fill::Parked } else { fill };
         let (lander, must_wait, is_small) =
             (self.clone(), own.is_none(), claim.flight.content.entry.is_small());
         let offer = async move {
             lander.waiting.fetch_add(1, Relaxed);
             claim.kept = lander.offer(&claim.flight, bytes.clone(), request, fill).await;
             lander.waiting.fetch_sub(1, Relaxed);
-            if let Some(permit) = own.filter(|_| parks && !(claim.kept && lander.has_drive)) {
+            if let Some(permit) =
+                own.filter(|_| parks && fill != Fill::Parked && !(claim.kept && lander.has_drive))
+            {
                 park(&lander.tasks, &claim.flight.content, claim.at, bytes, permit);
             }
             drop(claim);
@@ -70,6 +73,14 @@ impl Lander {
         if must_wait {
             _ = offer.await;
         }
+    }
+
+    /// Parks a unit for a reader that is on its way to it, if there is memory to spare. A file that can only be checked
+    /// whole is read back anyway.
+    fn try_park(&self, Flight { content, range, .. }: &Flight, bytes: &Bytes) -> bool {
+        let is_wanted = self.has_drive && !content.is_deferred() && content.parked.awaits(range);
+        let permit = is_wanted.then(|| self.cache.try_reserve_surplus(bytes.len() as u64)).flatten();
+        permit.map(|permit| park(&self.tasks, content, range.start, bytes.clone(), permit.into())).is_some()
     }
 
     /// Offers a unit's bytes to the cache, and returns whether they will stay. They came with all of `request`.

@@ -34,7 +34,8 @@ pub struct Members {
 #[async_trait]
 impl ReadFiles for Reader {
     async fn read(&self, file: NodeId, offset: u64, len: usize) -> Result<Bytes, IndexError> {
-        self.read_object(&Target::Listed(file), offset, len).await.map_err(|error| match error {
+        let parts = self.read_object(&Target::Listed(file), offset, len).await;
+        parts.map(|parts| self.join(parts)).map_err(|error| match error {
             ReadError::Replaced { .. } => IndexError::Replaced,
             error => IndexError::Unread(error.to_string()),
         })
@@ -83,8 +84,9 @@ impl Member<'_> {
 
     /// Of the archive.
     async fn bytes(&self, offset: u64, len: u64) -> Result<Bytes, ReadError> {
-        let bytes =
+        let parts =
             self.reader.read_object(&Target::Listed(self.extent.archive), offset, len as usize).await?;
+        let bytes = self.reader.join(parts);
         if bytes.len() as u64 == len { Ok(bytes) } else { Err(self.bad("the archive ends within it")) }
     }
 

@@ -46,6 +46,7 @@ mod warm;
 mod whole;
 
 use std::fs::File;
+use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -69,7 +70,7 @@ use self::streams::Streams;
 use self::tasks::Tasks;
 use self::warm::Warming;
 use self::whole::Checker;
-use crate::cache::{Cache, Item};
+use crate::cache::{self, Cache, Item};
 use crate::config::{Location, Options, Prefetch, Verify};
 use crate::index::Index;
 use crate::origin::Origin;
@@ -93,6 +94,16 @@ struct Hit {
     view: Item,
     /// With the chunk hashes that a check of the whole file has added, if any.
     content: Arc<Content>,
+}
+
+impl Hit {
+    /// The range, if all of it is parked and has passed the checks that the view stands for.
+    fn parked(&self, range: Range<u64>) -> Option<Vec<Bytes>> {
+        let parts = (self.view == self.content.view).then(|| self.content.parked.get(range.clone()))??;
+        cache::figures::RAM_HITS.add(1);
+        cache::figures::RAM_HIT_BYTES.add(length(&range));
+        Some(parts)
+    }
 }
 
 impl Reader {
@@ -146,7 +157,7 @@ impl Reader {
         target: &Target,
         offset: u64,
         len: usize,
-        reply: impl FnOnce(&[u8]) -> R,
+        reply: impl FnOnce(&[IoSlice]) -> R,
     ) -> Option<R> {
         self.members.find(self, target).is_none().then_some(())?;
         let (file, started) = (self.contents.resolve(target)?, Instant::now());
@@ -156,33 +167,50 @@ impl Reader {
         } else if hit.content.may_end_unchecked(&range) {
             return None;
         }
-        let answer = self.cache.try_read(&hit.view, offset, len, |bytes| {
-            figures::DRIVE_WAIT.record(started.elapsed());
-            reply(bytes)
-        })?;
+        let answer = match hit.parked(range.clone()) {
+            Some(parts) => reply(&slices(&parts)),
+            None => self.cache.try_read(&hit.view, offset, len, |bytes| {
+                figures::DRIVE_WAIT.record(started.elapsed());
+                reply(&[IoSlice::new(bytes)])
+            })?,
+        };
         self.was_hit(&file, &hit.content, range);
         Some(answer)
     }
 
     /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
     pub async fn read(&self, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
+        self.read_parts(target, offset, len).await.map(|parts| self.join(parts))
+    }
+
+    /// The same, without the copy that joins the units of a read which lies across several.
+    pub async fn read_parts(
+        &self,
+        target: &Target,
+        offset: u64,
+        len: usize,
+    ) -> Result<Vec<Bytes>, ReadError> {
         match self.members.find(self, target) {
-            Some(member) => Box::pin(member.read(offset, len)).await,
+            Some(member) => Ok(vec![Box::pin(member.read(offset, len)).await?]),
             None => self.read_object(target, offset, len).await,
         }
     }
 
-    async fn read_object(&self, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
+    pub fn join(&self, parts: Vec<Bytes>) -> Bytes {
+        self.cache.join(parts)
+    }
+
+    async fn read_object(&self, target: &Target, offset: u64, len: usize) -> Result<Vec<Bytes>, ReadError> {
         let file = self.contents.resolve(target).ok_or(ReadError::NoObject)?;
         let range = clip(&file, offset, len);
         if range.is_empty() {
-            return Ok(Bytes::new());
+            return Ok(Vec::new());
         }
-        if let Some(bytes) = self.read_from_drive(&file, range.clone()).await {
-            return Ok(bytes);
+        if let Some(parts) = self.read_from_node(&file, range.clone()).await {
+            return Ok(parts);
         }
         let _wait = Wait::begin();
-        let bytes = match &file {
+        let parts = match &file {
             Resolved::Small(content) => {
                 let boarded = |_| self.auto.file_was_read(content, true);
                 self.fetcher.load(content, range.clone(), Route::USUAL, boarded).await
@@ -191,7 +219,7 @@ impl Reader {
         }?;
         figures::SERVED_BYTES.add(length(&range));
         figures::MISS_BYTES.add(length(&range));
-        Ok(self.cache.join(bytes))
+        Ok(parts)
     }
 
     /// The cache's file for a large object that is whole and checked, and so fit for passthrough.
@@ -235,15 +263,21 @@ impl Reader {
     }
 
     /// What `try_read` would have served, could it have waited for the drive.
-    async fn read_from_drive(&self, file: &Resolved, range: Range<u64>) -> Option<Bytes> {
+    async fn read_from_node(&self, file: &Resolved, range: Range<u64>) -> Option<Vec<Bytes>> {
         let (hit, started) = (self.hit(file)?, Instant::now());
         if self.ends_unchecked_file(&hit.content, &range).await {
             return None;
         }
-        let bytes = self.cache.load(hit.view, range.clone()).await?;
-        figures::DRIVE_WAIT.record(started.elapsed());
+        let parts = match hit.parked(range.clone()) {
+            Some(parts) => parts,
+            None => {
+                let bytes = self.cache.load(hit.view, range.clone()).await?;
+                figures::DRIVE_WAIT.record(started.elapsed());
+                vec![bytes]
+            }
+        };
         self.was_hit(file, &hit.content, range);
-        Some(bytes)
+        Some(parts)
     }
 
     async fn load_large(&self, file: &Arc<LargeFile>, range: Range<u64>) -> Result<Vec<Bytes>, ReadError> {
@@ -301,6 +335,10 @@ impl Drop for Wait {
         figures::WAITING.sub(1);
         figures::STORE_WAIT.record(self.0.elapsed());
     }
+}
+
+pub fn slices(parts: &[Bytes]) -> Vec<IoSlice<'_>> {
+    parts.iter().map(|part| IoSlice::new(part)).collect()
 }
 
 fn clip(file: &Resolved, offset: u64, len: usize) -> Range<u64> {

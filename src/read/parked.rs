@@ -1,7 +1,8 @@
-//! Units that were read ahead and that the disk didn't take, kept until their reader arrives.
+//! Units that were read ahead, kept in memory until their reader arrives. Each has a share of the RAM budget.
 //!
-//! The RAM tier has them too, but there a fast stream would push out a slow stream's window. Each keeps its
-//! request's share of the RAM budget, so readahead as a whole slows down when they pile up.
+//! - While there is memory to spare, any unit is parked, so that its reader doesn't read it back from the cache.
+//! - One that the disk didn't take is always parked. The RAM tier has it too, but there a fast stream would push out a
+//!   slow stream's window. Readahead as a whole slows down when these pile up.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,20 +25,34 @@ pub struct Parked(Mutex<State>);
 #[derive(Default)]
 struct State {
     units: BTreeMap<u64, (Bytes, Arc<Permit>)>,
+    /// What the file's streams have yet to read.
+    awaited: Vec<Range<u64>>,
     is_watched: bool,
     was_read: bool,
 }
 
 impl Parked {
-    pub fn get(&self, offset: u64) -> Option<Bytes> {
-        self.0.lock().units.get(&offset).map(|(bytes, _)| bytes.clone())
+    /// HOT. The bytes of `range`, one part for each unit, if all are here.
+    pub fn get(&self, mut range: Range<u64>) -> Option<Vec<Bytes>> {
+        let (state, mut parts) = (self.0.lock(), Vec::new());
+        while !range.is_empty() {
+            let (start, (bytes, _)) = state.units.range(..=range.start).next_back()?;
+            let end = Some(range.end.min(start + bytes.len() as u64)).filter(|end| *end > range.start)?;
+            parts.push(bytes.slice((range.start - start) as usize..(end - start) as usize));
+            range.start = end;
+        }
+        Some(parts)
     }
 
-    /// Notes a read, and lets go of the units that are no longer wanted.
-    pub fn retain(&self, is_wanted: impl Fn(Range<u64>) -> bool) {
+    pub fn awaits(&self, unit: &Range<u64>) -> bool {
+        overlaps(&self.0.lock().awaited, unit)
+    }
+
+    /// Notes a read, and lets go of the units that are no longer `awaited`.
+    pub fn retain(&self, awaited: Vec<Range<u64>>) {
         let mut state = self.0.lock();
-        state.was_read = true;
-        state.units.retain(|start, (bytes, _)| is_wanted(*start..start + bytes.len() as u64));
+        state.units.retain(|start, (bytes, _)| overlaps(&awaited, &(*start..start + bytes.len() as u64)));
+        (state.awaited, state.was_read) = (awaited, true);
     }
 
     /// Drops everything if there was no read since the last call. Returns whether anything is left.
@@ -45,10 +60,15 @@ impl Parked {
         let mut state = self.0.lock();
         if !std::mem::take(&mut state.was_read) {
             state.units.clear();
+            state.awaited.clear();
         }
         state.is_watched = !state.units.is_empty();
         state.is_watched
     }
+}
+
+fn overlaps(ranges: &[Range<u64>], unit: &Range<u64>) -> bool {
+    ranges.iter().any(|range| range.start < unit.end && unit.start < range.end)
 }
 
 pub fn park(tasks: &Tasks, content: &Arc<Content>, offset: u64, bytes: Bytes, permit: Arc<Permit>) {

@@ -193,10 +193,10 @@ impl Readahead {
             .sum()
     }
 
-    /// Whether a stream has yet to read some of `range`, counting requests that were overtaken.
-    pub fn awaits(&self, range: Range<u64>) -> bool {
-        let mut live = self.streams.iter().filter(|stream| self.is_live(stream));
-        live.any(|stream| range.start < stream.ahead && range.end + stream.longest_read_bytes > stream.head)
+    /// What the streams have been advised and have yet to read, counting requests that were overtaken.
+    pub fn awaited(&self) -> Vec<Range<u64>> {
+        let live = self.streams.iter().filter(|stream| self.is_live(stream));
+        live.map(|stream| stream.head.saturating_sub(stream.longest_read_bytes)..stream.ahead).collect()
     }
 
     /// One long run may be one tensor. A second tensor elsewhere is a loader at work.

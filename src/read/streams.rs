@@ -114,7 +114,7 @@ impl Streams {
         }
         if content.was_cold.load(Relaxed) {
             let policy = self.policy(file);
-            content.parked.retain(|unit| policy.awaits(unit));
+            content.parked.retain(policy.awaited());
             self.windows.lock().set(content.entry, policy.ahead_bytes(), now);
         }
         if advice.wants_rest {

@@ -156,7 +156,9 @@ impl Checker {
         let is_right = matches!(content.proof, Proof::Deferred(expected) if expected == digest.0);
 
         self.fetcher.flights().settle(content).await;
-        content.parked.retain(|_| is_right);
+        if !is_right {
+            content.parked.retain(Vec::new());
+        }
         let settle = move |cache: &Cache| {
             if is_right { cache.mark_verified(&entry, 0..size) } else { cache.discard(&entry) }
         };

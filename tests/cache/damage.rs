@@ -103,7 +103,7 @@ fn damage_is_counted() {
         file.write_all_at(b"not these bytes", 0).unwrap()
     });
     files.read(&mount);
-    assert_eq!(figure(&mount, "cache_corrupt_total"), LARGE.0 as u64);
+    assert_eq!(mount.figure("cache_corrupt_total"), LARGE.0 as u64);
 }
 
 #[test]

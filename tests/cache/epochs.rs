@@ -39,7 +39,7 @@ fn epochs_hit_then_new_files_take_over((count, size): (usize, usize), shuffled: 
         assert!(held > 0.4, "the cache holds only {held} of the data set");
         assert!(epoch == 0 || hits >= 0.9 * held, "epoch {epoch} hit {hits} with {held} held");
     }
-    assert!(figure(&training.mount, "cache_refused_total") > 0);
+    assert!(training.mount.figure("cache_refused_total") > 0);
     for _ in 0..3 {
         (training, ..) = training.epoch(&mut new);
     }
@@ -91,7 +91,7 @@ fn an_unmounted_prefix_gives_way_at_once_and_a_mounted_one_does_not() {
 
     let mount = rig.mount("fresh", OPTIONS);
     fresh.warm(&mount);
-    assert!(figure(&mount, "cache_evictions_total") > 0);
+    assert!(mount.figure("cache_evictions_total") > 0);
     assert_eq!(fresh.fetched(&rig, &mount.remount()), 0);
     assert_eq!(busy.fetched(&rig, &busy_mount.remount()), 0);
 }

@@ -46,7 +46,7 @@ fn two_daemons_fill_the_same_files_and_use_each_others_blocks() {
     alone.read(&two);
     two.unmount();
     assert_eq!(together.fetched(&rig, &one) + alone.fetched(&rig, &one), 0);
-    assert_eq!(figure(&one, "cache_corrupt_total"), 0);
+    assert_eq!(one.figure("cache_corrupt_total"), 0);
     assert!(allocated(&rig.cache_dir()) < together.bytes() + alone.bytes() + MIB as u64);
 }
 
@@ -78,9 +78,9 @@ fn without_a_cache_dir_ram_serves_what_fits_and_stays_bounded() {
     let mount = rig.mount("data", "cache_dir=none,ram_cache=64M,prefetch=off");
     fits.read(&mount);
     assert_eq!(fits.fetched(&rig, &mount), 0);
-    assert!(figure(&mount, "cache_ram_hit_bytes_total") >= fits.bytes());
+    assert!(mount.figure("cache_ram_hit_bytes_total") >= fits.bytes());
     more.read(&mount);
-    assert!(figure(&mount, "cache_ram_bytes") <= 24 * MIB as u64);
+    assert!(mount.figure("cache_ram_bytes") <= 24 * MIB as u64);
     assert!(mount.daemon.memory("VmHWM") < (64 + 150) * MIB as u64);
     assert!(!rig.cache_dir().join("blocks").exists());
 }

@@ -60,13 +60,9 @@ impl Files {
     fn warm(&self, mount: &Mount) {
         self.read(mount);
         rig::wait_until("the cache has everything", || {
-            figure(mount, "cache_written_bytes_total") >= self.bytes()
+            mount.figure("cache_written_bytes_total") >= self.bytes()
         });
     }
-}
-
-fn figure(mount: &Mount, name: &str) -> u64 {
-    mount.status()["figures"][name].as_u64().unwrap()
 }
 
 fn drive_problem(mount: &Mount) -> Option<String> {

@@ -144,7 +144,7 @@ fn a_reader_never_waits_behind_a_prefetch() {
     );
     rig.warmfs(["prefetch", "--background", &mount.arg("")]).ok();
     let first_16: u64 = files.values().take(16).map(|bytes| bytes.len() as u64).sum();
-    rig::wait_until("the queue to fill", || figure(&mount, "read_prefetch_bytes_total") >= first_16);
+    rig::wait_until("the queue to fill", || mount.figure("read_prefetch_bytes_total") >= first_16);
     let held = fetched(&rig).len();
     for name in &wanted {
         rig::assert_same(&mount.read(name), &files[name]);

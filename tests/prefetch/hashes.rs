@@ -57,7 +57,7 @@ fn a_changed_file_is_eio_and_only_its_bad_chunk_is() {
     assert_unreadable(&mount, "small");
     assert_unreadable(&mount, "large");
     rig.warmfs(["prefetch", &mount.arg("")]).fails(1, "does not match the SHA-256");
-    assert!(figure(&mount, "read_hash_failures_total") >= 2);
+    assert!(mount.figure("read_hash_failures_total") >= 2);
 
     store(&rig, &files);
     assert_files(&mount, &files);
@@ -180,5 +180,5 @@ fn wrong_bytes_in_the_shared_tier_are_fetched_again_from_the_origin() {
 
     let mount = mount.remount_with(&options("require"));
     assert_files(&mount, &files);
-    assert!(figure(&mount, "read_hash_failures_total") > 0);
+    assert!(mount.figure("read_hash_failures_total") > 0);
 }

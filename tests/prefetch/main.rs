@@ -57,7 +57,3 @@ fn list(rig: &Rig, text: impl AsRef<[u8]>) -> String {
     rig::write_file(&path, text);
     path.to_str().unwrap().to_owned()
 }
-
-fn figure(mount: &Mount, name: &str) -> u64 {
-    mount.status()["figures"][name].as_u64().unwrap()
-}

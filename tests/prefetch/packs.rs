@@ -46,7 +46,7 @@ fn a_reader_joins_the_fetch_of_a_pack() {
     gate.wait_for(1);
     std::thread::scope(|scope| {
         scope.spawn(|| assert_files(&mount, &files));
-        rig::wait_until("the reader to wait", || figure(&mount, "read_waiting") > 0);
+        rig::wait_until("the reader to wait", || mount.figure("read_waiting") > 0);
         gate.open();
     });
     assert_eq!(fetched(&rig).len(), 1);

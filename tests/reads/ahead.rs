@@ -20,6 +20,30 @@ fn a_stream_widens_to_parallel_requests_of_several_blocks() {
 }
 
 #[test]
+fn readahead_reaches_its_reader_from_memory_and_the_cache_past_the_page_cache() {
+    let rig = rig::new!();
+    let (source, gate) = (store(&rig, "shard", 48 * MIB + 5), Gate::closed());
+    let mount = rig.mount("data", "ram_cache=1G,fast_path=off");
+    // What comes after this block arrives long before its reader.
+    let is_held = |get: &rig::Request| get.range().is_some_and(|it| it.contains(&(16 * MIB as u64)));
+    rig.proxy.on(is_held, Action::Hold(gate.clone()));
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig::assert_same(&mount.read("shard"), &source));
+        gate.wait_for(1);
+        rig::wait_until("blocks to land", || mount.figure("cache_written_bytes_total") >= 32 * MIB as u64);
+        gate.open();
+    });
+    assert!(mount.figure("cache_ram_hit_bytes_total") >= 8 * MIB as u64);
+    assert!(mount.figure("cache_direct_bytes_total") >= 8 * MIB as u64);
+
+    rig.warmfs(["prefetch", &mount.arg("")]).ok();
+    rig.proxy.reset();
+    let mount = mount.remount();
+    rig::assert_same(&mount.read("shard"), &source);
+    assert_eq!(gets(&rig), 0);
+}
+
+#[test]
 fn two_columns_of_twenty_fetch_at_most_twice_their_bytes() {
     const COLUMN: usize = 9 * MIB / 2 + 12_345;
     let rig = rig::new!();

@@ -41,7 +41,7 @@ fn the_limit_settles_at_what_a_throttling_store_accepts() {
     let throttle = rig.proxy.throttle_above(16);
     rig.warmfs(["prefetch", &mount.arg("")]).ok();
     assert!((1..names.len() / 3).contains(&throttle.fired()), "{} throttled", throttle.fired());
-    assert!((8..64).contains(&figure(&mount, "store_request_limit")));
+    assert!((8..64).contains(&mount.figure("store_request_limit")));
     read_small_files(&mount, &names, 4);
 }
 
@@ -55,7 +55,7 @@ fn a_reader_passes_a_prefetch_that_fills_the_limit() {
     rig.warmfs(["prefetch", "--background", &mount.arg("")]).ok();
     gate.wait_for(7);
     read_small_files(&mount, &names[49..], 1);
-    assert_eq!(figure(&mount, "store_retries_total"), 0);
+    assert_eq!(mount.figure("store_retries_total"), 0);
 }
 
 #[test]
@@ -94,10 +94,10 @@ fn the_window_widens_on_a_long_link_shrinks_at_a_burst_of_503s_and_recovers() {
     let mount = rig.mount("data", "prefetch=off");
     rig.proxy.set_link(Link { latency_ms: 400, ..Link::default() });
     let _prefetch = rig::Process::spawn(rig.command(["prefetch", &mount.arg("")]));
-    let is_wide = || figure(&mount, "store_read_window") >= 64 && rig.proxy.in_flight() >= 48;
+    let is_wide = || mount.figure("store_read_window") >= 64 && rig.proxy.in_flight() >= 48;
     rig::wait_until("the window is wide", is_wide);
     is_throttling.store(true, SeqCst);
-    rig::wait_until("the window is narrow", || figure(&mount, "store_read_window") <= 24);
+    rig::wait_until("the window is narrow", || mount.figure("store_read_window") <= 24);
     is_throttling.store(false, SeqCst);
     rig::wait_until("the window is wide again", is_wide);
 }
@@ -116,6 +116,6 @@ fn one_reader_is_read_ahead_further_than_ram_cache_could_hold() {
     let mut file = std::fs::File::open(mount.join("file")).unwrap().take(30 << 20);
     assert_eq!(std::io::copy(&mut file, &mut std::io::sink()).unwrap(), 30 << 20);
     // All windows together may take 19 MiB of this `ram_cache`.
-    assert!(figure(&mount, "read_readahead_bytes_total") > 128 << 20);
+    assert!(mount.figure("read_readahead_bytes_total") > 128 << 20);
     gate.wait_for(24);
 }

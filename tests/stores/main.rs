@@ -52,10 +52,6 @@ fn read_small_files(mount: &Mount, names: &[String], readers: usize) {
     });
 }
 
-fn figure(mount: &Mount, name: &str) -> u64 {
-    mount.status()["figures"][name].as_u64().unwrap_or_else(|| panic!("status has no {name}"))
-}
-
 #[track_caller]
 fn assert_read_fails(mount: &Mount, name: &str, errno: i32) {
     assert_eq!(

@@ -53,7 +53,7 @@ fn aws_throttles_by_code_and_only_a_retry_shows() {
     let rules = throttles.map(|(status, code)| rig.proxy.first(1, is_get, Reply::error(status, code)));
     assert_eq!(mount.read("file"), b"bytes");
     assert_eq!(rules.map(|rule| rule.fired()), [1; 3]);
-    assert_eq!(figure(&mount, "store_throttles_total"), 3);
+    assert_eq!(mount.figure("store_throttles_total"), 3);
 }
 
 #[test]

@@ -30,8 +30,8 @@ fn errors_resets_and_silence_are_tried_again() {
     let mount = rig.mount("data", "prefetch=off,timeout=12s");
     assert_eq!(mount.read("file"), b"bytes");
     assert!(rules.iter().all(|rule| rule.fired() == 1));
-    assert_eq!((figure(&mount, "store_retries_total"), figure(&mount, "store_throttles_total")), (5, 1));
-    assert_eq!(figure(&mount, "store_requests_in_flight"), 0);
+    assert_eq!((mount.figure("store_retries_total"), mount.figure("store_throttles_total")), (5, 1));
+    assert_eq!(mount.figure("store_requests_in_flight"), 0);
 }
 
 #[test]
@@ -115,8 +115,8 @@ fn a_get_that_others_overtake_is_hedged() {
         let stalled = rig.proxy.first(1, is_get, stall);
         read_small_files(&mount, &names[32..], 2);
         assert_eq!(stalled.fired(), 1);
-        assert!(figure(&mount, "store_hedges_total") >= 1);
-        assert_eq!(figure(&mount, "store_retries_total"), 0);
+        assert!(mount.figure("store_hedges_total") >= 1);
+        assert_eq!(mount.figure("store_retries_total"), 0);
     }
 }
 
@@ -128,5 +128,5 @@ fn a_store_that_is_slow_for_all_gets_no_second_requests() {
     let mount = rig.mount("data", "prefetch=off");
     let slow = rig.proxy.on(is_get, Action::Delay(Duration::from_millis(400)));
     read_small_files(&mount, &names, 8);
-    assert_eq!((slow.fired(), figure(&mount, "store_hedges_total")), (64, 0));
+    assert_eq!((slow.fired(), mount.figure("store_hedges_total")), (64, 0));
 }

@@ -10,6 +10,7 @@
 mod adopt;
 mod appends;
 mod dir;
+mod direct;
 mod drive;
 mod evictor;
 mod filling;
@@ -62,11 +63,13 @@ pub struct Block<'a> {
     bytes: &'a [u8],
     /// They arrive with the rest of this range.
     request: Range<u64>,
+    /// Nobody is about to read them back.
+    skips_page_cache: bool,
 }
 
 impl<'a> Block<'a> {
     fn alone(item: &'a Item, offset: u64, bytes: &'a [u8]) -> Self {
-        Self { item, offset, bytes, request: offset..offset + bytes.len() as u64 }
+        Self { item, offset, bytes, request: offset..offset + bytes.len() as u64, skips_page_cache: false }
     }
 }
 
@@ -202,7 +205,7 @@ impl Disk {
     pub async fn put(&self, item: Item, offset: u64, bytes: Bytes, request: Range<u64>, fill: Fill) -> bool {
         let Some(drive) = self.queue_for(&item) else { return false };
         let (claim, patience) = match fill {
-            Fill::Demand => (Claim::Demand, Patience::OfReader),
+            Fill::Demand | Fill::Parked => (Claim::Demand, Patience::OfReader),
             Fill::Speculative => (Claim::Speculative, Patience::OfPrefetch),
             Fill::Requested | Fill::Pinned => (Claim::Forced, Patience::OfPrefetch),
         };
@@ -213,7 +216,17 @@ impl Disk {
             let drives = self.drives.clone();
             let write = move || {
                 place(&drives, &item).is_some_and(|(volume, ref item)| {
-                    volume.put(&Block { item, offset, bytes: &bytes, request }, claim, pinned)
+                    volume.put(
+                        &Block {
+                            item,
+                            offset,
+                            bytes: &bytes,
+                            request,
+                            skips_page_cache: fill == Fill::Parked,
+                        },
+                        claim,
+                        pinned,
+                    )
                 })
             };
             drive.write(patience, write).await == Some(true)

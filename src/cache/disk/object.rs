@@ -16,6 +16,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
 
 use super::dir::{CacheDir, Refusal};
+use super::direct::Direct;
 use super::filling::Filling;
 use super::handles::Handles;
 use super::layout::{self, Header, PAGE, Unit, allocated, is_unlinked};
@@ -77,11 +78,12 @@ enum Reading {
 pub struct Objects {
     dir: Arc<CacheDir>,
     open: Handles<Key, Object>,
+    direct: Direct,
 }
 
 impl Objects {
     pub fn new(dir: Arc<CacheDir>, most_open: usize) -> Self {
-        Self { dir, open: Handles::new(most_open) }
+        Self { dir, open: Handles::new(most_open), direct: Direct::default() }
     }
 
     /// Returns the bytes that this frees.
@@ -301,7 +303,10 @@ impl Objects {
         }
         #[cfg(test)]
         self.dir.health.before_write.get().into_iter().for_each(|hook| hook());
-        Ok(object.data.write_all_at(block.bytes, block.offset)?)
+        if !(block.skips_page_cache && self.direct.write(&object.data, block.bytes, block.offset)) {
+            object.data.write_all_at(block.bytes, block.offset)?;
+        }
+        Ok(())
     }
 
     /// Allocates the block's whole request if that evicts nothing, so that its other blocks need not lock the ledger.

@@ -7,7 +7,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Enough to keep an NVMe drive busy. They are started when there is work, and end when idle.
-const THREADS: u32 = 32;
+pub const THREADS: u32 = 32;
 /// An idle thread holds its stack, and pins pages of the heap.
 const THREAD_LIFETIME: std::time::Duration = std::time::Duration::from_secs(1);
 

@@ -1,7 +1,7 @@
 //! Reading a file, wherever its bytes are.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSlice};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -89,13 +89,13 @@ impl Reads {
         })
     }
 
-    /// Passes the bytes to `reply` if they are in memory. Otherwise call [`Self::read`].
+    /// Passes the bytes to `reply` if they are in memory. Otherwise call [`Self::read_parts`].
     pub fn try_read(
         &self,
         id: NodeId,
         offset: u64,
         len: usize,
-        reply: impl FnOnce(&[u8]),
+        reply: impl FnOnce(&[IoSlice]),
     ) -> std::result::Result<(), Unread> {
         match self.whereabouts(id) {
             Ok(Whereabouts::Stored(target)) => {
@@ -108,16 +108,23 @@ impl Reads {
 
     /// Short only at the end of the file.
     pub async fn read(&self, id: NodeId, offset: u64, len: usize) -> Result<Bytes> {
+        self.read_parts(id, offset, len).await.map(|parts| self.reader.join(parts))
+    }
+
+    /// The same bytes, in as many parts as they come in.
+    pub async fn read_parts(&self, id: NodeId, offset: u64, len: usize) -> Result<Vec<Bytes>> {
         loop {
             let target = match self.whereabouts(id)? {
                 Whereabouts::Stored(target) => target,
-                Whereabouts::Local(file, end) => return Ok(read_local(&file, end, offset, len)?.into()),
+                Whereabouts::Local(file, end) => {
+                    return Ok(vec![read_local(&file, end, offset, len)?.into()]);
+                }
                 Whereabouts::Inline(bytes) => {
                     let start = bytes.len().min(offset.try_into().unwrap_or(usize::MAX));
-                    return Ok(bytes.slice(start..bytes.len().min(start.saturating_add(len))));
+                    return Ok(vec![bytes.slice(start..bytes.len().min(start.saturating_add(len)))]);
                 }
             };
-            let result = self.reader.read(&target, offset, len).await;
+            let result = self.reader.read_parts(&target, offset, len).await;
             if let Err(ReadError::Replaced { .. }) = result {
                 // Our own rename may have moved the bytes while we were asking for them.
                 if !matches!(self.whereabouts(id)?, Whereabouts::Stored(now) if now == target) {

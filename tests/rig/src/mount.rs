@@ -90,6 +90,11 @@ impl Mount {
         self.rig.warmfs(["status", &self.arg(""), "--json"]).json()
     }
 
+    /// One of the daemon's counters or gauges.
+    pub fn figure(&self, name: &str) -> u64 {
+        self.status()["figures"][name].as_u64().unwrap_or_else(|| panic!("status has no {name}"))
+    }
+
     /// `warmfs sync` of the whole mount.
     #[track_caller]
     pub fn sync(&self) -> Output {

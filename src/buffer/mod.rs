@@ -3,50 +3,19 @@
 //! Large buffers are anonymous mappings: they are page-aligned, which some CPUs need to copy at full
 //! speed, and they go back to the system when dropped, which malloc's arenas don't.
 
-use std::collections::VecDeque;
+mod mapping;
+mod pool;
 
 use bytes::Bytes;
-use memmap2::MmapMut;
-use parking_lot::Mutex;
+
+use self::mapping::Mapping;
+pub use self::mapping::populate;
 
 const MAPPED_MIN: usize = 64 << 10;
-/// Spare buffers up to this total save a stream its page faults, and add little to the daemon's memory.
-const SPARE_MAX_BYTES: usize = 32 << 20;
-
-static SPARE: Mutex<Spare> = Mutex::new(Spare { maps: VecDeque::new(), bytes: 0 });
-
-/// Mappings kept for reuse, oldest first.
-struct Spare {
-    maps: VecDeque<MmapMut>,
-    bytes: usize,
-}
-
-impl Spare {
-    /// The newest, whose pages are likeliest to be in the CPU's cache.
-    fn take(&mut self, len: usize) -> Option<MmapMut> {
-        let at = self.maps.iter().rposition(|map| map.len() == len)?;
-        self.bytes -= len;
-        self.maps.remove(at)
-    }
-
-    /// Returns the mappings that no longer fit.
-    fn give(&mut self, map: MmapMut) -> Vec<MmapMut> {
-        self.bytes += map.len();
-        self.maps.push_back(map);
-        let mut surplus = Vec::new();
-        while self.bytes > SPARE_MAX_BYTES
-            && let Some(oldest) = self.maps.pop_front()
-        {
-            self.bytes -= oldest.len();
-            surplus.push(oldest);
-        }
-        surplus
-    }
-}
 
 enum Memory {
-    Pooled(MmapMut),
-    Mapped(MmapMut),
+    Pooled(Mapping),
+    Mapped(Mapping),
     Heap(Vec<u8>),
 }
 
@@ -64,16 +33,12 @@ impl Buffer {
 
     /// Page-aligned whatever its size. Holds stale bytes until written.
     pub fn aligned(len: usize) -> Self {
-        let class = len.max(MAPPED_MIN).next_power_of_two();
-        let reused = SPARE.lock().take(class);
-        // One call for all its pages costs much less than a fault for each.
-        let fresh = || memmap2::MmapOptions::new().len(class).populate().map_anon().ok();
-        Self::over(reused.or_else(fresh).map(Memory::Pooled), len)
+        Self::over(pool::take(len.max(MAPPED_MIN).next_power_of_two()).map(Memory::Pooled), len)
     }
 
     /// A copy that takes no more memory than its length, for bytes that will be kept.
     pub fn tight_copy(bytes: &[u8]) -> Bytes {
-        let map = (bytes.len() >= MAPPED_MIN).then(|| MmapMut::map_anon(bytes.len()).ok()).flatten();
+        let map = (bytes.len() >= MAPPED_MIN).then(|| Mapping::new(bytes.len())).flatten();
         let mut copy = Self::over(map.map(Memory::Mapped), bytes.len());
         copy.fill(bytes);
         copy.freeze()
@@ -127,9 +92,8 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let Memory::Pooled(map) = std::mem::replace(&mut self.memory, Memory::Heap(Vec::new())) else {
-            return;
-        };
-        let _unmapped_outside_the_lock = SPARE.lock().give(map);
+        if let Memory::Pooled(map) = std::mem::replace(&mut self.memory, Memory::Heap(Vec::new())) {
+            pool::give(map);
+        }
     }
 }

@@ -1,0 +1,92 @@
+//! Writing past the page cache, while the drive keeps up.
+//!
+//! That spares the kernel a copy and a second set of pages. But the page cache is also what lets a read run faster than
+//! the drive can write, so it takes over whenever the drive falls behind.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::layout::PAGE;
+use super::queue::THREADS;
+use crate::cache::figures;
+
+/// With this many writes under way, the drive is behind.
+const MOST_WRITING: u32 = THREADS / 4 * 3;
+/// A drive that was behind is left to the page cache for this many times as long as its writes took.
+const REST_FACTOR: u32 = 50;
+
+#[derive(Default)]
+pub struct Direct(Mutex<Pace>);
+
+#[derive(Default)]
+struct Pace {
+    writing: u32,
+    is_behind: bool,
+    resumes: Option<Instant>,
+}
+
+impl Pace {
+    /// Whether a write may start.
+    fn begin(&mut self, now: Instant) -> bool {
+        self.is_behind |= self.writing == MOST_WRITING;
+        let may_start = !self.is_behind && self.resumes.is_none_or(|then| then <= now);
+        self.writing += u32::from(may_start);
+        may_start
+    }
+
+    fn end(&mut self, began: Instant, now: Instant) {
+        if self.is_behind {
+            self.resumes = self.resumes.max(Some(now + (now - began) * REST_FACTOR));
+        }
+        self.writing -= 1;
+        self.is_behind &= self.writing > 0;
+    }
+}
+
+impl Direct {
+    /// After `false` the caller writes the usual way, which also reports what is wrong with the drive, if anything is.
+    pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> bool {
+        let is_aligned = (bytes.as_ptr().addr() as u64 | bytes.len() as u64 | offset).is_multiple_of(PAGE);
+        let began = Instant::now();
+        if !(is_aligned && self.0.lock().begin(began)) {
+            return false;
+        }
+        // The flag belongs to a descriptor, and the object's own is shared with readers.
+        let own = File::options()
+            .write(true)
+            .custom_flags(libc::O_DIRECT)
+            .open(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let is_written = own.and_then(|own| own.write_all_at(bytes, offset)).is_ok();
+        self.0.lock().end(began, Instant::now());
+        figures::DIRECT_BYTES.add(if is_written { bytes.len() as u64 } else { 0 });
+        is_written
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_drive_that_falls_behind_rests_in_proportion_to_its_delay() {
+        let (mut pace, start, took) = (Pace::default(), Instant::now(), Duration::from_millis(200));
+        assert!(pace.begin(start));
+        pace.end(start, start + took);
+        assert!((0..MOST_WRITING).all(|_| pace.begin(start + took)), "one slow write is no reason");
+
+        let (began, ended) = (start + took, start + 2 * took);
+        assert!(!pace.begin(began));
+        for _ in 0..MOST_WRITING {
+            pace.end(began, ended);
+            assert!(!pace.begin(ended));
+        }
+        assert!(!pace.begin(ended + took * (REST_FACTOR - 1)));
+        assert!(pace.begin(ended + took * REST_FACTOR));
+    }
+}
