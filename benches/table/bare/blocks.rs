@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use fuser::ReplyData;
-use memmap2::MmapMut;
+use memmap2::{Advice, MmapMut};
 use parking_lot::{Condvar, Mutex};
 use rig::MIB;
 
@@ -50,15 +50,20 @@ struct State {
     read_bytes: usize,
 }
 
-static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+static SPARE: Mutex<Vec<&'static mut [u8]>> = Mutex::new(Vec::new());
 
-struct Block(Option<MmapMut>);
+struct Block(Option<&'static mut [u8]>);
 
 impl Block {
     fn new() -> Self {
-        let fresh = || memmap2::MmapOptions::new().len(MIB).populate().map_anon().expect("memory");
-        let spare = SPARE.lock().pop();
-        Self(Some(spare.unwrap_or_else(fresh)))
+        let mut spare = SPARE.lock();
+        if spare.is_empty() {
+            // Recent kernels align a mapping of this size for huge pages.
+            let map = MmapMut::map_anon(2 * MIB).expect("memory");
+            _ = map.advise(Advice::HugePage);
+            spare.extend(Box::leak(Box::new(map)).chunks_mut(MIB));
+        }
+        Self(spare.pop())
     }
 
     fn bytes(&self) -> &[u8] {
