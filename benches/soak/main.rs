@@ -111,7 +111,7 @@ fn kill_a_blocked_reader(World { rig, mount, .. }: &World) {
     let mut cat = rig.program("cat");
     cat.stdin(file);
     let reader = Process::spawn(cat);
-    rig::wait_until("the reader to block", || mount.status()["figures"]["read_waiting"].as_u64() > Some(0));
+    rig::wait_until("the reader to block", || mount.figure("read_waiting") > 0);
     let start = Instant::now();
     reader.signal(Signal::SIGKILL);
     assert_eq!(reader.wait_within(Duration::from_secs(10)).code, None);

@@ -6,6 +6,8 @@
 mod mapping;
 mod pool;
 
+use std::io::IoSlice;
+
 use bytes::Bytes;
 
 use self::mapping::Mapping;
@@ -96,4 +98,20 @@ impl Drop for Buffer {
             pool::give(map);
         }
     }
+}
+
+/// The parts, one after another, in a buffer of their own.
+pub fn copy(parts: &[impl AsRef<[u8]>]) -> Bytes {
+    let mut buffer = Buffer::new(parts.iter().map(|part| part.as_ref().len()).sum());
+    parts.iter().for_each(|part| _ = buffer.fill(part.as_ref()));
+    buffer.freeze()
+}
+
+/// The same, but a lone part is not copied.
+pub fn join(parts: Vec<Bytes>) -> Bytes {
+    if let [only] = &parts[..] { only.clone() } else { copy(&parts) }
+}
+
+pub fn slices(parts: &[Bytes]) -> Vec<IoSlice<'_>> {
+    parts.iter().map(|part| IoSlice::new(part)).collect()
 }

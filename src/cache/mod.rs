@@ -28,10 +28,13 @@ pub use ram::Permit;
 pub use shared::{Parcel, ParcelLease, SharedTier};
 pub use status::{CacheStatus, DriveStatus, SharedStatus};
 
-use crate::buffer::Buffer;
+use crate::buffer::{self, Buffer};
 use crate::config::{Location, Options};
 use disk::Disk;
 use ram::{Budget, Ram};
+
+/// Blocks are written together up to this size, which spreads the cost of a write's locks and thread switches.
+pub const RUN_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CacheError {
@@ -113,11 +116,7 @@ impl Cache {
 
     /// The range, if all of it is cached and its drive answers.
     pub async fn load(self: &Arc<Self>, item: Item, range: Range<u64>) -> Option<Bytes> {
-        let copy = |bytes: &[u8]| {
-            let mut copy = Buffer::new(bytes.len());
-            copy.fill(bytes);
-            copy.freeze()
-        };
+        let copy = |bytes: &[u8]| buffer::copy(&[bytes]);
         self.ask(item, move |cache| cache.read(&item, range.start, (range.end - range.start) as usize, copy))
             .await?
     }
@@ -227,25 +226,47 @@ impl Cache {
         runs
     }
 
-    /// Offers the block that starts at `offset`. Returns whether it will stay: on disk, or in RAM where there
-    /// is no disk tier. A `Demand` block can be read once this returns, whatever it returns.
-    /// It arrives with the rest of `request`.
+    /// Offers adjacent `units` of whole blocks, from `offset` on. Returns whether all will stay: on disk, or in RAM
+    /// where there is no disk tier. `Demand` blocks can be read once this returns, whatever it returns.
+    /// They arrive with the rest of `request`.
     pub async fn insert(
         &self,
         item: &Item,
-        offset: u64,
-        block: Bytes,
+        mut offset: u64,
+        units: &[Bytes],
         request: Range<u64>,
         fill: Fill,
     ) -> bool {
-        if self.block_at(item, offset) != (offset..offset + block.len() as u64) {
-            return false;
+        let Some(blocks) = self.cut(item, offset, units) else { return false };
+        let mut stays = true;
+        for run in blocks.chunks((RUN_BYTES / self.block_size).max(1) as usize) {
+            let is_stored = self.disk.put(*item, offset, run, request.clone(), fill).await;
+            for block in run {
+                if is_stored {
+                    self.ram.remove(item, std::iter::once(offset));
+                } else {
+                    // A slice that stays in RAM would keep its whole unit alive, unseen by the budget.
+                    let own = if blocks.len() > units.len() { buffer::copy(&[block]) } else { block.clone() };
+                    stays &= self.keep_in_ram(item, offset, own, fill);
+                }
+                offset += block.len() as u64;
+            }
         }
-        let is_stored = self.disk.put(*item, offset, block.clone(), request, fill).await;
-        if is_stored {
-            self.ram.remove(item, std::iter::once(offset));
+        stays
+    }
+
+    /// `None` if a unit doesn't start and end where a block does.
+    fn cut(&self, item: &Item, mut offset: u64, units: &[Bytes]) -> Option<Vec<Bytes>> {
+        let mut blocks = Vec::with_capacity(units.len());
+        for mut rest in units.iter().cloned() {
+            while !rest.is_empty() {
+                let Range { start, end } = self.block_at(item, offset);
+                (start == offset && (1..=rest.len() as u64).contains(&(end - start))).then_some(())?;
+                blocks.push(rest.split_to((end - start) as usize));
+                offset = end;
+            }
         }
-        is_stored || self.keep_in_ram(item, offset, block, fill)
+        Some(blocks)
     }
 
     /// Takes a block that the disk didn't, and returns whether it will stay.
@@ -381,18 +402,6 @@ impl Cache {
     /// The whole budget for fetches in flight. The RAM tier is as large.
     pub fn fetch_budget(&self) -> u64 {
         self.budget.bytes()
-    }
-
-    /// The parts, one after another, in a buffer of their own.
-    pub fn copy(&self, parts: &[Bytes]) -> Bytes {
-        let mut buffer = Buffer::new(parts.iter().map(Bytes::len).sum());
-        parts.iter().for_each(|part| _ = buffer.fill(part));
-        buffer.freeze()
-    }
-
-    /// The same, but a lone part is not copied.
-    pub fn join(&self, parts: Vec<Bytes>) -> Bytes {
-        if let [only] = &parts[..] { only.clone() } else { self.copy(&parts) }
     }
 
     pub fn shared(&self) -> Option<Arc<SharedTier>> {

@@ -23,9 +23,9 @@ use super::dispatch::{Dispatcher, Needs, Reply};
 use super::figures;
 use super::links::NewLinks;
 use super::resume::Init;
+use crate::buffer::slices;
 use crate::fs::{Attr, AttrChange, CallId, Creator, Fs, FsError, HandleId, Io, Opened, Unread};
 use crate::index::{Kind, NodeId};
-use crate::read::slices;
 
 /// Ids are never reused.
 const GENERATION: Generation = Generation(0);

@@ -62,8 +62,8 @@ impl Index {
         // Loaded while the store is being asked.
         let mut last = opening.load_last_seen().await;
         let found = match inquiry.answer().await {
-            Ok(Some(listed)) => opening.read_unless_seen(listed, &mut last).await,
-            other => other.map(|_| Found::Nothing),
+            Ok(listed) => opening.read_unless_seen(listed, last.take()).await,
+            Err(error) => Err(error),
         };
         let (own, is_offline) = match found {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),

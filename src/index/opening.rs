@@ -164,13 +164,13 @@ impl Opening {
 
     /// `listed` is the prefix's `_SUCCESS.json`.
     pub async fn read(&self, listed: Listed) -> Result<Found> {
-        self.read_unless_seen(listed, &mut self.load_last_seen().await).await
+        self.read_unless_seen(Some(listed), self.load_last_seen().await).await
     }
 
-    /// The same, for a caller that has loaded the `last` revision already. That is taken if it is this one.
-    pub async fn read_unless_seen(&self, listed: Listed, last: &mut Option<Seen>) -> Result<Found> {
-        if let Some(seen) = last.take_if(|seen| !listed.etag.is_empty() && seen.manifest_etag == listed.etag)
-        {
+    /// The same, for a caller that has loaded the `last` revision already.
+    pub async fn read_unless_seen(&self, listed: Option<Listed>, last: Option<Seen>) -> Result<Found> {
+        let Some(listed) = listed else { return Ok(Found::Nothing) };
+        if let Some(seen) = last.filter(|seen| !listed.etag.is_empty() && seen.manifest_etag == listed.etag) {
             return Ok(Found::Complete(Box::new(seen.prefix)));
         }
         Ok(match manifest::probe(&*self.store, &self.location).await? {

@@ -19,6 +19,7 @@ use super::land::Lander;
 use super::pass::{Pass, Passes};
 use super::tasks::{Tasks, blocking};
 use super::{ReadError, cached};
+use crate::buffer;
 use crate::cache::{Cache, Fill, Item};
 use crate::origin::{ObjectRef, Origin, Priority, StoreError, Urgency};
 
@@ -207,7 +208,7 @@ impl Fetcher {
             tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
         }
         let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
-            self.cache.insert(item, 0, bytes.clone(), 0..item.size(), fill)
+            self.cache.insert(item, 0, std::slice::from_ref(bytes), 0..item.size(), fill)
         });
         arrived.iter_mut().zip(join_all(offers).await).for_each(|(claim, kept)| claim.kept = kept);
     }
@@ -219,7 +220,7 @@ impl Fetcher {
         for claim in claims {
             let flight = claim.flight.clone();
             if let Some(parts) = flight.content.parked.get(flight.range.clone()) {
-                claim.publish(self.cache.join(parts));
+                claim.publish(buffer::join(parts));
                 continue;
             }
             match self.load_cached(&flight).await {
@@ -270,6 +271,7 @@ impl Fetcher {
         route.shared_tier &= self.cache.shared().is_some();
         route.any_version = content.checks_units() && self.etags_differ.load(Relaxed);
         let (mut runs, mut left_bytes) = (vec![(claims, route)], length(&request));
+        let mut landing = self.lander.begin(request.clone(), fill, pass, parks);
         while let Some((claims, route)) = runs.pop() {
             let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
             let may_switch = content.checks_units() && !route.has_switched;
@@ -286,7 +288,7 @@ impl Fetcher {
                         if is_alone && left_bytes == 0 {
                             pass.end(Some(length(&request)));
                         }
-                        self.lander.land(claim, bytes, (request.clone(), fill), pass, parks).await;
+                        landing.land(claim, bytes).await;
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
                     // A copy of a revision has the same bytes under other ETags.
@@ -354,8 +356,8 @@ impl Fetcher {
         source: &mut Result<Inflow, StoreError>,
         claim: &Claim,
     ) -> Result<Bytes, StoreError> {
-        let taken =
-            source.as_mut().map_err(|error| error.clone())?.take(claim.source_range(), &self.cache).await;
+        let inflow = source.as_mut().map_err(|error| error.clone())?;
+        let taken = inflow.take(claim.source_range(), self.cache.block_size()).await;
         taken.inspect_err(|error| *source = Err(error.clone()))
     }
 

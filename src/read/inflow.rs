@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 
 use super::content::{cut, length};
-use crate::buffer::Buffer;
+use crate::buffer::{self, Buffer};
 use crate::cache::{Cache, Item, SharedTier};
 use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
 
@@ -52,18 +52,19 @@ impl Inflow {
         order: &Order,
         range: Range<u64>,
         item: Item,
-        cache: &Arc<Cache>,
+        cache: &Cache,
         tier: Arc<SharedTier>,
     ) -> Self {
         let (first, last) = (cache.block_at(&item, range.start), cache.block_at(&item, range.end - 1));
         let block_bytes = if item.is_small() { item.size() } else { cache.block_size() };
-        let shared = Arc::new((order.clone(), cache.clone(), tier));
+        let shared = Arc::new((order.clone(), tier));
         let blocks = stream::iter(cut(first.start..last.end, block_bytes)).map(move |block| {
             let shared = shared.clone();
             async move {
-                let (order, cache, tier) = &*shared;
-                let origin =
-                    async { Self::origin(order, block.clone()).await?.take(block.clone(), cache).await };
+                let (order, tier) = &*shared;
+                let origin = async {
+                    Self::origin(order, block.clone()).await?.take(block.clone(), block_bytes).await
+                };
                 tier.through(&item, block.clone(), origin).await
             }
         });
@@ -71,31 +72,32 @@ impl Inflow {
         Self { feed: Feed::Shared(Blocks { key, stream, pending: Bytes::new() }), position: first.start }
     }
 
-    /// The bytes of `range`, which starts at or after the end of the range taken before.
-    pub async fn take(&mut self, range: Range<u64>, cache: &Cache) -> Result<Bytes, StoreError> {
-        for gap in cut(self.position..range.start, cache.block_size()) {
-            self.feed.next(length(&gap) as usize, cache).await?;
+    /// The bytes of `range`, which starts at or after the end of the range taken before. What lies between is
+    /// skipped, `step_bytes` at a time.
+    pub async fn take(&mut self, range: Range<u64>, step_bytes: u64) -> Result<Bytes, StoreError> {
+        for gap in cut(self.position..range.start, step_bytes) {
+            self.feed.next(length(&gap) as usize).await?;
         }
         self.position = range.end;
-        self.feed.next(length(&range) as usize, cache).await
+        self.feed.next(length(&range) as usize).await
     }
 }
 
 impl Feed {
-    async fn next(&mut self, len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
+    async fn next(&mut self, len: usize) -> Result<Bytes, StoreError> {
         match self {
             Self::Origin(body) => {
                 let mut buffer = Buffer::new(len);
                 body.fill(buffer.space()).await?;
                 Ok(buffer.freeze_whole())
             }
-            Self::Shared(blocks) => blocks.next(len, cache).await,
+            Self::Shared(blocks) => blocks.next(len).await,
         }
     }
 }
 
 impl Blocks {
-    async fn next(&mut self, mut len: usize, cache: &Cache) -> Result<Bytes, StoreError> {
+    async fn next(&mut self, mut len: usize) -> Result<Bytes, StoreError> {
         let mut parts = Vec::new();
         while len > 0 {
             if self.pending.is_empty() {
@@ -112,6 +114,6 @@ impl Blocks {
             len -= count;
         }
         // A slice would keep its whole block alive.
-        Ok(cache.copy(&parts))
+        Ok(buffer::copy(&parts))
     }
 }

@@ -7,19 +7,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::content::{Content, cut};
+use super::content::Content;
 use super::flight::{Claim, Flight};
 use super::parked::park;
 use super::pass::{Pass, Passes};
 use super::tasks::Tasks;
-use crate::cache::{Cache, Fill};
+use crate::cache::{Cache, Fill, Permit, RUN_BYTES};
 
 pub struct Lander {
     cache: Arc<Cache>,
     passes: Arc<Passes>,
     tasks: Tasks,
     has_drive: bool,
-    /// The units that have arrived, and wait for the drive.
+    /// The units that have arrived, and wait for the drive with no reader's use for their memory.
     waiting: AtomicU64,
     /// Notified of each unit of a file that can only be checked whole.
     unchecked: UnboundedSender<Arc<Content>>,
@@ -36,31 +36,107 @@ impl Lander {
         Self { cache, passes, tasks, has_drive, waiting: AtomicU64::new(0), unchecked }
     }
 
-    /// Starts offering a unit to the cache, and returns when there is memory for the next. While the drive is behind,
-    /// this waits for the offer. The request then takes longer, and the window narrows.
-    pub async fn land(
-        self: &Arc<Self>,
-        mut claim: Claim,
-        bytes: Bytes,
-        (request, fill): (Range<u64>, Fill),
-        pass: &Pass,
+    /// `parks`: the request is readahead.
+    pub fn begin<'a>(
+        self: &'a Arc<Self>,
+        request: Range<u64>,
+        fill: Fill,
+        pass: &'a Pass,
         parks: bool,
-    ) {
-        let own = match pass.is_streamed && claim.flight.range.end != request.end {
-            true if self.waiting.load(Relaxed) >= self.passes.width() => None,
-            true => self.cache.try_reserve(bytes.len() as u64).map(Arc::new),
-            false => Some(pass.permit.clone()),
+    ) -> Landing<'a> {
+        Landing { lander: self, request, fill, pass, parks, run: Run::default() }
+    }
+
+    /// Memory in which to park a unit, if a reader is on its way to it and there is some to spare. A file that can only
+    /// be checked whole is read back anyway.
+    fn room_to_park(&self, Flight { content, range, .. }: &Flight) -> Option<Arc<Permit>> {
+        (self.has_drive && !content.is_deferred() && content.parked.awaits(range)).then_some(())?;
+        self.cache.try_reserve_surplus(range.end - range.start).map(Arc::new)
+    }
+
+    /// Offers adjacent units to the cache, from `first` on, and returns whether they will stay. They came with all of
+    /// `request`.
+    pub async fn offer(&self, first: &Flight, units: &[Bytes], request: Range<u64>, fill: Fill) -> bool {
+        let content = &first.content;
+        let kept = self.cache.insert(&content.view, first.range.start, units, request, fill).await;
+        content.was_refused.fetch_or(!kept, Relaxed);
+        if !content.entry.is_small() {
+            self.passes.note_offer(units.iter().map(|unit| unit.len() as u64).sum(), kept && self.has_drive);
+        }
+        if content.is_deferred() {
+            _ = self.unchecked.send(content.clone());
+        }
+        kept
+    }
+}
+
+/// Adjacent parked units that have yet to be offered.
+#[derive(Default)]
+struct Run {
+    claims: Vec<Claim>,
+    units: Vec<Bytes>,
+    permits: Vec<Arc<Permit>>,
+    range: Range<u64>,
+}
+
+/// The units of one request, as they arrive. Parked ones are in no hurry, so they go to the drive several at a time.
+pub struct Landing<'a> {
+    lander: &'a Arc<Lander>,
+    request: Range<u64>,
+    fill: Fill,
+    pass: &'a Pass,
+    parks: bool,
+    run: Run,
+}
+
+impl Landing<'_> {
+    /// Returns when there is memory for the next unit.
+    pub async fn land(&mut self, claim: Claim, bytes: Bytes) {
+        let Flight { content, range, .. } = &*claim.flight;
+        let Some(permit) = self.parks.then(|| self.lander.room_to_park(&claim.flight)).flatten() else {
+            self.offer_run();
+            return self.offer_alone(claim, bytes).await;
         };
-        let fill = if parks && self.try_park(&claim.flight, &bytes) { Fill::Parked } else { fill };
-        let (lander, must_wait, is_small) =
-            (self.clone(), own.is_none(), claim.flight.content.entry.is_small());
+        park(&self.lander.tasks, content, range.start, bytes.clone(), permit.clone());
+        if self.run.range.end != range.start {
+            self.offer_run();
+            self.run.range.start = range.start;
+        }
+        self.run.range.end = range.end;
+        self.run.claims.push(claim);
+        self.run.units.push(bytes);
+        self.run.permits.push(permit);
+        if self.run.range.end - self.run.range.start >= RUN_BYTES {
+            self.offer_run();
+        }
+    }
+
+    fn offer_run(&mut self) {
+        let Run { mut claims, units, permits, .. } = std::mem::take(&mut self.run);
+        let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
+        let (lander, request) = (self.lander.clone(), self.request.clone());
+        tokio::spawn(async move {
+            let kept = lander.offer(&first, &units, request, Fill::Parked).await;
+            claims.iter_mut().for_each(|claim| claim.kept = kept);
+            drop((claims, units, permits));
+        });
+    }
+
+    /// While the drive is behind, this waits for the offer. The request then takes longer, and the window narrows.
+    async fn offer_alone(&self, mut claim: Claim, bytes: Bytes) {
+        let (lander, request, fill, parks) =
+            (self.lander.clone(), self.request.clone(), self.fill, self.parks);
+        let own = match self.pass.is_streamed && claim.flight.range.end != request.end {
+            true if lander.waiting.load(Relaxed) >= lander.passes.width() => None,
+            true => lander.cache.try_reserve(bytes.len() as u64).map(Arc::new),
+            false => Some(self.pass.permit.clone()),
+        };
+        let (must_wait, is_small) = (own.is_none(), claim.flight.content.entry.is_small());
         let offer = async move {
             lander.waiting.fetch_add(1, Relaxed);
-            claim.kept = lander.offer(&claim.flight, bytes.clone(), request, fill).await;
+            claim.kept = lander.offer(&claim.flight, std::slice::from_ref(&bytes), request, fill).await;
             lander.waiting.fetch_sub(1, Relaxed);
-            if let Some(permit) =
-                own.filter(|_| parks && fill != Fill::Parked && !(claim.kept && lander.has_drive))
-            {
+            if let Some(permit) = own.filter(|_| parks && !(claim.kept && lander.has_drive)) {
                 park(&lander.tasks, &claim.flight.content, claim.at, bytes, permit);
             }
             drop(claim);
@@ -74,33 +150,10 @@ impl Lander {
             _ = offer.await;
         }
     }
+}
 
-    /// Parks a unit for a reader that is on its way to it, if there is memory to spare. A file that can only be checked
-    /// whole is read back anyway.
-    fn try_park(&self, Flight { content, range, .. }: &Flight, bytes: &Bytes) -> bool {
-        let is_wanted = self.has_drive && !content.is_deferred() && content.parked.awaits(range);
-        let permit = is_wanted.then(|| self.cache.try_reserve_surplus(bytes.len() as u64)).flatten();
-        permit.map(|permit| park(&self.tasks, content, range.start, bytes.clone(), permit.into())).is_some()
-    }
-
-    /// Offers a unit's bytes to the cache, and returns whether they will stay. They came with all of `request`.
-    pub async fn offer(&self, flight: &Flight, bytes: Bytes, request: Range<u64>, fill: Fill) -> bool {
-        let (content, start) = (&flight.content, flight.range.start);
-        let block_bytes = if content.entry.is_small() { content.size() } else { self.cache.block_size() };
-        let mut kept = true;
-        for block in cut(flight.range.clone(), block_bytes) {
-            let part = bytes.slice((block.start - start) as usize..(block.end - start) as usize);
-            // A slice that stays in RAM would keep the whole unit alive, unseen by the budget.
-            let part = if part.len() < bytes.len() { self.cache.copy(&[part]) } else { part };
-            kept &= self.cache.insert(&content.view, block.start, part, request.clone(), fill).await;
-        }
-        content.was_refused.fetch_or(!kept, Relaxed);
-        if !content.entry.is_small() {
-            self.passes.note_offer(bytes.len() as u64, kept && self.has_drive);
-        }
-        if content.is_deferred() {
-            _ = self.unchecked.send(content.clone());
-        }
-        kept
+impl Drop for Landing<'_> {
+    fn drop(&mut self) {
+        self.offer_run();
     }
 }

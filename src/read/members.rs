@@ -16,6 +16,7 @@ use super::content::length;
 use super::inflate::Marks;
 use super::tasks::blocking;
 use super::{ReadError, Reader, Target};
+use crate::buffer;
 use crate::cache::SMALL_MAX;
 use crate::index::{Extent, Index, IndexError, Method, NodeId, ReadFiles, Zipped};
 
@@ -35,7 +36,7 @@ pub struct Members {
 impl ReadFiles for Reader {
     async fn read(&self, file: NodeId, offset: u64, len: usize) -> Result<Bytes, IndexError> {
         let parts = self.read_object(&Target::Listed(file), offset, len).await;
-        parts.map(|parts| self.join(parts)).map_err(|error| match error {
+        parts.map(buffer::join).map_err(|error| match error {
             ReadError::Replaced { .. } => IndexError::Replaced,
             error => IndexError::Unread(error.to_string()),
         })
@@ -86,7 +87,7 @@ impl Member<'_> {
     async fn bytes(&self, offset: u64, len: u64) -> Result<Bytes, ReadError> {
         let parts =
             self.reader.read_object(&Target::Listed(self.extent.archive), offset, len as usize).await?;
-        let bytes = self.reader.join(parts);
+        let bytes = buffer::join(parts);
         if bytes.len() as u64 == len { Ok(bytes) } else { Err(self.bad("the archive ends within it")) }
     }
 

@@ -70,6 +70,7 @@ use self::streams::Streams;
 use self::tasks::Tasks;
 use self::warm::Warming;
 use self::whole::Checker;
+use crate::buffer;
 use crate::cache::{self, Cache, Item};
 use crate::config::{Location, Options, Prefetch, Verify};
 use crate::index::Index;
@@ -168,7 +169,7 @@ impl Reader {
             return None;
         }
         let answer = match hit.parked(range.clone()) {
-            Some(parts) => reply(&slices(&parts)),
+            Some(parts) => reply(&buffer::slices(&parts)),
             None => self.cache.try_read(&hit.view, offset, len, |bytes| {
                 figures::DRIVE_WAIT.record(started.elapsed());
                 reply(&[IoSlice::new(bytes)])
@@ -180,7 +181,7 @@ impl Reader {
 
     /// Clipped at the end of the file, and otherwise never short. Dropping the future ends no fetch.
     pub async fn read(&self, target: &Target, offset: u64, len: usize) -> Result<Bytes, ReadError> {
-        self.read_parts(target, offset, len).await.map(|parts| self.join(parts))
+        self.read_parts(target, offset, len).await.map(buffer::join)
     }
 
     /// The same, without the copy that joins the units of a read which lies across several.
@@ -194,10 +195,6 @@ impl Reader {
             Some(member) => Ok(vec![Box::pin(member.read(offset, len)).await?]),
             None => self.read_object(target, offset, len).await,
         }
-    }
-
-    pub fn join(&self, parts: Vec<Bytes>) -> Bytes {
-        self.cache.join(parts)
     }
 
     async fn read_object(&self, target: &Target, offset: u64, len: usize) -> Result<Vec<Bytes>, ReadError> {
@@ -335,10 +332,6 @@ impl Drop for Wait {
         figures::WAITING.sub(1);
         figures::STORE_WAIT.record(self.0.elapsed());
     }
-}
-
-pub fn slices(parts: &[Bytes]) -> Vec<IoSlice<'_>> {
-    parts.iter().map(|part| IoSlice::new(part)).collect()
 }
 
 fn clip(file: &Resolved, offset: u64, len: usize) -> Range<u64> {

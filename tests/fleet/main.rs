@@ -76,5 +76,5 @@ fn problem(mount: &Mount) -> Option<String> {
 }
 
 fn shared(mount: &Mount, figure: &str) -> u64 {
-    mount.status()["figures"][format!("cache_shared_{figure}")].as_u64().unwrap()
+    mount.figure(&format!("cache_shared_{figure}"))
 }

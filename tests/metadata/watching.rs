@@ -27,7 +27,7 @@ fn watched(options: &str) -> (Rig, Mount) {
 }
 
 fn requests(mount: &Mount) -> u64 {
-    mount.status()["figures"]["fuse_requests_total"].as_u64().unwrap()
+    mount.figure("fuse_requests_total")
 }
 
 fn lists_of(rig: &Rig, prefix: &str) -> usize {

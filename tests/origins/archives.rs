@@ -191,10 +191,7 @@ fn no_node_scans_a_tar_that_was_sealed_or_that_another_has_shared() {
     assert_eq!(rig.node().mount("plain", &options).list("x.tar/d").len(), 4);
     let second = rig.node().mount("plain", &options);
     assert_eq!(second.list("x.tar/d").len(), 4);
-    assert_eq!(
-        (figure(&second, "get"), &second.status()["figures"]["cache_shared_hits_total"]),
-        (0, &0.into())
-    );
+    assert_eq!((figure(&second, "get"), second.figure("cache_shared_hits_total")), (0, 0));
 }
 
 #[test]

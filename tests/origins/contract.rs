@@ -81,7 +81,7 @@ fn a_long_listing_is_whole_and_answers_a_stat_storm(source: &impl Source) {
         assert_eq!(mount.read("flat/999"), files["flat/999"]);
         assert_eq!((mount.list("").len(), mount.list("flat").len()), (31, 1100));
         rig::wait_until("all is listed", || mount.status()["mounts"][0]["index"]["complete"] == true);
-        rig::wait_until("no request runs", || mount.status()["figures"]["store_requests_in_flight"] == 0);
+        rig::wait_until("no request runs", || mount.figure("store_requests_in_flight") == 0);
         let before = requests(&mount);
         for (path, bytes) in &files {
             assert_eq!(mount.join(path).metadata().unwrap().len(), bytes.len() as u64);

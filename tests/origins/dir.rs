@@ -154,7 +154,7 @@ fn a_slow_directory_is_listed_in_parallel_and_a_second_epoch_never_reaches_it() 
     rig::wait_until("all is listed", || mount.status()["mounts"][0]["index"]["complete"] == true);
     assert!(slow.peak_calls() >= 8, "{} calls at once", slow.peak_calls());
     assert_files(&rig::files_under(mount.path()), &files);
-    rig::wait_until("no request runs", || mount.status()["figures"]["store_requests_in_flight"] == 0);
+    rig::wait_until("no request runs", || mount.figure("store_requests_in_flight") == 0);
     let calls = slow.calls();
     assert_files(&rig::files_under(mount.path()), &files);
     assert_eq!(slow.calls(), calls);

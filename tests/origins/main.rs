@@ -80,7 +80,7 @@ fn is_data(key: &str) -> bool {
 
 /// One of the daemon's figures about its store.
 fn figure(mount: &Mount, name: &str) -> u64 {
-    mount.status()["figures"][format!("store_{name}_total")].as_u64().unwrap()
+    mount.figure(&format!("store_{name}_total"))
 }
 
 fn requests(mount: &Mount) -> u64 {

@@ -172,7 +172,7 @@ fn with_no_room_on_disk_nothing_read_ahead_is_lost_before_its_use() {
             "{options}: {} bytes",
             node.proxy.bytes_down()
         );
-        assert!(mount.status()["figures"]["read_readahead_bytes_total"].as_u64().unwrap() > total as u64 / 2);
+        assert!(mount.figure("read_readahead_bytes_total") > total as u64 / 2);
     }
 }
 

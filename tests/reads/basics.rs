@@ -108,7 +108,7 @@ fn a_file_read_to_its_end_is_whole_and_then_bypasses_the_daemon() {
     assert_range(&File::open(mount.join("model")).unwrap(), &source, 5 * MIB, 19 * MIB);
     rig::wait_until("the start to be fetched", || rig.proxy.bytes_down() == source.len() as u64);
 
-    let served = || mount.status()["figures"]["read_served_bytes_total"].as_u64().unwrap();
+    let served = || mount.figure("read_served_bytes_total");
     rig::wait_until("a pass that the daemon doesn't see", || {
         drop_pages(&mount.join("model"));
         let before = served();

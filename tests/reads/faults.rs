@@ -57,7 +57,7 @@ fn a_straggler_is_hedged() {
     let mount = rig.mount("data", "prefetch=off");
     let (last, others) = files.split_last().unwrap();
     epoch(&mount, others);
-    let hedges = || mount.status()["figures"]["store_hedges_total"].as_u64().unwrap();
+    let hedges = || mount.figure("store_hedges_total");
     let before = hedges();
     let hold = rig.proxy.first(1, is_get, Action::Hold(Gate::closed()));
     rig::assert_same(&mount.read(&last.0), &last.1);
@@ -149,7 +149,7 @@ fn a_blocked_reader_can_be_killed_and_the_others_go_on() {
     for flags in ["iflag=fullblock", "iflag=direct"] {
         let mut dd = rig.program("dd");
         dd.args([&format!("if={}", mount.arg("file")), "of=/dev/null", "bs=4096", flags]);
-        let waiting = || mount.status()["figures"]["read_waiting"].as_u64().unwrap();
+        let waiting = || mount.figure("read_waiting");
         let before = waiting();
         let reader = Process::spawn(dd);
         rig::wait_until("the reader to block", || waiting() > before);

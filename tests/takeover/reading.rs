@@ -71,9 +71,7 @@ fn a_takeover_needs_no_request_and_the_snapshot_stays() {
     let files = rig::files_under(mount.path());
     // What a killed server had yet to write to the cache is fetched again.
     let bytes = files.values().map(|bytes| bytes.len() as u64).sum();
-    rig::wait_until("the files are cached", || {
-        mount.status()["figures"]["cache_written_bytes_total"].as_u64() >= Some(bytes)
-    });
+    rig::wait_until("the files are cached", || mount.figure("cache_written_bytes_total") >= bytes);
     rig.bucket.put("data/d0/later", "later");
     let index = mount.status()["mounts"][0]["index"].take();
     rig.proxy.reset();

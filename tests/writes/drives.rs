@@ -146,8 +146,7 @@ fn a_frozen_spool_stops_only_the_calls_that_change_something() {
         dirs().for_each(|(_, dir)| mount.write(&format!("{dir}/old"), b"old"));
         mount.sync().ok();
 
-        let (drive, requests) =
-            (drive, || mount.status()["figures"]["fuse_requests_total"].as_u64().unwrap());
+        let (drive, requests) = (drive, || mount.figure("fuse_requests_total"));
         drive.freeze();
         let before = requests();
         let change = |(kind, dir): (usize, String)| {

@@ -10,11 +10,16 @@ use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer, PeerMount};
 
-fn timed<T>(bench: &Bench, dataset: &Dataset, work: impl FnOnce() -> T) -> (f64, T) {
+/// Readies the machine for this many mounts to read the data set.
+pub fn prepare(bench: &Bench, dataset: &Dataset, mounts: usize) {
     bench.warm_store(dataset);
     nix::unistd::sync();
     // A mount has each byte in two sets of pages: its own, and those of its cache file.
-    touch_memory_for(2 * dataset.bytes());
+    touch_memory_for(2 * mounts * dataset.bytes());
+}
+
+fn timed<T>(bench: &Bench, dataset: &Dataset, work: impl FnOnce() -> T) -> (f64, T) {
+    prepare(bench, dataset, 1);
     bench::timed(work)
 }
 

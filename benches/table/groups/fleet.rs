@@ -61,6 +61,7 @@ fn sharing(bench: &Bench) {
             format!("endpoint={},{}", origin.proxy.url(), if column == WARMFS { &tier } else { "" });
         let mounts: Vec<_> =
             (0..8).map(|_| bench.mount(&bench.machine(DISTANT), dataset.name, &options)).collect();
+        cold::prepare(bench, &dataset, mounts.len());
         let (seconds, ()) = timed(|| {
             std::thread::scope(|scope| {
                 for mount in &mounts {

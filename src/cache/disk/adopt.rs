@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
-use super::Block;
+use super::Run;
 use super::dir::{CacheDir, Refusal};
 use super::evictor::Evictor;
 use super::layout::{Header, Unit, allocated};
@@ -63,7 +63,7 @@ impl Adoption<'_> {
             }
             let claim = Claim::Written(item.group);
             let copied = for_each_piece(&file, item, |offset, bytes| {
-                let put = || self.objects.put(&Block::alone(item, offset, bytes), false);
+                let put = || self.objects.put(&Run::alone(item, offset, bytes), false);
                 Ok(self.evictor.with_room(claim, Some(Unit::Object(item.key)), put))
             })?;
             Ok(copied && fs::remove_file(path).is_ok())

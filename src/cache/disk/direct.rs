@@ -4,10 +4,12 @@
 //! the drive can write, so it takes over whenever the drive falls behind.
 
 use std::fs::File;
+use std::io::IoSlice;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::Instant;
 
+use nix::sys::uio::pwritev;
 use parking_lot::Mutex;
 
 use super::layout::PAGE;
@@ -15,7 +17,7 @@ use super::queue::THREADS;
 use crate::cache::figures;
 
 /// With this many writes under way, the drive is behind.
-const MOST_WRITING: u32 = THREADS / 4 * 3;
+const MOST_WRITING: u32 = THREADS / 2;
 /// A drive that was behind is left to the page cache for this many times as long as its writes took.
 const REST_FACTOR: u32 = 50;
 
@@ -48,22 +50,26 @@ impl Pace {
 }
 
 impl Direct {
-    /// After `false` the caller writes the usual way, which also reports what is wrong with the drive, if anything is.
-    pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> bool {
-        let is_aligned = (bytes.as_ptr().addr() as u64 | bytes.len() as u64 | offset).is_multiple_of(PAGE);
-        let began = Instant::now();
-        if !(is_aligned && self.0.lock().begin(began)) {
-            return false;
+    /// Returns how many of the adjacent `blocks` it wrote. The caller writes the rest the usual way, which also reports
+    /// what is wrong with the drive, if anything is.
+    pub fn write(&self, file: &File, blocks: &[&[u8]], offset: u64) -> usize {
+        let is_aligned = |block: &&&[u8]| {
+            (block.as_ptr().addr() as u64 | block.len() as u64 | offset).is_multiple_of(PAGE)
+        };
+        let blocks: Vec<_> = blocks.iter().take_while(is_aligned).map(|block| IoSlice::new(block)).collect();
+        let (bytes, began) = (blocks.iter().map(|block| block.len()).sum(), Instant::now());
+        if blocks.is_empty() || !self.0.lock().begin(began) {
+            return 0;
         }
         // The flag belongs to a descriptor, and the object's own is shared with readers.
         let own = File::options()
             .write(true)
             .custom_flags(libc::O_DIRECT)
             .open(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let is_written = own.and_then(|own| own.write_all_at(bytes, offset)).is_ok();
+        let is_written = own.is_ok_and(|own| pwritev(own, &blocks, offset as libc::off_t) == Ok(bytes));
         self.0.lock().end(began, Instant::now());
-        figures::DIRECT_BYTES.add(if is_written { bytes.len() as u64 } else { 0 });
-        is_written
+        figures::DIRECT_BYTES.add(if is_written { bytes as u64 } else { 0 });
+        if is_written { blocks.len() } else { 0 }
     }
 }
 

@@ -56,20 +56,32 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 /// A buffer, and where in it the bytes asked for are.
 pub type Found = (Buffer, Range<usize>);
 
-/// Bytes of an object that are to be stored.
-pub struct Block<'a> {
+/// Adjacent blocks of a large object that are to be stored.
+pub struct Run<'a> {
     item: &'a Item,
     offset: u64,
-    bytes: &'a [u8],
+    blocks: Vec<&'a [u8]>,
     /// They arrive with the rest of this range.
     request: Range<u64>,
     /// Nobody is about to read them back.
     skips_page_cache: bool,
 }
 
-impl<'a> Block<'a> {
+impl<'a> Run<'a> {
     fn alone(item: &'a Item, offset: u64, bytes: &'a [u8]) -> Self {
-        Self { item, offset, bytes, request: offset..offset + bytes.len() as u64, skips_page_cache: false }
+        let request = offset..offset + bytes.len() as u64;
+        Self { item, offset, blocks: vec![bytes], request, skips_page_cache: false }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.blocks.iter().map(|block| block.len() as u64).sum()
+    }
+
+    /// Each block, after its offset.
+    fn placed(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.blocks.iter().scan(self.offset, |next, block| {
+            Some((std::mem::replace(next, *next + block.len() as u64), *block))
+        })
     }
 }
 
@@ -201,8 +213,15 @@ impl Disk {
         self.drives.iter().find(is_home).or_else(|| by_preference(&self.drives, item).next())
     }
 
-    /// Returns whether the block is now on disk. It arrives with the rest of `request`.
-    pub async fn put(&self, item: Item, offset: u64, bytes: Bytes, request: Range<u64>, fill: Fill) -> bool {
+    /// Returns whether the adjacent `blocks` are now on disk. They arrive with the rest of `request`.
+    pub async fn put(
+        &self,
+        item: Item,
+        offset: u64,
+        blocks: &[Bytes],
+        request: Range<u64>,
+        fill: Fill,
+    ) -> bool {
         let Some(drive) = self.queue_for(&item) else { return false };
         let (claim, patience) = match fill {
             Fill::Demand | Fill::Parked => (Claim::Demand, Patience::OfReader),
@@ -210,28 +229,22 @@ impl Disk {
             Fill::Requested | Fill::Pinned => (Claim::Forced, Patience::OfPrefetch),
         };
         let pinned = fill == Fill::Pinned;
-        let is_stored = if item.is_small() {
-            bytes.is_empty() || drive.append(patience, Append { item, bytes, claim, pinned }).await
-        } else {
-            let drives = self.drives.clone();
-            let write = move || {
-                place(&drives, &item).is_some_and(|(volume, ref item)| {
-                    volume.put(
-                        &Block {
-                            item,
-                            offset,
-                            bytes: &bytes,
-                            request,
-                            skips_page_cache: fill == Fill::Parked,
-                        },
-                        claim,
-                        pinned,
-                    )
-                })
-            };
-            drive.write(patience, write).await == Some(true)
+        let is_stored = match blocks {
+            [bytes] if item.is_small() => {
+                drive.append(patience, Append { item, bytes: bytes.clone(), claim, pinned }).await
+            }
+            _ => {
+                let (drives, blocks) = (self.drives.clone(), blocks.to_vec());
+                let write = move || {
+                    let Some((volume, ref item)) = place(&drives, &item) else { return false };
+                    let (blocks, skips_page_cache) =
+                        (blocks.iter().map(Bytes::as_ref).collect(), fill == Fill::Parked);
+                    volume.put_run(&Run { item, offset, blocks, request, skips_page_cache }, claim, pinned)
+                };
+                drive.write(patience, write).await == Some(true)
+            }
         };
-        figures::REFUSED.add(u64::from(!is_stored));
+        figures::REFUSED.add(if is_stored { 0 } else { blocks.len() as u64 });
         is_stored
     }
 
@@ -243,7 +256,7 @@ impl Disk {
 
     pub fn put_written(&self, item: &Item, bytes: &[u8]) -> bool {
         self.home(item).is_some_and(|(volume, ref item)| {
-            volume.put(&Block::alone(item, 0, bytes), Claim::Written(item.group), false)
+            bytes.is_empty() || volume.put_small(item, bytes, Claim::Written(item.group), false)
         })
     }
 

@@ -24,7 +24,7 @@ use super::ledger::{Exclusive, Totals};
 use super::map::{self, BATCH_GRAINS, State};
 use super::marks::Mark;
 use super::waiting::{self, Descriptor};
-use super::{Block, Found};
+use super::{Found, Run};
 use crate::buffer::Buffer;
 use crate::cache::checksum::{self, GRAIN, Sum};
 use crate::cache::item::Key;
@@ -236,19 +236,19 @@ impl Objects {
         })
     }
 
-    /// The block must start and end at grain boundaries.
-    pub fn put(&self, block: &Block, pinned: bool) -> Result<(), Refusal> {
-        let Block { item, offset, bytes, .. } = block;
-        let range = *offset..offset + bytes.len() as u64;
+    /// Each block must start and end at grain boundaries.
+    pub fn put(&self, run: &Run, pinned: bool) -> Result<(), Refusal> {
+        let (item, range) = (run.item, run.offset..run.offset + run.bytes());
         let object = match self.get(item)? {
             Some(object) => object,
-            None => self.create(item, bytes.len() as u64)?,
+            None => self.create(item, run.bytes())?,
         };
         if pinned && !object.is_pinned() {
             self.pin(item, true)?;
         }
         let grains = checksum::grains(&range);
-        let new: Vec<Sum> = Sum::over(item.key, grains.start, bytes).collect();
+        let new: Vec<Sum> =
+            run.placed().flat_map(|(at, block)| Sum::over(item.key, at / GRAIN, block)).collect();
         let fingerprint = || Ok::<_, io::Error>(map::fingerprint(&object.data.metadata()?));
 
         let mut lock = object.lock()?;
@@ -256,14 +256,14 @@ impl Objects {
         if !old.iter().all(|sum| sum.is_present()) {
             object.filling.lock().enter(|| fingerprint().map(|found| found == state.seal))?;
             drop(lock);
-            let written = self.write_data(&object, block, &range);
+            let written = self.write_data(&object, run, &range);
             let relocked = object.lock();
             let is_sealed = object.filling.lock().leave();
             lock = relocked?;
             (state, old) = self.compare(&object, item, &grains, &new)?;
             state.seal = if is_sealed { fingerprint()? } else { Key::default() };
             written.inspect_err(|_| _ = state.write(&object.map))?;
-            figures::WRITTEN_BYTES.add(bytes.len() as u64);
+            figures::WRITTEN_BYTES.add(run.bytes());
         }
         let is_checked = item.proof().is_some();
         let new: Vec<_> = new
@@ -297,33 +297,32 @@ impl Objects {
         Ok((state, old))
     }
 
-    fn write_data(&self, object: &Object, block: &Block, range: &Range<u64>) -> Result<(), Refusal> {
+    fn write_data(&self, object: &Object, run: &Run, range: &Range<u64>) -> Result<(), Refusal> {
         if !object.filling.lock().has_room_for(range) {
-            self.dir.ledger.edit(|totals| self.allocate_block(totals, object, range, &block.request))?;
+            self.dir.ledger.edit(|totals| self.allocate_run(totals, object, range, &run.request))?;
         }
         #[cfg(test)]
         self.dir.health.before_write.get().into_iter().for_each(|hook| hook());
-        if !(block.skips_page_cache && self.direct.write(&object.data, block.bytes, block.offset)) {
-            object.data.write_all_at(block.bytes, block.offset)?;
-        }
-        Ok(())
+        let written =
+            if run.skips_page_cache { self.direct.write(&object.data, &run.blocks, run.offset) } else { 0 };
+        Ok(run.placed().skip(written).try_for_each(|(at, block)| object.data.write_all_at(block, at))?)
     }
 
-    /// Allocates the block's whole request if that evicts nothing, so that its other blocks need not lock the ledger.
-    fn allocate_block(
+    /// Allocates the run's whole request if that evicts nothing, so that its other blocks need not lock the ledger.
+    fn allocate_run(
         &self,
         totals: &mut Totals,
         object: &Object,
-        block: &Range<u64>,
+        run: &Range<u64>,
         request: &Range<u64>,
     ) -> Result<(), Refusal> {
         if object.is_gone() {
             return Err(Refusal::Evicted);
-        } else if object.filling.lock().has_room_for(block) {
+        } else if object.filling.lock().has_room_for(run) {
             return Ok(());
         }
         let admit = |range: &Range<u64>| self.dir.admit(totals, range.end - range.start + 2 * PAGE);
-        let range = admit(request).map(|_| request).or_else(|_| admit(block).map(|_| block))?;
+        let range = admit(request).map(|_| request).or_else(|_| admit(run).map(|_| run))?;
         let before = object.allocated()?;
         let outcome = allocate(&object.data, range.clone())
             .and_then(|_| allocate(&object.map, map::sums_range(&checksum::grains(range))));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Block;
+use super::Run;
 use super::adopt::Adoption;
 use super::appends::Append;
 use super::dir::{CacheDir, Limits};
@@ -82,18 +82,15 @@ impl Volume {
         }
     }
 
-    pub fn put(&self, block: &Block, claim: Claim, pinned: bool) -> bool {
-        let Block { item, bytes, .. } = block;
-        if bytes.is_empty() {
-            return true;
-        }
-        self.evictor.note_miss(item, block.offset, bytes, claim);
-        if item.is_small() {
-            return self.evictor.with_room(claim, None, || self.segments.put(item, bytes, pinned));
-        }
+    pub fn put_small(&self, item: &Item, bytes: &[u8], claim: Claim, pinned: bool) -> bool {
+        self.evictor.with_room(claim, None, || self.segments.put(item, bytes, pinned))
+    }
+
+    pub fn put_run(&self, run: &Run, claim: Claim, pinned: bool) -> bool {
+        run.placed().for_each(|(offset, block)| self.evictor.note_miss(run.item, offset, block, claim));
         // A reader's block may evict its own object, since the reader may have moved on to another part of it.
-        let spare = (claim != Claim::Demand).then_some(Unit::Object(item.key));
-        self.evictor.with_room(claim, spare, || self.objects.put(block, pinned))
+        let spare = (claim != Claim::Demand).then_some(Unit::Object(run.item.key));
+        self.evictor.with_room(claim, spare, || self.objects.put(run, pinned))
     }
 
     /// Says of each whether it was stored.
@@ -103,7 +100,7 @@ impl Volume {
             let rest = &appends[stored.len()..];
             let finish = |(is_stored, Append { item, bytes, claim, pinned }): (bool, &Append)| {
                 self.evictor.note_miss(item, 0, bytes, *claim);
-                is_stored || self.evictor.with_room(*claim, None, || self.segments.put(item, bytes, *pinned))
+                is_stored || self.put_small(item, bytes, *claim, *pinned)
             };
             stored.extend(self.segments.put_run(rest).into_iter().zip(rest).map(finish));
         }

@@ -28,7 +28,7 @@ pub use parcel::{Parcel, ParcelLease};
 
 use super::item::Key;
 use super::{Item, SharedStatus, figures};
-use crate::buffer::Buffer;
+use crate::buffer::{self, Buffer};
 use crate::config::Options;
 use backend::Address;
 use breaker::{Breaker, Unavailable};
@@ -89,7 +89,8 @@ impl SharedTier {
             Turn::Found(bytes) => {
                 figures::SHARED_HITS.add(1);
                 figures::SHARED_HIT_BYTES.add(len);
-                return Ok(bytes);
+                // Only a buffer of ours can be written past the page cache.
+                return Ok(buffer::copy(&[bytes]));
             }
             Turn::Ours(lease) => Some(lease),
             Turn::Alone => None,

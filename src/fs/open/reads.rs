@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::following::Following;
+use crate::buffer;
 use crate::config::Consistency;
 use crate::fs::mounted::Mounted;
 use crate::fs::namespace::Namespace;
@@ -108,7 +109,7 @@ impl Reads {
 
     /// Short only at the end of the file.
     pub async fn read(&self, id: NodeId, offset: u64, len: usize) -> Result<Bytes> {
-        self.read_parts(id, offset, len).await.map(|parts| self.reader.join(parts))
+        self.read_parts(id, offset, len).await.map(buffer::join)
     }
 
     /// The same bytes, in as many parts as they come in.
