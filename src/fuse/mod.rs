@@ -77,6 +77,7 @@ impl Mount {
             stack_depth(options, takes_no_open),
             agreed.clone(),
         );
+        buffers::settle();
         let (session, path) = match target {
             Target::Path(path) => (Session::new(adapter, &path, &config)?, Some(path)),
             Target::Fd(fd) => {
@@ -109,9 +110,8 @@ impl Mount {
                 drop(ending);
             });
         };
-        buffers::with_touched(threads, takes_writes, || {
-            std::thread::Builder::new().name("fuse".into()).spawn(serve)
-        })?;
+        buffers::expect(threads, takes_writes);
+        std::thread::Builder::new().name("fuse".into()).spawn(serve)?;
         path.map(|path| widen_readahead(&path));
         Ok(Self { ended, handover })
     }
@@ -174,8 +174,9 @@ fn stack_depth(options: &Options, takes_no_open: bool) -> u32 {
 
 /// INIT can only lower the kernel's 128 KiB; root can raise it afterwards.
 fn widen_readahead(mount_point: &Path) -> Option<()> {
-    use std::os::unix::fs::MetadataExt;
-    let device = std::fs::metadata(mount_point).ok()?.dev();
-    let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", libc::major(device), libc::minor(device));
+    use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+    // The kernel knows the device, so this need not wait for our threads to start.
+    let found = statx(CWD, mount_point, AtFlags::STATX_DONT_SYNC, StatxFlags::empty()).ok()?;
+    let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", found.stx_dev_major, found.stx_dev_minor);
     std::fs::write(setting, READAHEAD_KIB.to_string()).ok()
 }

@@ -36,7 +36,6 @@ impl Notices {
         let ((chunks, to_send), (sent, confirmations)) = (mpsc::channel(), mpsc::channel());
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         thread("invalidate").spawn(move || send(&notifier, device, &to_send, &sent))?;
-        confirmations.recv().map_err(io::Error::other)?;
         // Making the notices and waking their callers both need other descriptors.
         thread("notices").spawn(move || {
             for (mut notices, done) in queue {
@@ -58,14 +57,13 @@ impl Notices {
     }
 }
 
-/// Confirms its start, and then each chunk.
+/// Confirms each chunk.
 fn send(notifier: &Notifier, device: RawFd, chunks: &Receiver<Vec<Notice>>, sent: &Sender<()>) {
     for (first, last) in [(device + 1, RawFd::MAX), (0, device - 1)] {
         // SAFETY: this thread gets a table of its own first, and uses no other descriptor. Before Linux 5.9 the call
         // fails, and there is no takeover either.
         unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) };
     }
-    _ = sent.send(());
     for chunk in chunks {
         for notice in chunk {
             // An error means that the kernel had nothing cached.
