@@ -19,7 +19,7 @@ pub struct Lander {
     passes: Arc<Passes>,
     tasks: Tasks,
     has_drive: bool,
-    /// The units that have arrived, and wait for the drive with no reader's use for their memory.
+    /// The units that have arrived unparked, and wait for the drive.
     waiting: AtomicU64,
     /// Notified of each unit of a file that can only be checked whole.
     unchecked: UnboundedSender<Arc<Content>>,
