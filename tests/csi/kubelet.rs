@@ -172,7 +172,9 @@ impl Container {
             all.extend(children(all[at]));
             at += 1;
         }
-        let start = format!("warmfs\0{subcommand}\0");
+        // While a process dies its children pass from thread to thread, so a walk can meet one twice.
+        let (start, mut seen) = (format!("warmfs\0{subcommand}\0"), std::collections::HashSet::new());
+        all.retain(|pid| seen.insert(*pid));
         all.retain(|pid| {
             fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.starts_with(start.as_bytes()))
         });
