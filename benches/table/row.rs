@@ -85,11 +85,15 @@ impl Row {
         lines
     }
 
-    /// warmfs's time over that of another warmfs, and the least and the most that their samples allow.
+    /// warmfs's time over that of another warmfs, and the least and the most that their samples allow. Where each
+    /// alternated with the local disk, its times are first divided by the disk's, which takes out the machine's drift.
     fn against_itself(&self, other: &str, sheet: &Sheet) -> String {
         let of = |column| sheet.median(self.name, column).zip(sheet.spread(self.name, column));
         let Some(((own, ours), (theirs, spread))) = of(WARMFS).zip(of(other)) else { return String::new() };
-        format!("{:.2} ({:.2}-{:.2})", own / theirs, ours.0 / spread.1, ours.1 / spread.0)
+        let disks = sheet.median(self.name, LOCAL).zip(sheet.median(self.name, &format!("{other} {LOCAL}")));
+        let drift = disks.map_or(1.0, |(beside_own, beside_theirs)| beside_own / beside_theirs);
+        let [ratio, least, most] = [own / theirs, ours.0 / spread.1, ours.1 / spread.0].map(|it| it / drift);
+        format!("{ratio:.2} ({least:.2}-{most:.2})")
     }
 
     /// How the prototypes that were measured fare against the first target.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use crc_fast::crc32_iscsi;
 
 use super::item::Key;
@@ -30,14 +31,17 @@ impl Sum {
 
     /// The sum is salted with the key and the grain's number, so that intact bytes from another object or offset
     /// fail.
-    fn of(key: Key, grain: u64, bytes: &[u8]) -> Self {
+    fn of(key: Key, grain: u64, crc: u32) -> Self {
         let salt = (key.short() ^ grain).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        Self((crc32_iscsi(bytes) ^ salt as u32) << 2 | Self::PRESENT)
+        Self((crc ^ salt as u32) << 2 | Self::PRESENT)
     }
 
     /// The sums of `bytes`, which start at grain `first`.
     pub fn over(key: Key, first: u64, bytes: &[u8]) -> impl Iterator<Item = Self> {
-        bytes.chunks(GRAIN as usize).zip(first..).map(move |(bytes, grain)| Self::of(key, grain, bytes))
+        bytes
+            .chunks(GRAIN as usize)
+            .zip(first..)
+            .map(move |(bytes, grain)| Self::of(key, grain, crc32_iscsi(bytes)))
     }
 
     /// Whether `bytes`, which start at grain `first`, are exactly what `sums` describe.
@@ -64,6 +68,46 @@ impl Sum {
 
     pub fn with_verified(self, verified: bool) -> Self {
         Self(self.0 & !Self::VERIFIED | if verified && self.is_present() { Self::VERIFIED } else { 0 })
+    }
+}
+
+/// The CRCs of a unit's first grains. Taken as the bytes arrive, they cost far less than once those have left the
+/// CPU's cache.
+#[derive(Clone, Default)]
+pub struct Crcs(Vec<u32>);
+
+impl Crcs {
+    /// `arrived` is all of the unit so far.
+    pub fn catch_up(&mut self, arrived: &[u8]) {
+        self.0.extend(arrived.chunks_exact(GRAIN as usize).skip(self.0.len()).map(crc32_iscsi));
+    }
+}
+
+/// Bytes that are offered to the cache.
+#[derive(Clone)]
+pub struct Offered {
+    pub bytes: Bytes,
+    pub crcs: Crcs,
+}
+
+impl From<Bytes> for Offered {
+    fn from(bytes: Bytes) -> Self {
+        Self { bytes, crcs: Crcs::default() }
+    }
+}
+
+impl Offered {
+    /// `range` starts at a grain.
+    pub(super) fn slice(&self, range: Range<usize>) -> Self {
+        let crcs = self.crcs.0.iter().take(range.end / GRAIN as usize).skip(range.start / GRAIN as usize);
+        Self { crcs: Crcs(crcs.copied().collect()), bytes: self.bytes.slice(range) }
+    }
+
+    /// As [`Sum::over`].
+    pub(super) fn sums(&self, key: Key, first: u64) -> impl Iterator<Item = Sum> {
+        let known = self.crcs.0.iter().zip(first..).map(move |(crc, grain)| Sum::of(key, grain, *crc));
+        let count = self.crcs.0.len();
+        known.chain(Sum::over(key, first + count as u64, &self.bytes[count * GRAIN as usize..]))
     }
 }
 

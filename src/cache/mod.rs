@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub use checksum::{Crcs, Offered};
 pub use disk::{Cleared, check_dir, visit};
 pub use item::{Fill, Group, Item, SMALL_MAX};
 pub use ram::Permit;
@@ -233,7 +234,7 @@ impl Cache {
         &self,
         item: &Item,
         mut offset: u64,
-        units: &[Bytes],
+        units: &[Offered],
         request: Range<u64>,
         fill: Fill,
     ) -> bool {
@@ -241,7 +242,7 @@ impl Cache {
         let mut stays = true;
         for run in blocks.chunks((RUN_BYTES / self.block_size).max(1) as usize) {
             let is_stored = self.disk.put(*item, offset, run, request.clone(), fill).await;
-            for block in run {
+            for Offered { bytes: block, .. } in run {
                 if is_stored {
                     self.ram.remove(item, std::iter::once(offset));
                 } else {
@@ -256,13 +257,14 @@ impl Cache {
     }
 
     /// `None` if a unit doesn't start and end where a block does.
-    fn cut(&self, item: &Item, mut offset: u64, units: &[Bytes]) -> Option<Vec<Bytes>> {
+    fn cut(&self, item: &Item, mut offset: u64, units: &[Offered]) -> Option<Vec<Offered>> {
         let mut blocks = Vec::with_capacity(units.len());
-        for mut rest in units.iter().cloned() {
-            while !rest.is_empty() {
+        for unit in units {
+            let (first, last) = (offset, offset + unit.bytes.len() as u64);
+            while offset < last {
                 let Range { start, end } = self.block_at(item, offset);
-                (start == offset && (1..=rest.len() as u64).contains(&(end - start))).then_some(())?;
-                blocks.push(rest.split_to((end - start) as usize));
+                (start == offset && (start + 1..=last).contains(&end)).then_some(())?;
+                blocks.push(unit.slice((start - first) as usize..(end - first) as usize));
                 offset = end;
             }
         }

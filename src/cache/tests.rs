@@ -75,7 +75,7 @@ fn content(item: &Item) -> Bytes {
 async fn offer(cache: &Arc<Cache>, item: &Item, fill: Fill) -> bool {
     let (bytes, mut all) = (content(item), true);
     for block in item.blocks(0..item.size, cache.block_size()) {
-        let part = [bytes.slice(block.start as usize..block.end as usize)];
+        let part = [bytes.slice(block.start as usize..block.end as usize).into()];
         all &= cache.insert(item, block.start, &part, block, fill).await;
     }
     all
@@ -121,7 +121,13 @@ async fn a_partial_object_reports_its_gaps_and_is_not_offered_whole() {
     let large = item(group, 1, 4 * MIB + 7);
     assert!(
         cache
-            .insert(&large, MIB, &[content(&large).slice(1 << 20..2 << 20)], MIB..2 * MIB, Fill::Demand)
+            .insert(
+                &large,
+                MIB,
+                &[content(&large).slice(1 << 20..2 << 20).into()],
+                MIB..2 * MIB,
+                Fill::Demand
+            )
             .await
     );
     assert_eq!(cache.missing(&large, 5..large.size), [0..MIB, 2 * MIB..large.size]);
@@ -168,10 +174,12 @@ async fn damage_during_a_fill_is_not_sealed_in() {
     let bench = Bench::new(64 * MIB);
     let (cache, group) = bench.open();
     let large = item(group, 1, 2 * MIB);
-    cache.insert(&large, 0, &[content(&large).slice(..1 << 20)], 0..MIB, Fill::Demand).await;
+    cache.insert(&large, 0, &[content(&large).slice(..1 << 20).into()], 0..MIB, Fill::Demand).await;
     std::thread::sleep(Duration::from_millis(20));
     File::options().write(true).open(bench.data_of(&large)).unwrap().write_all_at(b"rot", 0).unwrap();
-    cache.insert(&large, MIB, &[content(&large).slice(1 << 20..)], MIB..large.size, Fill::Demand).await;
+    cache
+        .insert(&large, MIB, &[content(&large).slice(1 << 20..).into()], MIB..large.size, Fill::Demand)
+        .await;
     assert!(cache.whole_file(&large).is_none() && !has(&cache, &large));
 }
 
@@ -328,7 +336,7 @@ async fn one_file_is_filled_by_many_writers_at_once_and_stays_sealed() {
     });
     let insert = async |block: Range<u64>| {
         let part = bytes.slice(block.start as usize..block.end as usize);
-        cache.insert(&large, block.start, &[part], 0..large.size, Fill::Requested).await
+        cache.insert(&large, block.start, &[part.into()], 0..large.size, Fill::Requested).await
     };
     assert!(join_all(large.blocks(0..large.size, MIB).map(insert)).await.into_iter().all(|it| it));
     assert!(counts.try_iter().all(|in_flight| in_flight >= AT_ONCE));
@@ -342,7 +350,12 @@ async fn adjacent_units_are_written_together_up_to_a_ragged_end() {
     let (large, writes) = (item(group, 1, RUN_BYTES + 2 * MIB + 5), Arc::new(AtomicUsize::new(0)));
     let counted = writes.clone();
     cache.disk.before_write(move || _ = counted.fetch_add(1, SeqCst));
-    let units_of = |len| content(&large).chunks(len).map(|unit| buffer::copy(&[unit])).collect::<Vec<_>>();
+    let with_some_crcs = |unit: &[u8]| {
+        let mut crcs = Crcs::default();
+        [100, 40_000, unit.len() / 2].into_iter().for_each(|len| crcs.catch_up(&unit[..len.min(unit.len())]));
+        Offered { bytes: buffer::copy(&[unit]), crcs }
+    };
+    let units_of = |len| content(&large).chunks(len).map(with_some_crcs).collect::<Vec<_>>();
     assert!(!cache.insert(&large, 0, &units_of(3 << 19), 0..large.size, Fill::Parked).await);
     assert!(cache.insert(&large, 0, &units_of(3 << 20), 0..large.size, Fill::Parked).await);
     assert_eq!(writes.load(SeqCst), 2);

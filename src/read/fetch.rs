@@ -20,7 +20,7 @@ use super::pass::{Pass, Passes};
 use super::tasks::{Tasks, blocking};
 use super::{ReadError, cached};
 use crate::buffer;
-use crate::cache::{Cache, Fill, Item};
+use crate::cache::{Cache, Fill, Item, Offered};
 use crate::origin::{ObjectRef, Origin, Priority, StoreError, Urgency};
 
 /// Hashing more than this would hold up the runtime's other tasks.
@@ -187,13 +187,13 @@ impl Fetcher {
         let mut source = self.open_source(any_version(&pack), &claims, Route::USUAL).await;
         let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
         for claim in claims {
-            match self.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|bytes| {
-                claim.flight.content.check_packed(&bytes)?;
-                Ok(bytes)
+            match self.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|file| {
+                claim.flight.content.check_packed(&file.bytes)?;
+                Ok(file)
             }) {
-                Ok(bytes) => {
-                    claim.publish(bytes.clone());
-                    batch.push((claim.flight.content.entry.strict(), bytes));
+                Ok(file) => {
+                    claim.publish(file.bytes.clone());
+                    batch.push((claim.flight.content.entry.strict(), file));
                     arrived.push(claim);
                 }
                 Err(error) => {
@@ -207,8 +207,8 @@ impl Fetcher {
         if let Some(problem) = problem {
             tracing::warn!("reading plain objects in place of the pack {}: {problem}", pack.key)
         }
-        let offers = batch.iter().map(|(item, bytes): &(Item, Bytes)| {
-            self.cache.insert(item, 0, std::slice::from_ref(bytes), 0..item.size(), fill)
+        let offers = batch.iter().map(|(item, file): &(Item, Offered)| {
+            self.cache.insert(item, 0, std::slice::from_ref(file), 0..item.size(), fill)
         });
         arrived.iter_mut().zip(join_all(offers).await).for_each(|(claim, kept)| claim.kept = kept);
     }
@@ -281,14 +281,14 @@ impl Fetcher {
             };
             for claim in claims {
                 match self.take_checked(&mut source, &claim).await {
-                    Ok(bytes) => {
+                    Ok(unit) => {
                         self.etags_differ.fetch_or(route.any_version, Relaxed);
-                        claim.publish(bytes.clone());
-                        left_bytes -= bytes.len() as u64;
+                        claim.publish(unit.bytes.clone());
+                        left_bytes -= unit.bytes.len() as u64;
                         if is_alone && left_bytes == 0 {
                             pass.end(Some(length(&request)));
                         }
-                        landing.land(claim, bytes).await;
+                        landing.land(claim, unit).await;
                     }
                     Err(ReadError::Corrupt { .. }) if route.shared_tier => from_origin.push(claim),
                     // A copy of a revision has the same bytes under other ETags.
@@ -355,21 +355,25 @@ impl Fetcher {
         &self,
         source: &mut Result<Inflow, StoreError>,
         claim: &Claim,
-    ) -> Result<Bytes, StoreError> {
+    ) -> Result<Offered, StoreError> {
         let inflow = source.as_mut().map_err(|error| error.clone())?;
-        let taken = inflow.take(claim.source_range(), self.cache.block_size()).await;
-        taken.inspect_err(|error| *source = Err(error.clone()))
+        let Flight { content, range, .. } = &*claim.flight;
+        let taken = async {
+            inflow.skip_to(claim.at, self.cache.block_size()).await?;
+            inflow.take(length(range), self.lander.has_drive() && !content.entry.is_small()).await
+        };
+        taken.await.inspect_err(|error| *source = Err(error.clone()))
     }
 
     async fn take_checked(
         &self,
         source: &mut Result<Inflow, StoreError>,
         claim: &Claim,
-    ) -> Result<Bytes, ReadError> {
+    ) -> Result<Offered, ReadError> {
         let (content, offset) = (claim.flight.content.clone(), claim.flight.range.start);
-        let bytes =
+        let Offered { bytes, crcs } =
             self.take(source, claim).await.map_err(|error| ReadError::of_store(error, &content.object))?;
-        checked(&content, offset, bytes).await
+        Ok(Offered { bytes: checked(&content, offset, bytes).await?, crcs })
     }
 }
 

@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 
 use super::content::{cut, length};
 use crate::buffer::{self, Buffer};
-use crate::cache::{Cache, Item, SharedTier};
+use crate::cache::{Cache, Crcs, Item, Offered, SharedTier};
 use crate::origin::{Body, ObjectRef, Origin, StoreError, Urgency};
 
 /// Blocks of one range that are asked of the shared tier at once.
@@ -63,7 +63,7 @@ impl Inflow {
             async move {
                 let (order, tier) = &*shared;
                 let origin = async {
-                    Self::origin(order, block.clone()).await?.take(block.clone(), block_bytes).await
+                    Ok(Self::origin(order, block.clone()).await?.take(length(&block), false).await?.bytes)
                 };
                 tier.through(&item, block.clone(), origin).await
             }
@@ -72,26 +72,25 @@ impl Inflow {
         Self { feed: Feed::Shared(Blocks { key, stream, pending: Bytes::new() }), position: first.start }
     }
 
-    /// The bytes of `range`, which starts at or after the end of the range taken before. What lies between is
-    /// skipped, `step_bytes` at a time.
-    pub async fn take(&mut self, range: Range<u64>, step_bytes: u64) -> Result<Bytes, StoreError> {
-        for gap in cut(self.position..range.start, step_bytes) {
-            self.feed.next(length(&gap) as usize).await?;
+    /// Drops what lies before `offset`, `step_bytes` at a time.
+    pub async fn skip_to(&mut self, offset: u64, step_bytes: u64) -> Result<(), StoreError> {
+        for gap in cut(self.position..offset, step_bytes) {
+            self.take(length(&gap), false).await?;
         }
-        self.position = range.end;
-        self.feed.next(length(&range) as usize).await
+        Ok(())
     }
-}
 
-impl Feed {
-    async fn next(&mut self, len: usize) -> Result<Bytes, StoreError> {
-        match self {
-            Self::Origin(body) => {
-                let mut buffer = Buffer::new(len);
-                body.fill(buffer.space()).await?;
-                Ok(buffer.freeze_whole())
+    /// The next `len` bytes. `wants_crcs`: they are blocks of a large file, on their way to a drive.
+    pub async fn take(&mut self, len: u64, wants_crcs: bool) -> Result<Offered, StoreError> {
+        self.position += len;
+        match &mut self.feed {
+            Feed::Origin(body) => {
+                let (mut buffer, mut crcs) = (Buffer::new(len as usize), Crcs::default());
+                let mut note = |arrived: &[u8]| _ = wants_crcs.then(|| crcs.catch_up(arrived));
+                body.fill_noting(buffer.space(), &mut note).await?;
+                Ok(Offered { bytes: buffer.freeze_whole(), crcs })
             }
-            Self::Shared(blocks) => blocks.next(len).await,
+            Feed::Shared(blocks) => blocks.next(len as usize).await.map(Offered::from),
         }
     }
 }

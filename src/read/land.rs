@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::content::Content;
@@ -12,7 +11,7 @@ use super::flight::{Claim, Flight};
 use super::parked::park;
 use super::pass::{Pass, Passes};
 use super::tasks::Tasks;
-use crate::cache::{Cache, Fill, Permit, RUN_BYTES};
+use crate::cache::{Cache, Fill, Offered, Permit, RUN_BYTES};
 
 pub struct Lander {
     cache: Arc<Cache>,
@@ -36,6 +35,10 @@ impl Lander {
         Self { cache, passes, tasks, has_drive, waiting: AtomicU64::new(0), unchecked }
     }
 
+    pub fn has_drive(&self) -> bool {
+        self.has_drive
+    }
+
     /// `parks`: the request is readahead.
     pub fn begin<'a>(
         self: &'a Arc<Self>,
@@ -56,12 +59,13 @@ impl Lander {
 
     /// Offers adjacent units to the cache, from `first` on, and returns whether they will stay. They came with all of
     /// `request`.
-    pub async fn offer(&self, first: &Flight, units: &[Bytes], request: Range<u64>, fill: Fill) -> bool {
+    pub async fn offer(&self, first: &Flight, units: &[Offered], request: Range<u64>, fill: Fill) -> bool {
         let content = &first.content;
         let kept = self.cache.insert(&content.view, first.range.start, units, request, fill).await;
         content.was_refused.fetch_or(!kept, Relaxed);
         if !content.entry.is_small() {
-            self.passes.note_offer(units.iter().map(|unit| unit.len() as u64).sum(), kept && self.has_drive);
+            self.passes
+                .note_offer(units.iter().map(|unit| unit.bytes.len() as u64).sum(), kept && self.has_drive);
         }
         if content.is_deferred() {
             _ = self.unchecked.send(content.clone());
@@ -74,7 +78,7 @@ impl Lander {
 #[derive(Default)]
 struct Run {
     claims: Vec<Claim>,
-    units: Vec<Bytes>,
+    units: Vec<Offered>,
     permits: Vec<Arc<Permit>>,
     range: Range<u64>,
 }
@@ -91,20 +95,20 @@ pub struct Landing<'a> {
 
 impl Landing<'_> {
     /// Returns when there is memory for the next unit.
-    pub async fn land(&mut self, claim: Claim, bytes: Bytes) {
+    pub async fn land(&mut self, claim: Claim, unit: Offered) {
         let Flight { content, range, .. } = &*claim.flight;
         let Some(permit) = self.parks.then(|| self.lander.room_to_park(&claim.flight)).flatten() else {
             self.offer_run();
-            return self.offer_alone(claim, bytes).await;
+            return self.offer_alone(claim, unit).await;
         };
-        park(&self.lander.tasks, content, range.start, bytes.clone(), permit.clone());
+        park(&self.lander.tasks, content, range.start, unit.bytes.clone(), permit.clone());
         if self.run.range.end != range.start {
             self.offer_run();
             self.run.range.start = range.start;
         }
         self.run.range.end = range.end;
         self.run.claims.push(claim);
-        self.run.units.push(bytes);
+        self.run.units.push(unit);
         self.run.permits.push(permit);
         if self.run.range.end - self.run.range.start >= RUN_BYTES {
             self.offer_run();
@@ -123,21 +127,21 @@ impl Landing<'_> {
     }
 
     /// While the drive is behind, this waits for the offer. The request then takes longer, and the window narrows.
-    async fn offer_alone(&self, mut claim: Claim, bytes: Bytes) {
+    async fn offer_alone(&self, mut claim: Claim, unit: Offered) {
         let (lander, request, fill, parks) =
             (self.lander.clone(), self.request.clone(), self.fill, self.parks);
         let own = match self.pass.is_streamed && claim.flight.range.end != request.end {
             true if lander.waiting.load(Relaxed) >= lander.passes.width() => None,
-            true => lander.cache.try_reserve(bytes.len() as u64).map(Arc::new),
+            true => lander.cache.try_reserve(unit.bytes.len() as u64).map(Arc::new),
             false => Some(self.pass.permit.clone()),
         };
         let (must_wait, is_small) = (own.is_none(), claim.flight.content.entry.is_small());
         let offer = async move {
             lander.waiting.fetch_add(1, Relaxed);
-            claim.kept = lander.offer(&claim.flight, std::slice::from_ref(&bytes), request, fill).await;
+            claim.kept = lander.offer(&claim.flight, std::slice::from_ref(&unit), request, fill).await;
             lander.waiting.fetch_sub(1, Relaxed);
             if let Some(permit) = own.filter(|_| parks && !(claim.kept && lander.has_drive)) {
-                park(&lander.tasks, &claim.flight.content, claim.at, bytes, permit);
+                park(&lander.tasks, &claim.flight.content, claim.at, unit.bytes, permit);
             }
             drop(claim);
         };

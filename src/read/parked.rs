@@ -49,9 +49,17 @@ impl Parked {
     }
 
     /// Notes a read, and lets go of the units that are no longer `awaited`.
-    pub fn retain(&self, awaited: Vec<Range<u64>>) {
-        let mut state = self.0.lock();
-        state.units.retain(|start, (bytes, _)| overlaps(&awaited, &(*start..start + bytes.len() as u64)));
+    pub fn retain(&self, mut awaited: Vec<Range<u64>>) {
+        awaited.sort_by_key(|range| range.start);
+        let (mut state, mut from) = (self.0.lock(), 0);
+        // Every read comes here, so only the units that start between the awaited ranges are looked at.
+        for range in awaited.iter().chain([&(u64::MAX..u64::MAX)]) {
+            let is_passed = |start: &u64, (bytes, _): &mut (Bytes, _)| {
+                !overlaps(&awaited, &(*start..start + bytes.len() as u64))
+            };
+            state.units.extract_if(from..range.start.max(from), is_passed).for_each(drop);
+            from = from.max(range.end);
+        }
         (state.awaited, state.was_read) = (awaited, true);
     }
 

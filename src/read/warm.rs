@@ -311,7 +311,7 @@ impl Job {
                         if !is_kept
                             && !Box::pin(self.warming.fetcher.lander().offer(
                                 &flight,
-                                &[bytes],
+                                &[bytes.into()],
                                 flight.range.clone(),
                                 self.purpose.fill(),
                             ))

@@ -37,12 +37,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-
 pub use layout::FORMAT;
 pub use sources::Cleared;
 pub use waiting::{at_once, without_waiting};
 
+use super::checksum::{GRAIN, Offered, Sum};
 use super::policy::Claim;
 use super::{CacheError, DriveStatus, Fill, Group, Item, SMALL_MAX, figures};
 use crate::buffer::Buffer;
@@ -61,6 +60,7 @@ pub struct Run<'a> {
     item: &'a Item,
     offset: u64,
     blocks: Vec<&'a [u8]>,
+    sums: Vec<Sum>,
     /// They arrive with the rest of this range.
     request: Range<u64>,
     /// Nobody is about to read them back.
@@ -70,7 +70,15 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     fn alone(item: &'a Item, offset: u64, bytes: &'a [u8]) -> Self {
         let request = offset..offset + bytes.len() as u64;
-        Self { item, offset, blocks: vec![bytes], request, skips_page_cache: false }
+        let sums = Sum::over(item.key, offset / GRAIN, bytes).collect();
+        Self { item, offset, blocks: vec![bytes], sums, request, skips_page_cache: false }
+    }
+
+    fn of(item: &'a Item, offset: u64, blocks: &'a [Offered], request: Range<u64>, fill: Fill) -> Self {
+        let mut sums = Vec::new();
+        blocks.iter().for_each(|block| sums.extend(block.sums(item.key, offset / GRAIN + sums.len() as u64)));
+        let blocks = blocks.iter().map(|block| &block.bytes[..]).collect();
+        Self { item, offset, blocks, sums, request, skips_page_cache: fill == Fill::Parked }
     }
 
     fn bytes(&self) -> u64 {
@@ -218,7 +226,7 @@ impl Disk {
         &self,
         item: Item,
         offset: u64,
-        blocks: &[Bytes],
+        blocks: &[Offered],
         request: Range<u64>,
         fill: Fill,
     ) -> bool {
@@ -230,16 +238,14 @@ impl Disk {
         };
         let pinned = fill == Fill::Pinned;
         let is_stored = match blocks {
-            [bytes] if item.is_small() => {
+            [Offered { bytes, .. }] if item.is_small() => {
                 drive.append(patience, Append { item, bytes: bytes.clone(), claim, pinned }).await
             }
             _ => {
                 let (drives, blocks) = (self.drives.clone(), blocks.to_vec());
                 let write = move || {
                     let Some((volume, ref item)) = place(&drives, &item) else { return false };
-                    let (blocks, skips_page_cache) =
-                        (blocks.iter().map(Bytes::as_ref).collect(), fill == Fill::Parked);
-                    volume.put_run(&Run { item, offset, blocks, request, skips_page_cache }, claim, pinned)
+                    volume.put_run(&Run::of(item, offset, &blocks, request, fill), claim, pinned)
                 };
                 drive.write(patience, write).await == Some(true)
             }

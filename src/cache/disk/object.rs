@@ -246,13 +246,11 @@ impl Objects {
         if pinned && !object.is_pinned() {
             self.pin(item, true)?;
         }
-        let grains = checksum::grains(&range);
-        let new: Vec<Sum> =
-            run.placed().flat_map(|(at, block)| Sum::over(item.key, at / GRAIN, block)).collect();
+        let (grains, new) = (checksum::grains(&range), &run.sums);
         let fingerprint = || Ok::<_, io::Error>(map::fingerprint(&object.data.metadata()?));
 
         let mut lock = object.lock()?;
-        let (mut state, mut old) = self.compare(&object, item, &grains, &new)?;
+        let (mut state, mut old) = self.compare(&object, item, &grains, new)?;
         if !old.iter().all(|sum| sum.is_present()) {
             object.filling.lock().enter(|| fingerprint().map(|found| found == state.seal))?;
             drop(lock);
@@ -260,7 +258,7 @@ impl Objects {
             let relocked = object.lock();
             let is_sealed = object.filling.lock().leave();
             lock = relocked?;
-            (state, old) = self.compare(&object, item, &grains, &new)?;
+            (state, old) = self.compare(&object, item, &grains, new)?;
             state.seal = if is_sealed { fingerprint()? } else { Key::default() };
             written.inspect_err(|_| _ = state.write(&object.map))?;
             figures::WRITTEN_BYTES.add(run.bytes());

@@ -104,17 +104,20 @@ pub async fn hedged<T, E, F: Future<Output = std::result::Result<T, E>>>(
 /// The bytes of one range, in order. It holds a request slot until it is read to its end or dropped.
 pub struct Body(Box<dyn Flow>);
 
+/// Is shown all that a buffer holds so far, each time that grows.
+type Note<'a> = &'a mut (dyn for<'b> FnMut(&'b [u8]) + Send);
+
 #[async_trait]
 trait Flow: Send {
-    async fn fill(&mut self, into: &mut [u8]) -> Result<()>;
+    async fn fill(&mut self, into: &mut [u8], note: Note<'_>) -> Result<()>;
     fn left_bytes(&self) -> u64;
 }
 
 #[async_trait]
 impl Flow for Bytes {
-    async fn fill(&mut self, into: &mut [u8]) -> Result<()> {
+    async fn fill(&mut self, into: &mut [u8], note: Note<'_>) -> Result<()> {
         let short = |_| StoreError::BadReply { action: "GET".into(), problem: "it ended early".into() };
-        self.try_copy_to_slice(into).map_err(short)
+        self.try_copy_to_slice(into).map(|()| note(into)).map_err(short)
     }
 
     fn left_bytes(&self) -> u64 {
@@ -143,7 +146,11 @@ impl Body {
 
     /// Fills `into` with the next bytes of the range.
     pub async fn fill(&mut self, into: &mut [u8]) -> Result<()> {
-        self.0.fill(into).await
+        self.fill_noting(into, &mut |_| {}).await
+    }
+
+    pub async fn fill_noting(&mut self, into: &mut [u8], note: Note<'_>) -> Result<()> {
+        self.0.fill(into, note).await
     }
 
     /// The next bytes; `None` only after the whole range.
@@ -176,12 +183,13 @@ struct Resuming<R: Ranges> {
 
 #[async_trait]
 impl<R: Ranges> Flow for Resuming<R> {
-    async fn fill(&mut self, mut into: &mut [u8]) -> Result<()> {
+    async fn fill(&mut self, into: &mut [u8], note: Note<'_>) -> Result<()> {
         if into.len() as u64 > self.left_bytes() {
             return Err(self.bad_reply("it ended early"));
         }
-        while !into.is_empty() {
-            let most = self.pay().await.min(into.len() as u64) as usize;
+        let mut filled = 0;
+        while filled < into.len() {
+            let most = self.pay().await.min((into.len() - filled) as u64) as usize;
             let Some(reply) = &mut self.reply else {
                 Box::pin(self.open()).await?;
                 continue;
@@ -191,7 +199,7 @@ impl<R: Ranges> Flow for Resuming<R> {
             let call = &self.call;
             let outcome = tokio::select! {
                 biased;
-                count = reply.chunks.read(&mut into[..most]) => count.map_err(Fault::Broken),
+                count = reply.chunks.read(&mut into[filled..filled + most]) => count.map_err(Fault::Broken),
                 () = async { sleep(call.stall_limit()).await } => Err(Fault::Stalled),
                 () = call.link().stuck(true) => {
                     figures::HEDGES.add(1);
@@ -202,7 +210,8 @@ impl<R: Ranges> Flow for Resuming<R> {
             let fault = match outcome {
                 Ok(0) => Fault::Broken("the body ended early".into()),
                 Ok(count) => {
-                    into = &mut into[count..];
+                    filled += count;
+                    note(&into[..filled]);
                     self.advance(count as u64)?;
                     continue;
                 }
