@@ -17,7 +17,6 @@ use super::error::{IndexError, Result};
 use super::image::{BLOCK_BYTES, Image};
 use super::pages::{Pages, Span};
 use super::resume::lost;
-use crate::buffer::populate;
 use crate::handover::{Handover, Table, Tag};
 
 /// Appends begin at multiples of this, so 32 bits address the whole arena.
@@ -243,18 +242,20 @@ impl Arena {
         let mut layout = self.layout.lock();
         let (offset, loaded) = (block * BLOCK_BYTES, self.loaded(block));
         if !loaded.load(Ordering::Acquire) {
-            self.map(&mut layout, offset / EXTENT_BYTES)?;
-            populate(self.start.wrapping_add(offset as usize), bytes.len());
-            // SAFETY: the block lies in that extent, and nobody reads it until its flag is set.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start.add(offset as usize), bytes.len()) };
+            match self.map(&mut layout, offset / EXTENT_BYTES)? {
+                // Through the mapping, the kernel would first clear these pages and read ahead around them.
+                Some(span) => self.pages.write(span, offset % EXTENT_BYTES, &bytes).map_err(full)?,
+                // SAFETY: the block lies in that extent, and nobody reads it until its flag is set.
+                None => unsafe { self.start.add(offset as usize).copy_from(bytes.as_ptr(), bytes.len()) },
+            }
             loaded.store(true, Ordering::Release);
         }
         Ok(())
     }
 
-    fn map(&self, layout: &mut Layout, extent: u64) -> Result<()> {
-        if layout.extents.contains_key(&extent) {
-            return Ok(());
+    fn map(&self, layout: &mut Layout, extent: u64) -> Result<Option<Span>> {
+        if let Some(span) = layout.extents.get(&extent) {
+            return Ok(*span);
         }
         // Most indexes fit in the first extent, and then never touch the drive.
         let mut span = (extent > 0).then(|| self.pages.on_drive(EXTENT_BYTES)).flatten();
@@ -264,7 +265,7 @@ impl Arena {
         }
         layout.extents.insert(extent, span);
         self.handover().put(ARENAS, &self.id, layout);
-        Ok(())
+        Ok(span)
     }
 
     fn map_at(&self, extent: u64, span: Option<Span>) -> Result<()> {

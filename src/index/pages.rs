@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -81,6 +82,14 @@ impl Pages {
     /// It stays open for as long as `self`.
     pub fn descriptor(&self, span: Span) -> Option<RawFd> {
         self.file(span).lock().as_ref().map(File::as_raw_fd)
+    }
+
+    pub fn write(&self, span: Span, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file(span)
+            .lock()
+            .as_ref()
+            .ok_or(io::ErrorKind::NotFound)?
+            .write_all_at(bytes, span.offset + offset)
     }
 
     pub fn free(&self, span: Span) {
