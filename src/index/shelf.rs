@@ -93,7 +93,10 @@ impl Shelf {
             Err(cause @ ImageError::Newer(_)) => {
                 tracing::warn!("leaving the saved index {} alone: {cause}", path.display())
             }
-            Err(cause) => tracing::warn!("rebuilding the saved index {}: {cause}", path.display()),
+            Err(cause) => {
+                tracing::warn!("rebuilding the saved index {}: {cause}", path.display());
+                self.clear();
+            }
         }
         loaded.ok()?
     }

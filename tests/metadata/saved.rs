@@ -117,6 +117,19 @@ fn a_damaged_or_cut_index_is_rebuilt() {
     }
 }
 
+#[test]
+fn a_damaged_listing_is_warned_of_once() {
+    let rig = rig::new!();
+    rig.bucket.put("data/file", "");
+    rig.mount("data", "index=reuse").unmount();
+    let [saved] = saved_files(&rig).try_into().unwrap();
+    fs::write(saved, "damaged, and longer than the lead").unwrap();
+    let mount = rig.mount("data", "index=reuse");
+    assert_eq!(mount.list(""), ["file"]);
+    mount.unmount();
+    assert_eq!(mount.daemon.log().matches("rebuilding the saved index").count(), 1);
+}
+
 /// Too large to be checked at the mount.
 #[test]
 fn damage_found_later_is_an_error_and_the_next_mount_rebuilds() {
