@@ -77,7 +77,6 @@ impl Mount {
             stack_depth(options, takes_no_open),
             agreed.clone(),
         );
-        buffers::settle();
         let (session, path) = match target {
             Target::Path(path) => (Session::new(adapter, &path, &config)?, Some(path)),
             Target::Fd(fd) => {
@@ -110,8 +109,9 @@ impl Mount {
                 drop(ending);
             });
         };
-        buffers::expect(threads, takes_writes);
-        std::thread::Builder::new().name("fuse".into()).spawn(serve)?;
+        buffers::with_touched(threads, takes_writes, || {
+            std::thread::Builder::new().name("fuse".into()).spawn(serve)
+        })?;
         path.map(|path| widen_readahead(&path));
         Ok(Self { ended, handover })
     }

@@ -61,9 +61,10 @@ impl Index {
         let notices = Notices::new(handover).map_err(lost)?;
         // Loaded while the store is being asked.
         let mut last = opening.load_last_seen().await;
-        let found = match inquiry.answer().await {
-            Ok(listed) => opening.read_unless_seen(listed, last.take()).await,
-            Err(error) => Err(error),
+        let answer = inquiry.answer().await;
+        let found = match (last.take_if(|_| answer.is_ok()), answer) {
+            (seen, Ok(Some(listed))) => opening.read_unless_seen(listed, seen).await,
+            (_, other) => other.map(|_| Found::Nothing),
         };
         let (own, is_offline) = match found {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),

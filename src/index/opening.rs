@@ -164,12 +164,11 @@ impl Opening {
 
     /// `listed` is the prefix's `_SUCCESS.json`.
     pub async fn read(&self, listed: Listed) -> Result<Found> {
-        self.read_unless_seen(Some(listed), self.load_last_seen().await).await
+        self.read_unless_seen(listed, self.load_last_seen().await).await
     }
 
     /// The same, for a caller that has loaded the `last` revision already.
-    pub async fn read_unless_seen(&self, listed: Option<Listed>, last: Option<Seen>) -> Result<Found> {
-        let Some(listed) = listed else { return Ok(Found::Nothing) };
+    pub async fn read_unless_seen(&self, listed: Listed, last: Option<Seen>) -> Result<Found> {
         if let Some(seen) = last.filter(|seen| !listed.etag.is_empty() && seen.manifest_etag == listed.etag) {
             return Ok(Found::Complete(Box::new(seen.prefix)));
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::content::Content;
-use super::flight::{Claim, Flight};
+use super::flight::{Claim, Flight, bytes_of};
 use super::parked::park;
 use super::pass::{Pass, Passes};
 use super::tasks::Tasks;
@@ -80,7 +80,6 @@ struct Run {
     claims: Vec<Claim>,
     units: Vec<Offered>,
     permits: Vec<Arc<Permit>>,
-    range: Range<u64>,
 }
 
 /// The units of one request, as they arrive. Parked ones are in no hurry, so they go to the drive several at a time.
@@ -102,21 +101,19 @@ impl Landing<'_> {
             return self.offer_alone(claim, unit).await;
         };
         park(&self.lander.tasks, content, range.start, unit.bytes.clone(), permit.clone());
-        if self.run.range.end != range.start {
+        if self.run.claims.last().is_some_and(|last| last.flight.range.end != range.start) {
             self.offer_run();
-            self.run.range.start = range.start;
         }
-        self.run.range.end = range.end;
         self.run.claims.push(claim);
         self.run.units.push(unit);
         self.run.permits.push(permit);
-        if self.run.range.end - self.run.range.start >= RUN_BYTES {
+        if bytes_of(&self.run.claims) >= RUN_BYTES {
             self.offer_run();
         }
     }
 
     fn offer_run(&mut self) {
-        let Run { mut claims, units, permits, .. } = std::mem::take(&mut self.run);
+        let Run { mut claims, units, permits } = std::mem::take(&mut self.run);
         let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
         let (lander, request) = (self.lander.clone(), self.request.clone());
         tokio::spawn(async move {

@@ -63,8 +63,10 @@ impl Adoption<'_> {
             }
             let claim = Claim::Written(item.group);
             let copied = for_each_piece(&file, item, |offset, bytes| {
-                let put = || self.objects.put(&Run::alone(item, offset, bytes), false);
-                Ok(self.evictor.with_room(claim, Some(Unit::Object(item.key)), put))
+                let run = Run::alone(item, offset, bytes);
+                Ok(self
+                    .evictor
+                    .with_room(claim, Some(Unit::Object(item.key)), || self.objects.put(&run, false)))
             })?;
             Ok(copied && fs::remove_file(path).is_ok())
         };

@@ -89,8 +89,8 @@ impl SharedTier {
             Turn::Found(bytes) => {
                 figures::SHARED_HITS.add(1);
                 figures::SHARED_HIT_BYTES.add(len);
-                // Only a buffer of ours can be written past the page cache.
-                return Ok(buffer::copy(&[bytes]));
+                // Only a buffer of ours can be written past the page cache, which a small object never is.
+                return Ok(if item.is_small() { bytes } else { buffer::copy(&[bytes]) });
             }
             Turn::Ours(lease) => Some(lease),
             Turn::Alone => None,
