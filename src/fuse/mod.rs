@@ -175,7 +175,7 @@ fn stack_depth(options: &Options, takes_no_open: bool) -> u32 {
 /// INIT can only lower the kernel's 128 KiB; root can raise it afterwards.
 fn widen_readahead(mount_point: &Path) -> Option<()> {
     use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
-    // The kernel knows the device, so this need not wait for our threads to start.
+    // The kernel knows the device, so it need not ask us.
     let found = statx(CWD, mount_point, AtFlags::STATX_DONT_SYNC, StatxFlags::empty()).ok()?;
     let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", found.stx_dev_major, found.stx_dev_minor);
     std::fs::write(setting, READAHEAD_KIB.to_string()).ok()

@@ -62,6 +62,7 @@ impl Index {
         // Loaded while the store is being asked.
         let mut last = opening.load_last_seen().await;
         let answer = inquiry.answer().await;
+        // `last` stays only for a store that hasn't answered.
         let found = match (last.take_if(|_| answer.is_ok()), answer) {
             (seen, Ok(Some(listed))) => opening.read_unless_seen(listed, seen).await,
             (_, other) => other.map(|_| Found::Nothing),

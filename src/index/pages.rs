@@ -85,11 +85,8 @@ impl Pages {
     }
 
     pub fn write(&self, span: Span, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file(span)
-            .lock()
-            .as_ref()
-            .ok_or(io::ErrorKind::NotFound)?
-            .write_all_at(bytes, span.offset + offset)
+        let file = self.file(span).lock();
+        file.as_ref().ok_or(io::ErrorKind::NotFound)?.write_all_at(bytes, span.offset + offset)
     }
 
     pub fn free(&self, span: Span) {

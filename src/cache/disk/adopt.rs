@@ -64,9 +64,8 @@ impl Adoption<'_> {
             let claim = Claim::Written(item.group);
             let copied = for_each_piece(&file, item, |offset, bytes| {
                 let run = Run::alone(item, offset, bytes);
-                Ok(self
-                    .evictor
-                    .with_room(claim, Some(Unit::Object(item.key)), || self.objects.put(&run, false)))
+                let put = || self.objects.put(&run, false);
+                Ok(self.evictor.with_room(claim, Some(Unit::Object(item.key)), put))
             })?;
             Ok(copied && fs::remove_file(path).is_ok())
         };
