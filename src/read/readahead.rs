@@ -67,11 +67,13 @@ impl Stream {
 }
 
 /// What to do about one read.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Advice {
     /// To fetch ahead, in requests of `request_bytes`.
     pub ahead: Range<u64>,
     pub request_bytes: u64,
+    /// The reader is about to wait for the first of them, since it has just begun a known chunk.
+    pub is_due: bool,
     /// This read ended a stream over most of the file.
     pub read_through: bool,
     /// All the rest of the file will be wanted too.
@@ -147,6 +149,7 @@ impl Readahead {
         let (wanted, end) = self.window(at);
         let window = wanted.min(limit_bytes / self.streams_reading_ahead(at));
         let request_bytes = 1 << (window / 2).clamp(MIB, self.longest_request_bytes).ilog2();
+        let is_due = self.streams[at].ahead == 0 && self.begun_chunk(at).is_some();
         let stream = &mut self.streams[at];
         let (from, edge) = (stream.ahead.max(stream.head), stream.head.saturating_add(window).min(end));
         // A window grows by whole requests, since a short one costs the store nearly as much as a long one.
@@ -155,7 +158,7 @@ impl Readahead {
             return Advice { read_through, wants_rest, ..Advice::default() };
         }
         stream.ahead = to;
-        Advice { ahead: from..to, request_bytes, read_through, wants_rest }
+        Advice { ahead: from..to, request_bytes, is_due, read_through, wants_rest }
     }
 
     /// Notes that the latest read at `offset` needed a fetch of its own. Returns whether to fetch all the
@@ -226,12 +229,16 @@ impl Readahead {
         self.streams.iter().map(|stream| stream.read_bytes).sum()
     }
 
-    /// How wide the stream's window should be, and where it must end.
-    fn window(&self, at: usize) -> (u64, u64) {
+    fn begun_chunk(&self, at: usize) -> Option<&Range<u64>> {
         let stream = &self.streams[at];
         let next = self.chunks.get(self.chunks.partition_point(|chunk| chunk.start < stream.start));
-        let begun = next.filter(|chunk| chunk.start < stream.head.min(stream.start + PAGE_BYTES));
-        let Some(chunk) = begun else { return (self.guessed_window(at), self.size) };
+        next.filter(|chunk| chunk.start < stream.head.min(stream.start + PAGE_BYTES))
+    }
+
+    /// How wide the stream's window should be, and where it must end.
+    fn window(&self, at: usize) -> (u64, u64) {
+        let Some(chunk) = self.begun_chunk(at) else { return (self.guessed_window(at), self.size) };
+        let stream = &self.streams[at];
         // A reader of neighbouring columns runs on through several chunks.
         let runs_on = stream.read_bytes.max(self.expected_bytes(at)) > length(chunk) + OVERSHOOT_BYTES;
         if runs_on {

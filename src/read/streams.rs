@@ -18,7 +18,7 @@ use super::contents::LargeFile;
 use super::fetch::{Fetcher, Route, Start};
 use super::flight::bytes_of;
 use super::format::Format;
-use super::readahead::{MAX_REQUEST_BYTES, Readahead, widest_for_file};
+use super::readahead::{Advice, MAX_REQUEST_BYTES, Readahead, widest_for_file};
 use super::warm::{Purpose, Warmer, Warming};
 use super::{PrefetchError, cached, columns, figures};
 use crate::cache::{Cache, Fill, Item};
@@ -110,7 +110,7 @@ impl Streams {
         let now = Instant::now();
         let advice = self.policy(file).on_read(read, self.allowance(content, now));
         if !advice.ahead.is_empty() {
-            self.read_ahead(content, advice.ahead, advice.request_bytes);
+            self.read_ahead(content, advice.clone());
         }
         if content.was_cold.load(Relaxed) {
             let policy = self.policy(file);
@@ -155,16 +155,16 @@ impl Streams {
         }
     }
 
-    /// Starts fetching what is missing of `range`.
-    fn read_ahead(&self, content: &Arc<Content>, range: Range<u64>, request_bytes: u64) {
-        let request_bytes = request_bytes.next_multiple_of(content.unit_bytes);
+    /// Starts fetching what is missing of the advised range.
+    fn read_ahead(&self, content: &Arc<Content>, advice: Advice) {
+        let range = advice.ahead.clone();
         if let Some(gaps) = self.warming.cache.at_once(|cache| cache.missing(&content.view, range.clone())) {
-            return fetch_ahead(&self.warming.fetcher, content, gaps, request_bytes);
+            return fetch_ahead(&self.warming.fetcher, content, gaps, &advice);
         }
         let (warming, content) = (self.warming.clone(), content.clone());
         self.warming.tasks.spawn(async move {
             let gaps = cached::missing(&warming.cache, content.view, range).await;
-            fetch_ahead(&warming.fetcher, &content, gaps, request_bytes)
+            fetch_ahead(&warming.fetcher, &content, gaps, &advice)
         });
     }
 
@@ -184,9 +184,13 @@ impl Streams {
     }
 }
 
-fn fetch_ahead(fetcher: &Arc<Fetcher>, content: &Arc<Content>, gaps: Vec<Range<u64>>, request_bytes: u64) {
+fn fetch_ahead(fetcher: &Arc<Fetcher>, content: &Arc<Content>, gaps: Vec<Range<u64>>, advice: &Advice) {
+    let (request_bytes, mut is_due) =
+        (advice.request_bytes.next_multiple_of(content.unit_bytes), advice.is_due);
     for request in gaps.into_iter().flat_map(|gap| cut(content.widen(gap), request_bytes)) {
-        let (_, claims) = fetcher.flights().board(content, request, &Urgency::new(Priority::Readahead));
+        let priority = if is_due { Priority::Demand } else { Priority::Readahead };
+        let (_, claims) = fetcher.flights().board(content, request, &Urgency::new(priority));
+        is_due &= claims.is_empty();
         figures::READAHEAD_BYTES.add(bytes_of(&claims));
         fetcher.fetch(claims, Start::InTurn, Fill::Demand, Route::USUAL);
     }

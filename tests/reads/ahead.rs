@@ -1,5 +1,6 @@
 //! Readahead: wide for streams, narrow for sparse reads, and within its memory.
 
+use std::collections::HashSet;
 use std::fs::File;
 
 use rig::{Action, Gate, KIB, Kind, Link, MIB, Reply};
@@ -66,6 +67,45 @@ fn two_columns_of_twenty_fetch_at_most_twice_their_bytes() {
         .map(|range| range.start >> 20..range.end >> 20)
         .collect();
     assert!(rig.proxy.bytes_down() <= 2 * 4 * COLUMN as u64, "{blocks:?}");
+}
+
+/// A Parquet footer in Thrift's compact encoding: one row group of `count` adjacent chunks, fewer than 128.
+fn footer_of_chunks(count: usize, chunk_bytes: usize) -> Vec<u8> {
+    let zigzag = |number: usize| {
+        [0, 7, 14, 21, 28].map(|bit| (number << 1 >> bit) as u8 | 0x80).into_iter().chain([0])
+    };
+    let mut footer = vec![0x49, 0x1c, 0x19, 0xfc, count as u8];
+    for chunk in 0..count {
+        footer.extend([0x3c, 0x76].into_iter().chain(zigzag(chunk_bytes)));
+        footer.extend([0x26].into_iter().chain(zigzag(chunk * chunk_bytes)).chain([0, 0]));
+    }
+    footer.extend([0, 0]);
+    [&footer[..], &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat()
+}
+
+#[test]
+fn column_chunks_that_readers_have_begun_do_not_wait_for_the_window_to_widen() {
+    const READERS: usize = 24;
+    const CHUNK: usize = 2 * MIB;
+    let (rig, gate) = (rig::new!(), Gate::closed());
+    let source = [rig::data(1, 4 * READERS * CHUNK), footer_of_chunks(4 * READERS, CHUNK)].concat();
+    rig.bucket.put("data/table.parquet", &source);
+    let mount = rig.mount("data", "ram_cache=2G");
+    let file = File::open(mount.join("table.parquet")).unwrap();
+    assert_range(&file, &source, source.len() - 8, 8);
+    assert_range(&file, &source, 4 * READERS * CHUNK, 8);
+    rig.proxy.on(is_get, Action::Hold(gate.clone()));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            in_threads(READERS, |reader| assert_range(&file, &source, 4 * reader * CHUNK, 4 * KIB))
+        });
+        let is_all_asked = || {
+            let starts = rig.proxy.log().into_iter().filter_map(|get| Some(get.range()?.start));
+            starts.filter(|at| *at as usize % CHUNK == MIB).collect::<HashSet<_>>().len() == READERS
+        };
+        rig::wait_until("the second half of each chunk to be asked for", is_all_asked);
+        gate.open();
+    });
 }
 
 #[test]
