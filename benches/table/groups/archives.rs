@@ -87,6 +87,8 @@ fn index(bench: &Bench) {
     });
     let machine = bench.machine(LOOPBACK);
     let mount = bench.mount_source(&machine, [format!("file://{}", path.display())], "");
+    // The buffers through which the archive was read are given back within two seconds.
+    std::thread::sleep(std::time::Duration::from_secs(3));
     let index = mount.status()["mounts"][0]["index"].take();
     assert_eq!(index["files"], count);
     bench.sheet.add("tar-index", BYTES, index["index_bytes"].as_f64().expect("a size") / count as f64);
