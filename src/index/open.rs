@@ -14,6 +14,7 @@ use super::part::{Part, Seat};
 use super::prefix::Prefix;
 use super::resume::{self, lost};
 use super::revisions::Revisions;
+use super::tree::Tree;
 use super::{Index, Kind, NodeId, Revision};
 use crate::cache::SharedTier;
 use crate::config::{Access, Location, Options};
@@ -60,7 +61,7 @@ impl Index {
         let location = &opening.location;
         let notices = Notices::new(handover).map_err(lost)?;
         // Loaded while the store is being asked.
-        let mut last = opening.load_last_seen().await;
+        let (mut last, listing) = opening.load_last_seen_or_listed().await;
         let answer = inquiry.answer().await;
         // `last` stays only for a store that hasn't answered.
         let found = match (last.take_if(|_| answer.is_ok()), answer) {
@@ -70,10 +71,10 @@ impl Index {
         let (own, is_offline) = match found {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),
             Ok(Found::Pending { revision, .. }) if options.allow_pending => {
-                (whole(opening.open_listing(Some(revision)).await?), false)
+                (whole(opening.open_listing(Some(revision), listing).await?), false)
             }
             Ok(Found::Pending { .. }) => return Err(IndexError::Pending(location.clone())),
-            Ok(Found::Nothing) => (look_above(&opening, &notices).await?, false),
+            Ok(Found::Nothing) => (look_above(&opening, listing, &notices).await?, false),
             Err(IndexError::Store(cause)) if cause.is_unreachable() && options.access != Access::Rw => {
                 let Some(part) = saved(&opening, last).await else { return Err(cause.into()) };
                 notices.add(format!(
@@ -120,8 +121,8 @@ fn top_in(revision: &Prefix, opening: &Opening) -> Option<NodeId> {
     })
 }
 
-/// The nearest revision that holds the prefix, or else its listing.
-async fn look_above(own: &Opening, notices: &Notices) -> Result<Part> {
+/// The nearest revision that holds the prefix, or else its listing, which may have been `saved`.
+async fn look_above(own: &Opening, saved: Option<Tree>, notices: &Notices) -> Result<Part> {
     let above = own.above();
     let manifests = join_all(above.iter().map(Opening::find_manifest)).await;
     let (mut doubt, mut pending): (Option<String>, Option<Revision>) = (None, None);
@@ -155,7 +156,7 @@ async fn look_above(own: &Opening, notices: &Notices) -> Result<Part> {
     if let Some(doubt) = doubt {
         notices.add(format!("nothing in {} is checked against a manifest above it: {doubt}", own.location));
     }
-    own.open_listing(pending).await.map(whole)
+    own.open_listing(pending, saved).await.map(whole)
 }
 
 /// A revision never changes, so its saved index is good without the store.

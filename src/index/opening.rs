@@ -193,7 +193,18 @@ impl Opening {
 
     /// Sends no request.
     pub async fn load_last_seen(&self) -> Option<Seen> {
-        let Saved { tree, subject, manifest_sha256 } = self.load(|it| it.manifest_etag.is_some()).await?;
+        self.seen(self.load(false).await?)
+    }
+
+    /// The same, or else the saved listing that `index=reuse` asks for.
+    pub async fn load_last_seen_or_listed(&self) -> (Option<Seen>, Option<Tree>) {
+        match self.load(self.options.index == IndexMode::Reuse).await {
+            Some(saved) if saved.subject.manifest_etag.is_none() => (None, Some(saved.tree)),
+            saved => (saved.and_then(|saved| self.seen(saved)), None),
+        }
+    }
+
+    fn seen(&self, Saved { tree, subject, manifest_sha256 }: Saved) -> Option<Seen> {
         let revision = Some(self.revision(manifest_sha256?, true));
         Some(Seen { manifest_etag: subject.manifest_etag?, prefix: self.finish(tree, revision) })
     }
@@ -232,9 +243,9 @@ impl Opening {
         find_manifest(&*self.store, &self.location.prefix).await
     }
 
-    async fn load(&self, is_wanted: fn(&Subject) -> bool) -> Option<Saved> {
+    async fn load(&self, takes_listing: bool) -> Option<Saved> {
         let shelf = self.shelf.clone();
-        blocking(move || Ok(shelf.load(is_wanted))).await.ok()?
+        blocking(move || Ok(shelf.load(|it| takes_listing || it.manifest_etag.is_some()))).await.ok()?
     }
 
     /// The index that another node has shared as `name`; else, if this node is to share it, the lease.
@@ -285,19 +296,14 @@ impl Opening {
         Ok(prefix)
     }
 
-    pub async fn open_listing(&self, revision: Option<Revision>) -> Result<Prefix> {
+    /// `tree` is the saved listing, if that is to be used.
+    pub async fn open_listing(&self, revision: Option<Revision>, mut tree: Option<Tree>) -> Result<Prefix> {
         let (options, subject) = (&self.options, self.shelf.subject(None));
-        let reuses = options.index == IndexMode::Reuse;
-        let mut tree = if reuses {
-            self.load(|it| it.manifest_etag.is_none()).await.map(|saved| saved.tree)
-        } else {
-            None
-        };
         let mut lease = None;
         if options.access == Access::Rw {
             // Remove the saved index, since it would lack this mount's own writes.
             self.shelf.clear();
-        } else if reuses && tree.is_none() {
+        } else if options.index == IndexMode::Reuse && tree.is_none() {
             match tokio::time::timeout(SHARED_LISTING_WAIT, self.ask_fleet("listing", subject)).await {
                 Ok(Ok(shared)) => tree = Some(shared),
                 Ok(Err(granted)) => lease = granted,

@@ -93,10 +93,7 @@ impl Shelf {
             Err(cause @ ImageError::Newer(_)) => {
                 tracing::warn!("leaving the saved index {} alone: {cause}", path.display())
             }
-            Err(cause) => {
-                tracing::warn!("rebuilding the saved index {}: {cause}", path.display());
-                self.clear();
-            }
+            Err(cause) => tracing::warn!("rebuilding the saved index {}: {cause}", path.display()),
         }
         loaded.ok()?
     }

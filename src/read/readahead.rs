@@ -146,10 +146,11 @@ impl Readahead {
         // The page cache may have hidden parts of a pass, and only a whole file gets passthrough.
         let wants_rest = read_through || begins_loading;
 
-        let (wanted, end) = self.window(at);
+        let chunk = self.begun_chunk(at);
+        let (wanted, end) = self.window(at, chunk);
         let window = wanted.min(limit_bytes / self.streams_reading_ahead(at));
         let request_bytes = 1 << (window / 2).clamp(MIB, self.longest_request_bytes).ilog2();
-        let is_due = self.streams[at].ahead == 0 && self.begun_chunk(at).is_some();
+        let is_due = self.streams[at].ahead == 0 && chunk.is_some();
         let stream = &mut self.streams[at];
         let (from, edge) = (stream.ahead.max(stream.head), stream.head.saturating_add(window).min(end));
         // A window grows by whole requests, since a short one costs the store nearly as much as a long one.
@@ -235,9 +236,9 @@ impl Readahead {
         next.filter(|chunk| chunk.start < stream.head.min(stream.start + PAGE_BYTES))
     }
 
-    /// How wide the stream's window should be, and where it must end.
-    fn window(&self, at: usize) -> (u64, u64) {
-        let Some(chunk) = self.begun_chunk(at) else { return (self.guessed_window(at), self.size) };
+    /// How wide the stream's window should be, and where it must end. `chunk` is the one that it began.
+    fn window(&self, at: usize, chunk: Option<&Range<u64>>) -> (u64, u64) {
+        let Some(chunk) = chunk else { return (self.guessed_window(at), self.size) };
         let stream = &self.streams[at];
         // A reader of neighbouring columns runs on through several chunks.
         let runs_on = stream.read_bytes.max(self.expected_bytes(at)) > length(chunk) + OVERSHOOT_BYTES;
