@@ -77,8 +77,10 @@ impl Order {
     }
 
     fn serve(&self, ground: Ground, on_event: impl Fn(Event), cancelled: impl Future) -> anyhow::Result<()> {
-        let launch = Launch::new(self.plan()?, self.mount_point.clone())?;
-        super::block_on_this_thread(daemon::keeper::keep(launch, ground, on_event, cancelled))?
+        super::block_on_this_thread(async {
+            let launch = Launch::new(self.mount_point.clone(), || Ok(self.plan()?))?;
+            daemon::keeper::keep(launch, ground, on_event, cancelled).await
+        })?
     }
 
     pub fn in_background(&self, report: Report) -> anyhow::Result<ExitCode> {

@@ -54,15 +54,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             spec.options.allow_other = true;
         }
     }
-    let launch = Launch::new(plan, order.mount_point.clone())?;
-    let report_file = args.report.map(|path| create_report(&path, &order.mount_point)).transpose()?;
     let mut words = args.command.into_iter();
     let child = Child { program: words.next().unwrap_or_default(), args: words.collect(), account };
 
     let screen = Screen::new(&order.mount_point, Report::default());
-    let report = super::block_on_this_thread(
-        Job { launch, child, seal: args.seal }.run(move |event| screen.show(event)),
-    )?;
+    let (report, report_file) = super::block_on_this_thread(async {
+        let launch = Launch::new(order.mount_point.clone(), || Ok(plan))?;
+        let report_file = args.report.map(|path| create_report(&path, &order.mount_point)).transpose()?;
+        let job = Job { launch, child, seal: args.seal };
+        anyhow::Ok((job.run(move |event| screen.show(event)).await, report_file))
+    })??;
     report.error.iter().for_each(daemon::say);
     if let Some(mut file) = report_file {
         writeln!(file, "{}", serde_json::to_string_pretty(&report)?).context("cannot write the report")?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use nix::unistd::{User, getgid, getuid};
 
@@ -76,6 +77,13 @@ pub unsafe fn supply_home() {
         // SAFETY: there is no other thread to read the environment.
         unsafe { std::env::set_var("HOME", home) };
     }
+}
+
+/// The cores that this process may use. Finding that out reads several cgroup files, so it is done once.
+pub fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 /// Empty if it can't be read.

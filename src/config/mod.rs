@@ -22,7 +22,7 @@ mod values;
 
 pub use change::CHANGEABLE;
 pub use error::ConfigError;
-pub use host::{boot_id, host_name, supply_home};
+pub use host::{boot_id, cores, host_name, supply_home};
 pub use location::{Location, MAX_KEY_BYTES, Scheme};
 pub use options::*;
 pub use patterns::Patterns;

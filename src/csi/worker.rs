@@ -122,7 +122,7 @@ async fn be_keeper(
     on_event: impl Fn(Event),
     cancelled: impl Future,
 ) -> anyhow::Result<()> {
-    let mut launch = Launch::new(plan, dir.join("mnt"))?;
+    let mut launch = Launch::new(dir.join("mnt"), || Ok(plan))?;
     launch.lineage = Some(Lineage::at(dir, matches!(task, Task::TakeOver))?);
     keep(launch, Ground::Foreground, on_event, cancelled).await
 }

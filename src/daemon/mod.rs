@@ -14,13 +14,12 @@ mod channel;
 mod dead_mount;
 mod descriptor;
 pub mod keeper;
-mod launch;
 pub mod logging;
 pub mod process;
 mod protocol;
 pub mod server;
 
 pub use self::dead_mount::clear_dead;
-pub use self::launch::Launch;
+pub use self::keeper::Launch;
 pub use self::logging::say;
 pub use self::protocol::{Event, Ground};

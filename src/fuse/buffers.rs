@@ -5,7 +5,7 @@
 //! nobody but the allocator, so that is where they are touched.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::buffer::populate;
@@ -16,7 +16,7 @@ const BUFFER_BYTES: usize = (16 << 20) + 4096;
 const SMALL_BYTES: usize = 128 << 10;
 
 static TO_TOUCH: AtomicUsize = AtomicUsize::new(0);
-static TOUCHED_BUFFERS: AtomicUsize = AtomicUsize::new(0);
+static AWAITED_BUFFERS: AtomicIsize = AtomicIsize::new(0);
 
 struct Allocator;
 
@@ -39,26 +39,26 @@ unsafe impl GlobalAlloc for Allocator {
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         let memory = unsafe { System.alloc_zeroed(layout) };
-        if layout.size() == BUFFER_BYTES && !memory.is_null() {
+        if layout.size() == BUFFER_BYTES && !memory.is_null() && AWAITED_BUFFERS.load(SeqCst) > 0 {
             populate(memory, TO_TOUCH.load(SeqCst).min(BUFFER_BYTES));
-            TOUCHED_BUFFERS.fetch_add(1, SeqCst);
+            AWAITED_BUFFERS.fetch_sub(1, SeqCst);
         }
         memory
     }
 }
 
-/// Blocking, and for one caller at a time. Runs `start`, which begins a session with this many `threads`, and touches
-/// their buffers.
-pub fn with_touched<T>(threads: usize, takes_writes: bool, start: impl FnOnce() -> T) -> T {
-    TO_TOUCH.store(SMALL_BYTES + if takes_writes { longest_write() } else { 0 }, SeqCst);
-    let (expected, deadline) =
-        (TOUCHED_BUFFERS.load(SeqCst) + threads, Instant::now() + Duration::from_secs(1));
-    let started = start();
-    while TOUCHED_BUFFERS.load(SeqCst) < expected && Instant::now() < deadline {
+/// Blocking. Waits until the last session's threads have their buffers, so that the next one's aren't taken for theirs.
+pub fn settle() {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    while AWAITED_BUFFERS.load(SeqCst) > 0 && Instant::now() < deadline {
         std::thread::sleep(Duration::from_micros(50));
     }
-    TO_TOUCH.store(0, SeqCst);
-    started
+}
+
+/// For one session at a time, just before its `threads` start. Each then touches its buffer before it reads.
+pub fn expect(threads: usize, takes_writes: bool) {
+    TO_TOUCH.store(SMALL_BYTES + if takes_writes { longest_write() } else { 0 }, SeqCst);
+    AWAITED_BUFFERS.store(threads as isize, SeqCst);
 }
 
 fn longest_write() -> usize {

@@ -77,6 +77,7 @@ impl Mount {
             stack_depth(options, takes_no_open),
             agreed.clone(),
         );
+        buffers::settle();
         let (session, path) = match target {
             Target::Path(path) => (Session::new(adapter, &path, &config)?, Some(path)),
             Target::Fd(fd) => {
@@ -109,9 +110,8 @@ impl Mount {
                 drop(ending);
             });
         };
-        buffers::with_touched(threads, takes_writes, || {
-            std::thread::Builder::new().name("fuse".into()).spawn(serve)
-        })?;
+        buffers::expect(threads, takes_writes);
+        std::thread::Builder::new().name("fuse".into()).spawn(serve)?;
         path.map(|path| widen_readahead(&path));
         Ok(Self { ended, handover })
     }
@@ -150,7 +150,7 @@ fn config(fs: &Fs, options: &Options) -> Config {
         config.acl = SessionACL::All;
     }
     // With more threads than cores, each request wakes a sleeping one where a running one would have done.
-    config.n_threads = Some(std::thread::available_parallelism().map_or(1, usize::from).clamp(2, 32));
+    config.n_threads = Some(crate::config::cores().clamp(2, 32));
     // Closing a clone fails its unanswered requests, before the next server could get them.
     config.clone_fd = !fs.handover().is_on();
     config

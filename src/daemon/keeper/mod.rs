@@ -2,6 +2,7 @@
 
 mod child;
 mod job;
+mod launch;
 mod lineage;
 mod patience;
 mod signals;
@@ -17,11 +18,12 @@ use tokio::sync::mpsc;
 
 pub use self::child::{Account, Child};
 pub use self::job::Job;
+pub use self::launch::Launch;
 pub use self::lineage::Lineage;
 use self::signals::Signals;
 use self::succession::Succession;
 use super::protocol::{Order, Word};
-use super::{Event, Ground, Launch, logging, process};
+use super::{Event, Ground, logging, process};
 
 #[derive(Clone, Copy)]
 enum Phase {

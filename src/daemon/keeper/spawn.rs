@@ -1,6 +1,6 @@
 //! A server, as its keeper sees it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -60,21 +60,36 @@ pub struct Server {
     pub state_version: Option<u32>,
 }
 
-impl Server {
+/// A server's process, which has been told nothing yet. Killed when dropped, and when the keeper ends.
+pub struct Process {
+    child: Child,
+    socket: UnixStream,
+}
+
+impl Process {
     /// Call it on the main thread. `program` is an open file, so it stays what it is when a package is upgraded.
-    pub fn spawn(program: &OwnedFd, start: &Start) -> io::Result<Self> {
+    pub fn spawn(program: &OwnedFd, label: &OsStr, variables: Vec<(OsString, OsString)>) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
-        command.arg0("warmfs").args(["server", "--"]).arg(&start.mount_point).kill_on_drop(true);
-        command.env_clear().envs(without_credentials(start.variables.clone())).stdin(OwnedFd::from(theirs));
+        command.arg0("warmfs").args(["server", "--"]).arg(label).kill_on_drop(true);
+        command.env_clear().envs(without_credentials(variables)).stdin(OwnedFd::from(theirs));
         let prepare = || {
             // Terminals and schedulers signal every process of a job. What that means is the keeper's to decide.
             FORWARDED.into_iter().for_each(process::ignore);
             Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
         };
         // SAFETY: the closure makes only system calls, and allocates nothing.
-        let child = unsafe { command.pre_exec(prepare) }.spawn()?;
-        Self::on(socket, Some(child), start)
+        Ok(Self { child: unsafe { command.pre_exec(prepare) }.spawn()?, socket })
+    }
+
+    pub fn start(self, start: &Start) -> io::Result<Server> {
+        Server::on(self.socket, Some(self.child), start)
+    }
+}
+
+impl Server {
+    pub fn spawn(program: &OwnedFd, start: &Start) -> io::Result<Self> {
+        Process::spawn(program, &start.mount_point, start.variables.clone())?.start(start)
     }
 
     pub fn on(socket: UnixStream, child: Option<Child>, start: &Start) -> io::Result<Self> {

@@ -6,15 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use nix::fcntl::OFlag;
 use nix::sys::socket::{Backlog, listen};
-use nix::sys::stat::Mode;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::lineage::Lineage;
 use super::patience::Patience;
-use super::spawn::{Server, variables};
+use super::spawn::{Process, Server, variables};
 use crate::control::History;
 use crate::daemon::Launch;
 use crate::daemon::channel::{self, Receiver};
@@ -28,6 +26,8 @@ const START_PATIENCE: Duration = Duration::from_secs(60);
 pub struct Succession {
     start: Start,
     program: OwnedFd,
+    /// Until it is started.
+    first_server: Option<std::io::Result<Process>>,
     /// During an upgrade: the program that is known to work.
     fallback: Option<OwnedFd>,
     held: BTreeMap<String, OwnedFd>,
@@ -52,9 +52,8 @@ struct Term {
 
 impl Succession {
     pub fn new(launch: Launch, ground: Ground, is_job: bool) -> anyhow::Result<Self> {
-        let Launch { plan, mount_point, descriptor, mut lineage } = launch;
+        let Launch { plan, mount_point, descriptor, program, first_server, mut lineage } = launch;
         let timeout = plan.mounts.iter().map(|spec| spec.options.timeout).max().unwrap_or_default();
-        let program = nix::fcntl::open("/proc/self/exe", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
         let obstacle = (!plan.daemon.restart).then(|| "restart=off".to_owned());
         Ok(Self {
             start: Start {
@@ -67,7 +66,8 @@ impl Succession {
                 state_version: None,
                 has_moved: false,
             },
-            program: program.context("cannot find the warmfs binary")?,
+            program,
+            first_server: Some(first_server),
             fallback: None,
             held: descriptor.map(|file| (HANDED_DESCRIPTOR.to_owned(), file)).into_iter().collect(),
             orders: Vec::new(),
@@ -92,7 +92,7 @@ impl Succession {
         let (mut patience, mut successor) = (Patience::default(), self.inherit().await?);
         loop {
             let mut term = Term::default();
-            let spawned = successor.take().map_or_else(|| Server::spawn(&self.program, &self.start), Ok);
+            let spawned = successor.take().map_or_else(|| self.next_server(), Ok);
             let (how, was_killed) = match spawned {
                 Ok(server) => self.attend(server, &mut term, orders, hear).await,
                 Err(error) => (format!("it can't be started: {error}"), false),
@@ -137,15 +137,24 @@ impl Succession {
         }
     }
 
+    fn next_server(&mut self) -> std::io::Result<Server> {
+        match self.first_server.take() {
+            Some(process) => process?.start(&self.start),
+            None => Server::spawn(&self.program, &self.start),
+        }
+    }
+
     /// Receives all the descriptors that the previous keeper holds. Returns the server that will use them.
     async fn inherit(&mut self) -> anyhow::Result<Option<Server>> {
         let Some(socket) = &self.predecessor else { return Ok(None) };
+        let socket = socket.try_clone()?;
         socket.set_read_timeout(Some(UPGRADE_PATIENCE))?;
         let mut orders = Receiver::new(socket.try_clone()?);
         let Some((Order::Start(start), _)) = orders.next() else { bail!("its keeper can't hand it over") };
         (self.start.state_version, self.start.has_moved) = (start.state_version, true);
-        let server = self.try_out(|| Server::spawn(&self.program, &self.start)).await?;
-        channel::send(socket, &Word::Fit(crate::handover::VERSION), None)?;
+        let server = self.next_server();
+        let server = self.try_out(|| server).await?;
+        channel::send(&socket, &Word::Fit(crate::handover::VERSION), None)?;
         loop {
             match orders.next().context("its keeper has gone")? {
                 (Order::Inherit(name), Some(file)) => self.hold(name, file),

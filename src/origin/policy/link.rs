@@ -91,7 +91,7 @@ impl Link {
             stragglers: options.hedge.then(Stragglers::default),
             upload_bytes,
             buffers: Semaphore::new(upload_bytes as usize),
-            hashers: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
+            hashers: Semaphore::new(crate::config::cores()),
         }
     }
 

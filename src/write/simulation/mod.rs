@@ -40,8 +40,7 @@ fn the_five_promises_hold() {
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().map_or(1, usize::from))
-            .for_each(|_| drop(scope.spawn(work)));
+        (0..crate::config::cores()).for_each(|_| drop(scope.spawn(work)));
     });
     let broken = broken.into_inner();
     assert!(broken.is_empty(), "{} seeds fail:\n{}", broken.len(), broken[..broken.len().min(30)].join("\n"));
