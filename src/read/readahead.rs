@@ -32,6 +32,9 @@ const LEAST_REQUESTS: u64 = 16;
 /// The kernel starts a read at a page, and may take it this far past the end that the program asked for.
 const PAGE_BYTES: u64 = 64 << 10;
 const OVERSHOOT_BYTES: u64 = 3 * MIB;
+/// How far the kernel's requests for one sequential reader can overtake each other. A late one that had to go to the
+/// drive would leave a lone block in the page cache, where the kernel's readahead later starts over with small pages.
+const OVERTAKING_BYTES: u64 = 2 * MIB;
 
 /// The furthest that a file's streams are read ahead. Requests that share a full link end together, and the reader's
 /// work on the last of them overlaps nothing.
@@ -200,7 +203,9 @@ impl Readahead {
     /// What the streams have been advised and have yet to read, counting requests that were overtaken.
     pub fn awaited(&self) -> Vec<Range<u64>> {
         let live = self.streams.iter().filter(|stream| self.is_live(stream));
-        live.map(|stream| stream.head.saturating_sub(stream.longest_read_bytes)..stream.ahead).collect()
+        // A window that is narrow for want of memory keeps little behind it too.
+        let behind = |it: &Stream| OVERTAKING_BYTES.min(it.ahead - it.head).max(it.longest_read_bytes);
+        live.map(|stream| stream.head.saturating_sub(behind(stream))..stream.ahead).collect()
     }
 
     /// One long run may be one tensor. A second tensor elsewhere is a loader at work.

@@ -109,13 +109,14 @@ impl Streams {
     pub fn follow(&self, file: &Arc<LargeFile>, content: &Arc<Content>, read: Range<u64>) -> bool {
         let now = Instant::now();
         let advice = self.policy(file).on_read(read, self.allowance(content, now));
-        if !advice.ahead.is_empty() {
-            self.read_ahead(content, advice.clone());
-        }
         if content.was_cold.load(Relaxed) {
             let policy = self.policy(file);
             content.parked.retain(policy.awaited());
             self.windows.lock().set(content.entry, policy.ahead_bytes(), now);
+        }
+        // Only now, so that its units are awaited however soon they arrive.
+        if !advice.ahead.is_empty() {
+            self.read_ahead(content, advice.clone());
         }
         if advice.wants_rest {
             self.fill_rest(file, content);

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 
 use rig::{Action, Gate, KIB, Kind, Link, MIB, Reply};
 
@@ -42,6 +43,22 @@ fn readahead_reaches_its_reader_from_memory_and_the_cache_past_the_page_cache() 
     let mount = mount.remount();
     rig::assert_same(&mount.read("shard"), &source);
     assert_eq!(gets(&rig), 0);
+}
+
+#[test]
+fn a_read_that_later_ones_overtook_is_still_served_from_memory() {
+    let rig = rig::new!();
+    let (source, piece, late) = (store(&rig, "shard", 48 * MIB), 256 * KIB, 17 * MIB - 256 * KIB);
+    let mount = rig.mount("data", "ram_cache=1G,fast_path=off");
+    // The kernel then sends exactly these reads, in this order.
+    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join("shard")).unwrap();
+    for offset in (0..18 * MIB + 2 * piece).step_by(piece).filter(|offset| *offset != late) {
+        assert_range(&file, &source, offset, piece);
+    }
+    wait_for_quiet(&rig, Duration::from_millis(200));
+    let from_the_drive = mount.figure("cache_disk_hits_total");
+    assert_range(&file, &source, late, piece);
+    assert_eq!(mount.figure("cache_disk_hits_total"), from_the_drive);
 }
 
 #[test]
