@@ -17,7 +17,7 @@ use super::revisions::Revisions;
 use super::tree::Tree;
 use super::{Index, Kind, NodeId, Revision};
 use crate::cache::SharedTier;
-use crate::config::{Access, Location, Options};
+use crate::config::{Access, IndexMode, Location, Options};
 use crate::handover::{Handover, Table, Tag};
 use crate::origin::{Listed, Origin};
 
@@ -71,7 +71,7 @@ impl Index {
         let (own, is_offline) = match found {
             Ok(Found::Complete(prefix)) => (whole(*prefix), false),
             Ok(Found::Pending { revision, .. }) if options.allow_pending => {
-                (whole(opening.open_listing(Some(revision), listing).await?), false)
+                (whole(opening.open_listing(Some(revision), listing, None).await?), false)
             }
             Ok(Found::Pending { .. }) => return Err(IndexError::Pending(location.clone())),
             Ok(Found::Nothing) => (look_above(&opening, listing, &notices).await?, false),
@@ -124,6 +124,8 @@ fn top_in(revision: &Prefix, opening: &Opening) -> Option<NodeId> {
 /// The nearest revision that holds the prefix, or else its listing, which may have been `saved`.
 async fn look_above(own: &Opening, saved: Option<Tree>, notices: &Notices) -> Result<Part> {
     let above = own.above();
+    // Most prefixes lie in no revision, so the first page doesn't wait for the answers.
+    let begun = (own.options.index == IndexMode::Fresh).then(|| own.begin_listing()).transpose()?;
     let manifests = join_all(above.iter().map(Opening::find_manifest)).await;
     let (mut doubt, mut pending): (Option<String>, Option<Revision>) = (None, None);
     for (opening, manifest) in above.iter().zip(manifests) {
@@ -156,7 +158,7 @@ async fn look_above(own: &Opening, saved: Option<Tree>, notices: &Notices) -> Re
     if let Some(doubt) = doubt {
         notices.add(format!("nothing in {} is checked against a manifest above it: {doubt}", own.location));
     }
-    own.open_listing(pending, saved).await.map(whole)
+    own.open_listing(pending, saved, begun).await.map(whole)
 }
 
 /// A revision never changes, so its saved index is good without the store.

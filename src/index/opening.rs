@@ -72,6 +72,9 @@ pub struct Seen {
     pub prefix: Prefix,
 }
 
+/// A new listing, whose first page has been asked for. Dropping it ends that.
+pub struct Begun(Prefix, Arc<Scan>);
+
 #[derive(Clone)]
 pub struct Opening {
     store: Arc<dyn Origin>,
@@ -296,8 +299,20 @@ impl Opening {
         Ok(prefix)
     }
 
-    /// `tree` is the saved listing, if that is to be used.
-    pub async fn open_listing(&self, revision: Option<Revision>, mut tree: Option<Tree>) -> Result<Prefix> {
+    pub fn begin_listing(&self) -> Result<Begun> {
+        let prefix = self.finish(self.shelf.new_tree(None)?, None);
+        let sweep = prefix.fetcher.sweep(Stamp::ANY)?;
+        sweep.want(Want::under("", 1));
+        Ok(Begun(prefix, sweep))
+    }
+
+    /// `pending` is the unfinished revision that holds the prefix. `tree` is the saved listing, if that is to be used.
+    pub async fn open_listing(
+        &self,
+        pending: Option<Revision>,
+        mut tree: Option<Tree>,
+        begun: Option<Begun>,
+    ) -> Result<Prefix> {
         let (options, subject) = (&self.options, self.shelf.subject(None));
         let mut lease = None;
         if options.access == Access::Rw {
@@ -311,14 +326,15 @@ impl Opening {
             }
         }
         if let Some(tree) = tree {
-            return Ok(self.finish(tree, revision));
+            return Ok(self.finish(tree, pending));
         }
-        let mut prefix = self.finish(self.shelf.new_tree(None)?, revision);
-        let (source, sweep) = (prefix.fetcher.lister.clone(), prefix.fetcher.sweep(Stamp::ANY)?);
+        let Begun(mut prefix, sweep) = begun.map_or_else(|| self.begin_listing(), Ok)?;
+        let source = prefix.fetcher.lister.clone();
+        prefix.revision = pending;
         let pages = match options.consistency {
             _ if lease.is_some() => UNLIMITED,
-            Consistency::Snapshot => FIRST_PAGES,
-            Consistency::Ttl | Consistency::Open => FIRST_EXPIRING_PAGES,
+            Consistency::Snapshot => FIRST_PAGES - 1,
+            Consistency::Ttl | Consistency::Open => FIRST_EXPIRING_PAGES - 1,
         };
         sweep.want(Want::under("", pages));
         let first_page = sweep.rested_or(|| sweep.has_begun() && sweep.has_keys());

@@ -213,7 +213,7 @@ impl Plan {
     /// The next request to send now, if any.
     pub fn next_request(&mut self) -> Option<Request> {
         // Start with few requests at once. A short listing ends before more would help.
-        let lanes = (3 + self.pages / 4).min(MAX_LANES);
+        let lanes = (4 + self.pages / 4).min(MAX_LANES);
         while self.in_flight < lanes {
             let mut idle = self.ranges.iter().enumerate().filter(|(_, range)| !range.is_busy);
             let Some((position, payer)) = idle.find_map(|(at, range)| Some((at, self.payer(range)?))) else {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rig::{Mount, Reply};
+use rig::{Action, Gate, Mount, Reply};
 
 use super::mounting::assert_refused;
 use super::*;
@@ -177,6 +177,23 @@ fn a_manifest_that_cannot_be_used_leaves_plain_files_and_a_notice() {
     fs::remove_dir_all(mount.join("foreign")).unwrap();
     let notices = notices(&mount);
     assert!(notices.contains("lib/newer/ is checked") && !notices.contains("foreign"), "{notices}");
+}
+
+#[test]
+fn the_first_page_of_a_plain_prefix_does_not_wait_for_the_look_above() {
+    let (rig, gate) = (rig::new!(), Gate::closed());
+    rig.bucket.put("plain/set/file", "x");
+    let lists = |prefix: &'static str| move |r: &Request| r.query("prefix").as_deref() == Some(prefix);
+    let look = rig.proxy.on(lists("plain/_SUCCESS.json"), Action::Hold(gate.clone()));
+    std::thread::scope(|scope| {
+        let mount = scope.spawn(|| rig.mount("plain/set", ""));
+        rig::wait_until("the first page", || rig.proxy.log().iter().any(|it| lists("plain/set/")(it)));
+        gate.wait_for(1);
+        assert!(!mount.is_finished());
+        gate.open();
+        assert_eq!(mount.join().unwrap().read("file"), b"x");
+    });
+    assert_eq!(look.fired(), 1);
 }
 
 #[test]
