@@ -33,12 +33,37 @@ fn an_error_inside_a_200_is_an_error() {
         rig.proxy.first(1, |r| r.kind == Kind::CompleteUpload, late_error()),
         rig.proxy.first(1, |r| r.kind == Kind::Copy, late_error()),
         rig.proxy.first(1, |r| r.kind == Kind::Copy, unfinished),
+        rig.proxy.first(1, |r| r.kind == Kind::Put && r.key == "out/small", late_error()),
     ];
+    let small = save(&rig, &mount, "small", 1000);
     let bytes = save(&rig, &mount, "old", LARGE);
     std::fs::rename(mount.join("old"), mount.join("new")).unwrap();
     mount.sync().ok();
-    assert!(rig.bucket.files("out") == [("new".to_owned(), bytes)].into());
+    assert!(rig.bucket.files("out") == [("new".to_owned(), bytes), ("small".to_owned(), small)].into());
     assert!(rules.iter().all(|rule| rule.fired() == 1));
+}
+
+#[test]
+fn a_small_file_goes_past_the_sdk_with_the_headers_that_it_would_send() {
+    for checksum in ["md5", "crc32"] {
+        let rig = rig::new!();
+        let mount =
+            rig.mount("out", &format!("rw,storage_class=REDUCED_REDUNDANCY,upload_checksum={checksum}"));
+        for extension in ["json", "unknown"] {
+            let [lean, general] = [1000, MIB].map(|len| {
+                let name = format!("a +%é{len}.{extension}");
+                save(&rig, &mount, &name, len);
+                rig.proxy.requests(Kind::Put).into_iter().rfind(|put| put.key.ends_with(&name)).unwrap()
+            });
+            let is_lean = |put: &Request| put.header("user-agent").unwrap().starts_with("warmfs/");
+            assert!(is_lean(&lean) && !is_lean(&general));
+            for name in ["content-type", "if-none-match", "x-amz-content-sha256", "x-amz-storage-class"] {
+                assert_eq!(lean.header(name), general.header(name), "{name}");
+            }
+            let name = if checksum == "md5" { "content-md5" } else { "x-amz-checksum-crc32" };
+            assert!(lean.header(name).is_some() && lean.header("authorization").unwrap().contains(name));
+        }
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ use bytes::{Bytes, BytesMut};
 use super::Store;
 use super::call::{Call, Kind};
 use super::fault::Fault;
-use super::lean::Get;
+use super::lean::Ask;
 use super::session::Session;
 use crate::origin::object::{bare_etag, quoted_etag};
 use crate::origin::policy::{Chunks, Pieces, Ranges, Reply, hedged};
@@ -157,9 +157,19 @@ impl Ranges for Version {
     }
 }
 
+struct Get<'a> {
+    key: &'a str,
+    /// As their headers want them.
+    range: String,
+    if_match: Option<String>,
+    version_id: Option<&'a str>,
+}
+
 async fn send(store: &Store, session: &Session, get: &Get<'_>) -> Result<(Head, Arriving), Fault> {
+    let headers = &[("if-match", get.if_match.as_deref()), ("range", Some(get.range.as_str()))];
+    let ask = Ask { key: get.key, version_id: get.version_id, headers, body: None };
     if let Some(lean) = &session.lean
-        && let Some(mut response) = lean.send(get).await?
+        && let Some(mut response) = lean.send(&ask).await?
     {
         let [etag, range] = ["etag", "content-range"].map(|name| response.take_header(name));
         return Ok((Head { etag, range, length: response.length }, Arriving::Lean(response.body)));

@@ -10,7 +10,7 @@ use super::get::unless_absent;
 use crate::origin::StoreError;
 use crate::origin::object::content_type;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Labels {
     pub content_type: Option<String>,
     pub cache_control: Option<String>,

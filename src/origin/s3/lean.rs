@@ -1,5 +1,5 @@
-//! A signed GET of a range, without the SDK's request pipeline, which costs more CPU than all else that a small
-//! file takes. It uses the SDK's endpoint rules and its signature primitives.
+//! A signed GET of a range or PUT of a small file, without the SDK's request pipeline, which costs more CPU than all
+//! else that a small file takes. It uses the SDK's endpoint rules and its signature primitives.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -17,25 +17,28 @@ use super::target::Target;
 use crate::origin::StoreError;
 use crate::origin::wire::{self, Host, MOST_REDIRECTS, Request, Response, Wire, root_cause};
 
-const WANTED_HEADERS: [&str; 5] =
-    ["etag", "content-range", "location", "x-amz-bucket-region", "x-minio-error-code"];
+const WANTED_HEADERS: [&str; 6] =
+    ["etag", "content-range", "location", "x-amz-bucket-region", "x-amz-version-id", "x-minio-error-code"];
 /// No more of an error's text is read.
 const MOST_ERROR_BYTES: usize = 64 << 10;
 const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 pub const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 /// The SHA-256 of no bytes.
 const NO_BODY: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+/// In place of a body's hash. Its checksum is signed instead.
+const UNSIGNED_BODY: &str = "UNSIGNED-PAYLOAD";
 
 /// What to ask for.
-pub struct Get<'a> {
+pub struct Ask<'a> {
     pub key: &'a str,
-    /// As their headers want them.
-    pub range: String,
-    pub if_match: Option<String>,
     pub version_id: Option<&'a str>,
+    /// Their names are in lower case.
+    pub headers: &'a [(&'static str, Option<&'a str>)],
+    /// With one, it is a PUT.
+    pub body: Option<&'a [u8]>,
 }
 
-/// Makes the GETs of one session.
+/// Makes the requests of one session.
 pub struct Lean {
     wire: Arc<Wire>,
     host: Arc<Host>,
@@ -99,13 +102,22 @@ impl Lean {
     }
 
     /// A successful response. `None` if the store has sent us on to a host beyond a proxy.
-    pub async fn send(&self, get: &Get<'_>) -> Result<Option<Response>, Fault> {
+    pub async fn send(&self, ask: &Ask<'_>) -> Result<Option<Response>, Fault> {
         let unusable = |cause| Fault::Fatal(StoreError::Config(format!("cannot build a request: {cause}")));
-        let mut request = self.request(get, SystemTime::now()).map_err(unusable)?;
+        let mut request = self.request(ask, SystemTime::now()).map_err(unusable)?;
         let (mut host, mut redirects) = (self.host.clone(), 0);
         loop {
-            let response = host.get(&request, &WANTED_HEADERS).await?;
+            let mut response = host.send(&request, &WANTED_HEADERS).await?;
             if (200..300).contains(&response.status) {
+                if ask.body.is_some() && response.length != Some(0) {
+                    // A store can find that a write has failed after it has sent its status.
+                    let answer = Box::pin(answer(&mut response)).await?;
+                    return if answer.code.is_empty() {
+                        Ok(Some(response))
+                    } else {
+                        Err(Fault::Answer(answer))
+                    };
+                }
                 return Ok(Some(response));
             }
             let may_follow = self.follows_redirects
@@ -113,7 +125,7 @@ impl Lean {
                 && response.header("x-amz-bucket-region").is_none();
             let location = response.header("location").filter(|_| may_follow);
             let Some(url) = wire::redirect(response.status, location, host.is_secure()) else {
-                return Err(Box::pin(refusal(response)).await);
+                return Err(Fault::Answer(Box::pin(answer(&mut response)).await?));
             };
             response.body.discard();
             let Some(next) = self.wire.host(&url) else { return Ok(None) };
@@ -123,35 +135,45 @@ impl Lean {
         }
     }
 
-    fn request(&self, get: &Get, now: SystemTime) -> Result<Request, String> {
-        let mut target = String::with_capacity(self.path.len() + get.key.len());
-        target.extend([self.path.as_str()].into_iter().chain(utf8_percent_encode(get.key, IN_PATH)));
-        let query = get.version_id.map(|id| format!("versionId={}", utf8_percent_encode(id, IN_QUERY)));
+    fn request<'a>(&self, ask: &Ask<'a>, now: SystemTime) -> Result<Request<'a>, String> {
+        let mut target = String::with_capacity(self.path.len() + ask.key.len());
+        target.extend([self.path.as_str()].into_iter().chain(utf8_percent_encode(ask.key, IN_PATH)));
+        let query = ask.version_id.map(|id| format!("versionId={}", utf8_percent_encode(id, IN_QUERY)));
         let signer =
             self.credentials.as_ref().map(|credentials| (credentials, self.second(credentials, now)));
-        // In the order of their names, as the signature wants them.
-        let headers = [
-            ("if-match", get.if_match.as_deref()),
-            ("range", Some(get.range.as_str())),
-            ("x-amz-content-sha256", signer.as_ref().map(|_| NO_BODY)),
+        let body_hash = if ask.body.is_none_or(<[u8]>::is_empty) { NO_BODY } else { UNSIGNED_BODY };
+        let own = [
+            ("x-amz-content-sha256", signer.as_ref().map(|_| body_hash)),
             ("x-amz-date", signer.as_ref().map(|(_, second)| second.time.as_str())),
             ("x-amz-request-payer", self.requester_pays.then_some("requester")),
             ("x-amz-security-token", self.credentials.as_ref().and_then(Credentials::session_token)),
         ];
-        let headers = || headers.iter().filter_map(|&(name, value)| Some((name, value?)));
-        let mut request = Request::new(target);
+        let mut headers = Vec::with_capacity(ask.headers.len() + own.len() + 1);
+        headers.extend(ask.headers.iter().chain(&own).filter_map(|&(name, value)| Some((name, value?))));
+        let mut request = Request::new(target, ask.body);
         request.header("user-agent", &[concat!("warmfs/", env!("CARGO_PKG_VERSION"))])?;
-        headers().try_for_each(|(name, value)| request.header(name, &[value]))?;
+        headers.iter().try_for_each(|(name, value)| request.header(name, &[value]))?;
         if let Some((credentials, second)) = &signer {
             let (mut text, mut names) = (String::with_capacity(512), String::with_capacity(128));
-            let query = query.as_deref().unwrap_or_default();
-            text.extend(["GET\n", &request.target, "\n", query, "\nhost:", self.host.name(), "\n"]);
-            names.push_str("host");
-            for (name, value) in headers() {
-                text.extend([name, ":", value.trim(), "\n"]);
-                names.extend([";", name]);
+            text.extend([
+                request.method(),
+                "\n",
+                &request.target,
+                "\n",
+                query.as_deref().unwrap_or_default(),
+                "\n",
+            ]);
+            headers.push(("host", self.host.name()));
+            headers.sort_unstable();
+            for (name, value) in headers {
+                text.push_str(name);
+                // Each run of spaces counts as one.
+                let mut words = value.split_ascii_whitespace();
+                text.extend([":", words.next().unwrap_or_default()]);
+                text.extend(words.flat_map(|word| [" ", word]).chain(["\n"]));
+                names.extend([if names.is_empty() { "" } else { ";" }, name]);
             }
-            text.extend(["\n", &names, "\n", NO_BODY]);
+            text.extend(["\n", &names, "\n", body_hash]);
             let (digest, scope) = (hex::encode(Sha256::digest(&text)), second.scope.as_str());
             text.clear();
             text.extend(["AWS4-HMAC-SHA256\n", &second.time, "\n", scope, "\n", &digest]);
@@ -190,16 +212,16 @@ impl Lean {
     }
 }
 
-async fn refusal(mut response: Response) -> Fault {
+async fn answer(response: &mut Response) -> Result<Answer, Fault> {
     let (mut text, mut piece) = (Vec::new(), [0; 1024]);
     while text.len() < MOST_ERROR_BYTES {
         match response.body.read(&mut piece).await {
             Ok(0) => break,
             Ok(count) => text.extend_from_slice(&piece[..count]),
-            Err(error) => return Fault::Broken(root_cause(&error)),
+            Err(error) => return Err(Fault::Broken(root_cause(&error))),
         }
     }
-    Fault::Answer(Answer::parse(&response, &text))
+    Ok(Answer::parse(response, &text))
 }
 
 #[cfg(test)]
@@ -235,7 +257,10 @@ mod tests {
         settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         let identity = credentials().into();
         let params = SigningParams::builder().identity(&identity).region("eu-west-1").name("s3").time(now);
-        let signable = SignableRequest::new("GET", url, request.headers(), SignableBody::empty());
+        let body =
+            if request.method() == "PUT" { SignableBody::UnsignedPayload } else { SignableBody::empty() };
+        let headers = request.headers().filter(|(name, _)| *name != "content-length");
+        let signable = SignableRequest::new(request.method(), url, headers, body);
         sign(signable.unwrap(), &params.settings(settings).build().unwrap().into())
             .unwrap()
             .signature()
@@ -251,12 +276,16 @@ mod tests {
             (Some("http://[::1]:8080/s3"), "data", "http://[::1]:8080/s3/data/"),
         ] {
             let signer = signer(endpoint, bucket).unwrap();
-            for (day, key, version_id) in
-                [(0, "a/b", None), (0, "a//../é +%?#*\n", Some("v/1+=")), (1, "c", None)]
-            {
+            for (day, key, version_id, body) in [
+                (0, "a/b", None, None),
+                (0, "a//../é +%?#*\n", Some("v/1+="), None),
+                (1, "c", None, None),
+                (1, "d", None, Some(&b"body"[..])),
+            ] {
                 let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000 + day * 86_400);
-                let get = Get { key, range: "bytes=0-9".into(), if_match: Some("\"v1\"".into()), version_id };
-                let request = signer.request(&get, now).unwrap();
+                let headers =
+                    &[("x-amz-storage-class", Some("a  b")), ("range", None), ("content-md5", Some("c="))];
+                let request = signer.request(&Ask { key, version_id, headers, body }, now).unwrap();
                 let scheme = if signer.host.is_secure() { "https" } else { "http" };
                 let url = format!("{scheme}://{}{}", signer.host.name(), request.target);
                 assert!(url.starts_with(start), "{url}");

@@ -1,7 +1,7 @@
 //! The bytes of one PUT or part: hashed once, then streamed for each try.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
@@ -10,6 +10,7 @@ use aws_sdk_s3::primitives::{ByteStream, SdkBody};
 use bytes::Bytes;
 use http_body::Frame;
 use http_body_util::StreamBody;
+use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::call::Call;
 use super::checksum::{Algorithm, Checksum, Hasher};
@@ -18,8 +19,8 @@ use crate::origin::policy::{Link, Pacer, Progress, Ticket};
 use crate::origin::{StoreError, Urgency};
 
 const CHUNK_BYTES: u64 = 256 << 10;
-/// Hashing less than this costs less than a trip to another thread.
-const HASH_IN_PLACE_BYTES: usize = 32 << 10;
+/// Reading or hashing less than this costs less than a trip to another thread.
+const IN_PLACE_BYTES: usize = 32 << 10;
 
 #[derive(Clone)]
 pub enum Payload {
@@ -40,9 +41,15 @@ impl Payload {
         match self {
             Self::Memory(bytes) => Ok(bytes.slice(range.start as usize..range.end as usize)),
             Self::File(file, whole) => {
-                let (file, offset) = (file.clone(), whole.start + range.start);
+                let (file, offset, len) =
+                    (file.clone(), whole.start + range.start, (range.end - range.start) as usize);
+                if let Some(bytes) =
+                    (len <= IN_PLACE_BYTES).then(|| read_cached(&file, offset, len)).flatten()
+                {
+                    return Ok(bytes);
+                }
                 let read = move || {
-                    let mut bytes = vec![0; (range.end - range.start) as usize];
+                    let mut bytes = vec![0; len];
                     file.read_exact_at(&mut bytes, offset).map(|()| bytes.into())
                 };
                 tokio::task::spawn_blocking(read).await?
@@ -54,7 +61,7 @@ impl Payload {
         let payload = self.clone();
         match self {
             _ if algorithm == Algorithm::None => Ok(Checksum::default()),
-            Self::Memory(bytes) if bytes.len() <= HASH_IN_PLACE_BYTES => self.hash(algorithm),
+            Self::Memory(bytes) if bytes.len() <= IN_PLACE_BYTES => self.hash(algorithm),
             _ => {
                 let _core = link.hashers.acquire().await;
                 tokio::task::spawn_blocking(move || payload.hash(algorithm)).await?
@@ -77,6 +84,13 @@ impl Payload {
         }
         Ok(hasher.finish())
     }
+}
+
+/// `None` unless the kernel has all of it in memory.
+fn read_cached(file: &File, offset: u64, len: usize) -> Option<Bytes> {
+    let mut bytes = vec![0; len];
+    let read = preadv2(file, &mut [IoSliceMut::new(&mut bytes)], offset, ReadWriteFlags::NOWAIT);
+    (read == Ok(len)).then(|| bytes.into())
 }
 
 pub fn unreadable(key: &str, error: &io::Error) -> StoreError {

@@ -11,15 +11,19 @@ use aws_sdk_s3::types::{
 };
 use bytes::Bytes;
 
-use super::Store;
 use super::call::{Call, Kind};
-use super::checksum::Algorithm;
+use super::checksum::{Algorithm, Checksum};
+use super::fault::Fault;
 use super::get::unless_absent;
 use super::labels::{Labels, labelled};
+use super::lean::{Ask, Lean};
 use super::multipart::SINGLE_PUT_BYTES;
 use super::payload::{Payload, Sender, unreadable};
+use super::session::Session;
+use super::{Store, arrival};
 use crate::config::Options;
 use crate::origin::object::quoted_etag;
+use crate::origin::wire::MOST_BODY_BYTES;
 use crate::origin::{
     Condition, HIDDEN_DIR, ObjectRef, Priority, SYMLINK_SUFFIX, StoreError, Urgency, Watch, figures,
 };
@@ -176,7 +180,7 @@ impl Store {
             call.urgency = Urgency::new(Priority::Demand);
         }
         let sender = &Sender::new(payload, &call);
-        let put = |client: Client| async move {
+        let put_by_sdk = |client: Client| async move {
             let reply = labelled!(stored_as!(self, client.put_object(), key), options.labels, key)
                 .content_length(size as i64)
                 .set_content_md5(checksum.md5.clone())
@@ -190,7 +194,19 @@ impl Store {
                 .await?;
             Ok(ObjectRef::written(key, size, reply.e_tag(), reply.version_id()))
         };
-        match call.run(watch, put).await {
+        let is_plain = options.labels == Labels::default() && options.retain_until.is_none();
+        let is_lean = is_plain && !is_urgent && bytes.len() <= MOST_BODY_BYTES;
+        let progress = &call.progress.clone();
+        let put = |session: Arc<Session>| async move {
+            if let Some(lean) =
+                session.lean.as_ref().filter(|_| is_lean && self.link().upload_pacer().is_none())
+                && let Some(object) = self.put_lean(lean, key, bytes, checksum, options).await?
+            {
+                return Ok(object);
+            }
+            Box::pin(arrival::noting(Some(progress.clone()), put_by_sdk(session.client.clone()))).await
+        };
+        match call.hold(watch, put).await.map(|(object, _slot)| object) {
             Err(error) if options.condition.failed(&error) => {
                 // The conflicting object may be from our own earlier try, whose answer was lost.
                 let stored = if call.ambiguous { self.get_whole(key, size).await } else { Ok(None) };
@@ -204,6 +220,33 @@ impl Store {
             }
             outcome => outcome,
         }
+    }
+
+    /// `None` where only the SDK can reach the store.
+    async fn put_lean(
+        &self,
+        lean: &Lean,
+        key: &str,
+        bytes: &[u8],
+        checksum: &Checksum,
+        PutOptions { condition, labels, .. }: &PutOptions,
+    ) -> Result<Option<ObjectRef>, Fault> {
+        let (storage, content_type) = (&self.shared.storage, labels.type_for(key));
+        let (class, if_match, if_none_match) =
+            (storage.class_for(key), condition.if_match(), condition.if_none_match());
+        let headers = &[
+            ("content-md5", checksum.md5.as_deref()),
+            ("content-type", content_type.as_deref().or(Some("application/octet-stream"))),
+            ("if-match", if_match.as_deref()),
+            ("if-none-match", if_none_match.as_deref()),
+            ("x-amz-checksum-crc32", checksum.crc32.as_deref()),
+            ("x-amz-server-side-encryption", storage.encryption.as_ref().map(ServerSideEncryption::as_str)),
+            ("x-amz-server-side-encryption-aws-kms-key-id", storage.kms_key.as_deref()),
+            ("x-amz-storage-class", class.as_ref().map(StorageClass::as_str)),
+        ];
+        let reply = lean.send(&Ask { key, version_id: None, headers, body: Some(bytes) }).await?;
+        let size = bytes.len() as u64;
+        Ok(reply.map(|it| ObjectRef::written(key, size, it.header("etag"), it.header("x-amz-version-id"))))
     }
 
     /// Sets Object Lock retention on a stored version, as [`PutOptions::retain_until`] does on a new one.

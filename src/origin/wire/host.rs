@@ -51,21 +51,34 @@ impl Host {
     }
 
     /// The response keeps the headers that are `wanted`, which are in lower case.
-    pub async fn get(
+    pub async fn send(
         self: &Arc<Self>,
-        request: &Request,
+        request: &Request<'_>,
         wanted: &[&'static str],
     ) -> Result<Response, Failure> {
         let mut connection = match self.take_idle() {
             Some(connection) => connection,
             None => Box::new(Box::pin(self.dialer.dial(&self.url)).await?),
         };
+        let Request { target, headers, body } = request;
         let head =
-            ["GET ", &request.target, " HTTP/1.1\r\nhost: ", &self.name, "\r\n", &request.headers, "\r\n"];
+            [request.method(), " ", target, " HTTP/1.1\r\nhost: ", &self.name, "\r\n", headers, "\r\n"];
+        let mut message = head.concat().into_bytes();
+        message.extend_from_slice(body.unwrap_or_default());
         let exchange = async {
-            connection.write_all(head.concat().as_bytes()).await?;
-            connection.flush().await?;
-            Response::receive(connection, self.clone(), wanted).await
+            let sent = async {
+                connection.write_all(&message).await?;
+                connection.flush().await
+            };
+            match sent.await {
+                Ok(()) => Response::receive(connection, Some(self.clone()), wanted).await,
+                // A server may refuse a request by its head, and hang up on the rest.
+                Err(error) => Response::receive(connection, None, wanted)
+                    .await
+                    .ok()
+                    .filter(|it| it.status >= 300)
+                    .ok_or(error),
+            }
         };
         exchange.await.map_err(|error| Failure::Broken(root_cause(&error)))
     }

@@ -1,7 +1,7 @@
-//! GETs over HTTP/1.1 connections of our own, which the asking task reads straight into its block.
+//! GETs and small PUTs over HTTP/1.1 connections of our own. The asking task reads a reply straight into its block.
 //!
 //! A general client spends a task, two channels and several header maps on each request, and copies each byte once
-//! more. This one sends no body and goes through no proxy; every other request is the general client's.
+//! more. This one sends no long body and goes through no proxy; every other request is the general client's.
 
 mod dial;
 mod host;
@@ -22,6 +22,8 @@ pub use self::host::{Host, IDLE_TIMEOUT};
 pub use self::response::{Incoming, Response};
 
 pub const MOST_REDIRECTS: usize = 3;
+/// A body is sent whole before any reply is read, so the sockets' buffers must hold it even if the server reads none.
+pub const MOST_BODY_BYTES: usize = 64 << 10;
 
 /// Why there is no response, in the words of the innermost cause.
 #[derive(Debug)]
@@ -31,17 +33,25 @@ pub enum Failure {
     Broken(String),
 }
 
-/// A GET, less its host.
-pub struct Request {
+/// A GET or a PUT, less its host.
+pub struct Request<'a> {
     /// The path and the query, encoded.
     pub target: String,
     /// Whole lines.
     headers: String,
+    body: Option<&'a [u8]>,
 }
 
-impl Request {
-    pub fn new(target: String) -> Self {
-        Self { target, headers: String::with_capacity(512) }
+impl<'a> Request<'a> {
+    /// With a `body`, it is a PUT.
+    pub fn new(target: String, body: Option<&'a [u8]>) -> Self {
+        let mut headers = String::with_capacity(512);
+        headers.extend(body.map(|body| format!("content-length: {}\r\n", body.len())));
+        Self { target, headers, body }
+    }
+
+    pub fn method(&self) -> &'static str {
+        if self.body.is_some() { "PUT" } else { "GET" }
     }
 
     /// Fails for a value that would end its line.

@@ -158,9 +158,10 @@ async fn take<T>(
 }
 
 impl Response {
+    /// The connection goes back to `host` afterwards, if there is one.
     pub(super) async fn receive(
         mut connection: Box<Connection>,
-        host: Arc<Host>,
+        host: Option<Arc<Host>>,
         wanted: &[&'static str],
     ) -> io::Result<Self> {
         let mut text = Vec::new();
@@ -174,7 +175,7 @@ impl Response {
             text.extend_from_slice(b"\r\n");
         }
         let mut body =
-            Incoming { connection: Some(connection), host: stays_open.then_some(host), framing, text };
+            Incoming { connection: Some(connection), host: host.filter(|_| stays_open), framing, text };
         body.advance(framing);
         let length = if let Framing::Length(length) = framing { Some(length) } else { None };
         Ok(Self { status, headers, length, body })

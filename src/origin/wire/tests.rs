@@ -29,7 +29,7 @@ impl Server {
     }
 
     async fn get(&self) -> Result<(Option<String>, Vec<u8>), String> {
-        let response = self.host.get(&Request::new("/key".into()), &["etag"]).await;
+        let response = self.host.send(&Request::new("/key".into(), None), &["etag"]).await;
         let (mut response, mut body, mut piece) =
             (response.map_err(|it| format!("{it:?}"))?, Vec::new(), [0; 3]);
         while let count @ 1.. = response.body.read(&mut piece).await.map_err(|it| it.to_string())? {
@@ -117,5 +117,16 @@ async fn a_connection_that_was_closed_or_has_stray_bytes_is_not_used_again() {
 
 #[test]
 fn a_value_cannot_end_its_header() {
-    assert!(Request::new("/".into()).header("if-match", &["v1\r\nrange: bytes=0-0"]).is_err());
+    assert!(Request::new("/".into(), None).header("if-match", &["v1\r\nrange: bytes=0-0"]).is_err());
+}
+
+#[tokio::test]
+async fn a_refusal_is_heard_from_a_server_that_hangs_up_on_the_body() {
+    for (answer, status) in [("403 No", Some(403)), ("200 OK", None)] {
+        let answer = format!("HTTP/1.1 {answer}\r\ncontent-length: 0\r\n\r\n!");
+        // So long that the write fails every time.
+        let (server, body) = (Server::start(answer.as_bytes(), 100).await, vec![0; 64 << 20]);
+        let response = server.host.send(&Request::new("/key".into(), Some(&body)), &[]).await;
+        assert_eq!(response.ok().map(|response| response.status), status);
+    }
 }
