@@ -31,6 +31,7 @@ mod format;
 mod inflate;
 mod inflow;
 mod land;
+mod likeness;
 mod members;
 mod parked;
 pub mod parquet;

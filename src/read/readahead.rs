@@ -20,6 +20,7 @@ const GLANCE_BYTES: u64 = 128 << 10;
 /// asks for, and with whole blocks that already doubles what a short run fetches.
 const UNEARNED_BYTES: u64 = 2 * MIB;
 const UNEARNED_REQUESTS: u64 = 5;
+const FIRST_WINDOW_BYTES: u64 = 4 * MIB;
 /// Long enough that a request's latency is a small part of its time.
 pub const MAX_REQUEST_BYTES: u64 = 8 * MIB;
 /// Misses at separate places, and misses far behind the one before, that count as "all over the file".
@@ -97,6 +98,8 @@ pub struct Readahead {
     last_miss: u64,
     /// A program is taking all the tensors of a file of weights.
     is_loading: bool,
+    /// The least window of a pass through the file.
+    first_window_bytes: u64,
 }
 
 impl Readahead {
@@ -115,7 +118,13 @@ impl Readahead {
             probes,
             last_miss,
             is_loading,
+            first_window_bytes: FIRST_WINDOW_BYTES,
         }
+    }
+
+    /// For a file that is likely to be read through.
+    pub fn with_head_start(self, bytes: u64) -> Self {
+        Self { first_window_bytes: bytes.max(FIRST_WINDOW_BYTES), ..self }
     }
 
     /// From now on, a stream that begins one of these chunks is expected to run to its end. They come from the file's
@@ -151,8 +160,12 @@ impl Readahead {
 
         let chunk = self.begun_chunk(at);
         let (wanted, end) = self.window(at, chunk);
-        let window = wanted.min(limit_bytes / self.streams_reading_ahead(at));
-        let request_bytes = 1 << (window / 2).clamp(MIB, self.longest_request_bytes).ilog2();
+        let limit_bytes = limit_bytes / self.streams_reading_ahead(at);
+        let window = wanted.min(limit_bytes);
+        // One request is on its way while another is read. In a pass the window grows fast enough to see to that.
+        let useful_bytes = if self.expected_bytes(at) == self.size { wanted } else { wanted / 2 };
+        let request_bytes =
+            1 << useful_bytes.min(limit_bytes / 2).clamp(MIB, self.longest_request_bytes).ilog2();
         let is_due = self.streams[at].ahead == 0 && chunk.is_some();
         let stream = &mut self.streams[at];
         let (from, edge) = (stream.ahead.max(stream.head), stream.head.saturating_add(window).min(end));
@@ -262,7 +275,9 @@ impl Readahead {
         }
         let unearned = UNEARNED_BYTES.max(UNEARNED_REQUESTS * self.streams[at].longest_read_bytes);
         let earned = run.saturating_sub(unearned) / 2;
-        let hoped = self.expected_bytes(at).saturating_sub(run).min(run.saturating_mul(8).max(4 * MIB));
+        let expected = self.expected_bytes(at);
+        let first = if expected == self.size { self.first_window_bytes } else { FIRST_WINDOW_BYTES };
+        let hoped = expected.saturating_sub(run).min(run.saturating_mul(8).max(first));
         earned.max(hoped)
     }
 

@@ -2,7 +2,7 @@
 //!
 //! - All windows together fit the RAM budget, until the drive has shown that it takes their blocks. Then they
 //!   are as wide as the link needs.
-//! - Lock order: a file's policy, then its parked units or the windows.
+//! - Lock order: a file's policy, then its parked units, the windows or the likeness.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -18,6 +18,7 @@ use super::contents::LargeFile;
 use super::fetch::{Fetcher, Route, Start};
 use super::flight::bytes_of;
 use super::format::Format;
+use super::likeness::Likeness;
 use super::readahead::{Advice, MAX_REQUEST_BYTES, Readahead, widest_for_file};
 use super::warm::{Purpose, Warmer, Warming};
 use super::{PrefetchError, cached, columns, figures};
@@ -44,6 +45,7 @@ pub struct Followed {
 pub struct Streams {
     warming: Arc<Warming>,
     windows: Mutex<Windows>,
+    likeness: Mutex<Likeness>,
     /// What all windows together may take of the RAM budget.
     ram_bytes: u64,
     /// The `readahead` option.
@@ -83,13 +85,16 @@ impl Streams {
     pub fn new(warming: Arc<Warming>, most_bytes: Option<u64>) -> Self {
         let windows = Windows { used_bytes: 0, by_file: FxHashMap::default(), swept: Instant::now() };
         let ram_bytes = warming.cache.fetch_budget() / 5 * 2;
-        Self { warming, windows: Mutex::new(windows), ram_bytes, most_bytes }
+        Self { warming, windows: Mutex::new(windows), likeness: Mutex::default(), ram_bytes, most_bytes }
     }
 
     fn policy<'a>(&self, LargeFile { content, followed, .. }: &'a LargeFile) -> MutexGuard<'a, Readahead> {
         let widest_bytes = self.ram_bytes.min(self.most_bytes.unwrap_or(u64::MAX));
-        let new =
-            || Mutex::new(Readahead::new(content.size(), Format::of(&content.object.key), widest_bytes));
+        let new = || {
+            let (key, size) = (&content.object.key, content.size());
+            let head_start_bytes = self.likeness.lock().take_head_start(key);
+            Mutex::new(Readahead::new(size, Format::of(key), widest_bytes).with_head_start(head_start_bytes))
+        };
         followed.policy.get_or_init(new).lock()
     }
 
@@ -120,6 +125,9 @@ impl Streams {
         }
         if advice.wants_rest {
             self.fill_rest(file, content);
+        }
+        if advice.read_through {
+            self.likeness.lock().was_read_through(&content.object.key, content.size());
         }
         advice.read_through
     }

@@ -22,6 +22,21 @@ fn a_stream_widens_to_parallel_requests_of_several_blocks() {
 }
 
 #[test]
+fn a_shard_like_one_that_was_read_through_starts_wide_and_another_file_does_not() {
+    let rig = rig::new!();
+    let [first, second, other] = ["0.tar", "1.tar", "2.bin"].map(|name| (name, store(&rig, name, 64 * MIB)));
+    let mount = rig.mount("data", "ram_cache=1G,prefetch=off");
+    rig::assert_same(&mount.read(first.0), &first.1);
+    let [like, unlike] = [second, other].map(|(name, source)| {
+        rig.proxy.reset();
+        assert_range(&File::open(mount.join(name)).unwrap(), &source, 0, 256 * KIB);
+        wait_for_quiet(&rig, Duration::from_millis(300));
+        (rig.proxy.bytes_down() as usize / MIB, gets(&rig))
+    });
+    assert!(like == (32, 5) && unlike.0 <= 8, "{like:?} {unlike:?}");
+}
+
+#[test]
 fn readahead_reaches_its_reader_from_memory_and_the_cache_past_the_page_cache() {
     let rig = rig::new!();
     let (source, gate) = (store(&rig, "shard", 48 * MIB + 5), Gate::closed());
