@@ -28,10 +28,11 @@ pub const WITHOUT_BASELINE: [&str; 7] =
     ["takeover", "rw-warm", "slow-directory", "zip-cold", "tar-index", "accelerator", "link-read"];
 
 /// The same for groups whose samples take a few seconds at most.
-pub const SHORT: [&str; 8] = [
+pub const SHORT: [&str; 9] = [
     "small-find",
     "large-warm",
     "tls-cpu",
+    "write-small",
     "index-remount",
     "fleet-tier-down",
     "safetensors",
