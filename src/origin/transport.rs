@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use aws_smithy_http_client::Connector;
 use aws_smithy_http_client::proxy::ProxyConfig;
@@ -17,10 +16,9 @@ use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 
 use crate::config::Connection;
 use crate::origin::StoreError;
-use crate::origin::wire::{self, Authorities, CONNECT_TIMEOUT, IDLE_TIMEOUT, InTurn, MOST_REDIRECTS};
-
-/// Uploads come in bursts that nobody waits for, and each of their many connections holds about 40 KiB.
-const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::origin::wire::{
+    self, Authorities, CONNECT_TIMEOUT, IDLE_TIMEOUT, InTurn, MOST_REDIRECTS, UPLOAD_IDLE_TIMEOUT,
+};
 
 pub fn for_store(
     connection: &Connection,

@@ -42,6 +42,7 @@ pub struct Ask<'a> {
 pub struct Lean {
     wire: Arc<Wire>,
     host: Arc<Host>,
+    upload_host: Arc<Host>,
     /// AWS redirects only to another region, which needs a new signature; the retry loop sees to that.
     follows_redirects: bool,
     /// What comes before a key, with its `/`.
@@ -91,7 +92,8 @@ impl Lean {
         let url: http::Uri = endpoint.url().parse().ok().filter(|_| is_plain)?;
         Some(Self {
             wire: wire.clone(),
-            host: wire.host(&url)?,
+            host: wire.host(&url, false)?,
+            upload_host: wire.host(&url, true)?,
             follows_redirects: !target.is_aws(),
             path: format!("{}/", url.path().trim_end_matches('/')),
             region: says("signingRegion")?.to_owned(),
@@ -105,11 +107,12 @@ impl Lean {
     pub async fn send(&self, ask: &Ask<'_>) -> Result<Option<Response>, Fault> {
         let unusable = |cause| Fault::Fatal(StoreError::Config(format!("cannot build a request: {cause}")));
         let mut request = self.request(ask, SystemTime::now()).map_err(unusable)?;
-        let (mut host, mut redirects) = (self.host.clone(), 0);
+        let is_upload = ask.body.is_some();
+        let (mut host, mut redirects) = (if is_upload { &self.upload_host } else { &self.host }.clone(), 0);
         loop {
             let mut response = host.send(&request, &WANTED_HEADERS).await?;
             if (200..300).contains(&response.status) {
-                if ask.body.is_some() && response.length != Some(0) {
+                if is_upload && response.length != Some(0) {
                     // A store can find that a write has failed after it has sent its status.
                     let answer = Box::pin(answer(&mut response)).await?;
                     return if answer.code.is_empty() {
@@ -128,7 +131,7 @@ impl Lean {
                 return Err(Fault::Answer(Box::pin(answer(&mut response)).await?));
             };
             response.body.discard();
-            let Some(next) = self.wire.host(&url) else { return Ok(None) };
+            let Some(next) = self.wire.host(&url, is_upload) else { return Ok(None) };
             request.target =
                 url.query().into_iter().fold(url.path().into(), |path, query| path + "?" + query);
             (host, redirects) = (next, redirects + 1);

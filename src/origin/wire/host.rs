@@ -15,12 +15,15 @@ use super::{Failure, Request, Response, root_cause};
 
 /// Shorter than the 20 s after which S3 closes an idle connection, so that a request doesn't race that.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Uploads come in bursts that nobody waits for, and each of their many connections holds about 40 KiB.
+pub const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Host {
     url: Uri,
     name: String,
     dialer: Arc<Dialer>,
     most_idle: usize,
+    idle_timeout: Duration,
     idle: Mutex<Idle>,
 }
 
@@ -32,13 +35,25 @@ struct Idle {
 }
 
 impl Host {
-    pub(super) fn new(url: &Uri, dialer: Arc<Dialer>, most_idle: usize) -> Option<Arc<Self>> {
+    pub(super) fn new(
+        url: &Uri,
+        dialer: Arc<Dialer>,
+        most_idle: usize,
+        idle_timeout: Duration,
+    ) -> Option<Arc<Self>> {
         let (host, usual_port) = (url.host()?, if url.scheme_str()? == "https" { 443 } else { 80 });
         let name = match url.port_u16().filter(|port| *port != usual_port) {
             Some(port) => format!("{host}:{port}"),
             None => host.to_owned(),
         };
-        Some(Arc::new(Self { url: url.clone(), name, dialer, most_idle, idle: Mutex::default() }))
+        Some(Arc::new(Self {
+            url: url.clone(),
+            name,
+            dialer,
+            most_idle,
+            idle_timeout,
+            idle: Mutex::default(),
+        }))
     }
 
     /// As its header has it.
@@ -96,7 +111,7 @@ impl Host {
     pub(super) fn give_back(self: &Arc<Self>, connection: Box<Connection>) {
         let mut idle = self.idle.lock();
         if idle.connections.len() < self.most_idle {
-            idle.connections.push_back((Instant::now() + IDLE_TIMEOUT, connection));
+            idle.connections.push_back((Instant::now() + self.idle_timeout, connection));
             if !std::mem::replace(&mut idle.has_sweeper, true) {
                 tokio::spawn(self.clone().sweep());
             }

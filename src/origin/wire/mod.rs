@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use self::dial::Dialer;
 pub use self::dial::{Authorities, CONNECT_TIMEOUT, InTurn};
-pub use self::host::{Host, IDLE_TIMEOUT};
+pub use self::host::{Host, IDLE_TIMEOUT, UPLOAD_IDLE_TIMEOUT};
 pub use self::response::{Incoming, Response};
 
 pub const MOST_REDIRECTS: usize = 3;
@@ -75,7 +75,7 @@ pub struct Wire {
     /// Absent where no proxy applies to any host.
     proxies: Option<Matcher>,
     most_idle: usize,
-    hosts: Mutex<FxHashMap<String, Arc<Host>>>,
+    hosts: Mutex<FxHashMap<(String, bool), Arc<Host>>>,
 }
 
 impl Wire {
@@ -84,16 +84,18 @@ impl Wire {
         Self { dialer, proxies, most_idle, hosts: Mutex::default() }
     }
 
-    /// `None` for one that lies beyond a proxy.
-    pub fn host(&self, url: &Uri) -> Option<Arc<Host>> {
+    /// `None` for one that lies beyond a proxy. Uploads have connections of their own.
+    pub fn host(&self, url: &Uri, is_upload: bool) -> Option<Arc<Host>> {
         if self.proxies.as_ref().is_some_and(|proxies| proxies.intercept(url).is_some()) {
             return None;
         }
-        let (name, mut hosts) = (format!("{}://{}", url.scheme()?, url.authority()?), self.hosts.lock());
+        let (name, mut hosts) =
+            ((format!("{}://{}", url.scheme()?, url.authority()?), is_upload), self.hosts.lock());
         if !hosts.contains_key(&name) {
             // One with an idle connection is held by its sweeper.
             hosts.retain(|_, host| Arc::strong_count(host) > 1);
-            hosts.insert(name.clone(), Host::new(url, self.dialer.clone(), self.most_idle)?);
+            let idle_timeout = if is_upload { UPLOAD_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
+            hosts.insert(name.clone(), Host::new(url, self.dialer.clone(), self.most_idle, idle_timeout)?);
         }
         hosts.get(&name).cloned()
     }

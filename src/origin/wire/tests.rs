@@ -25,7 +25,10 @@ impl Server {
                 tokio::spawn(serve(BufReader::new(stream), answer.clone(), step));
             }
         });
-        Self { host: Wire::new(Authorities::of(None).unwrap(), false, 4).host(&url).unwrap(), connections }
+        Self {
+            host: Wire::new(Authorities::of(None).unwrap(), false, 4).host(&url, false).unwrap(),
+            connections,
+        }
     }
 
     async fn get(&self) -> Result<(Option<String>, Vec<u8>), String> {
