@@ -68,6 +68,24 @@ fn large_files_shuffled_across_remounts() {
 }
 
 #[test]
+fn new_files_take_over_though_the_drive_is_behind_their_reader() {
+    let rig = rig::new!();
+    let old = Files::put(&rig, "data", "old", (8, 2 * MIB));
+    let new = Files::put(&rig, "data", "new", (4, 2 * MIB));
+    let mut mount = rig.mount("data", "cache_size=16M,prefetch=off");
+    for files in [&old, &new, &new] {
+        files.read(&mount);
+        mount = mount.remount();
+    }
+    // Every block misses for the third time before any of them gets room.
+    let ledger = File::open(rig.cache_dir().join("blocks/ledger")).unwrap();
+    ledger.lock().unwrap();
+    new.read(&mount);
+    ledger.unlock().unwrap();
+    assert_eq!(new.fetched(&rig, &mount.remount()), 0);
+}
+
+#[test]
 fn one_file_twice_the_cache() {
     let rig = rig::new!();
     let file = Files::put(&rig, "data", "shard", (1, 32 * MIB));

@@ -94,11 +94,16 @@ impl Evictor {
         false
     }
 
-    pub fn note_miss(&self, item: &Item, offset: u64, bytes: &[u8], claim: Claim) {
-        if claim == Claim::Demand {
-            let Space { high, low, .. } = self.dir.last_space();
-            let block = Key::of(&[&item.key.0.to_le_bytes(), &offset.to_le_bytes()]).short();
-            self.policy.lock().on_miss(block, bytes.len() as u64, high.saturating_sub(low), Stamp::now());
+    /// Returns `claim`, or a stronger one if the block has earned it.
+    pub fn note_miss(&self, item: &Item, offset: u64, bytes: &[u8], claim: Claim) -> Claim {
+        if !claim.is_of_reader() {
+            return claim;
+        }
+        let Space { high, low, .. } = self.dir.last_space();
+        let block = Key::of(&[&item.key.0.to_le_bytes(), &offset.to_le_bytes()]).short();
+        match self.policy.lock().on_miss(block, bytes.len() as u64, high.saturating_sub(low), Stamp::now()) {
+            Claim::Demand => claim,
+            repeated => repeated,
         }
     }
 
@@ -162,7 +167,7 @@ impl Evictor {
             };
             // Right after a survey, a prefetch or an upload may evict even a unit that is in use. Otherwise it would
             // fail when all are.
-            let insists = fresh && short && !matches!(goal.claim, Claim::Demand | Claim::Speculative);
+            let insists = fresh && short && matches!(goal.claim, Claim::Forced | Claim::Written(_));
             let bytes = if goal.spare == Some(unit) { 0 } else { self.evict_unit(unit, last_use, insists)? };
             progress.skipped |= bytes == 0;
             freed += bytes;
@@ -175,7 +180,10 @@ impl Evictor {
         let outdated = progress.skipped || survey.totals != self.totals()?;
         Ok(match claim {
             Claim::Forced | Claim::Written(_) if outdated => true,
-            Claim::Demand if outdated && self.policy.lock().has_evidence() => {
+            _ if outdated
+                && claim.is_of_reader()
+                && self.policy.lock().stale_before(claim, true).is_some() =>
+            {
                 survey.is_older_than(4, Duration::ZERO)
             }
             _ => survey.is_older_than(100, Duration::ZERO),

@@ -87,9 +87,10 @@ impl Volume {
     }
 
     pub fn put_run(&self, run: &Run, claim: Claim, pinned: bool) -> bool {
-        run.placed().for_each(|(offset, block)| self.evictor.note_miss(run.item, offset, block, claim));
+        let claim =
+            run.placed().fold(claim, |claim, (at, block)| self.evictor.note_miss(run.item, at, block, claim));
         // A reader's block may evict its own object, since the reader may have moved on to another part of it.
-        let spare = (claim != Claim::Demand).then_some(Unit::Object(run.item.key));
+        let spare = (!claim.is_of_reader()).then_some(Unit::Object(run.item.key));
         self.evictor.with_room(claim, spare, || self.objects.put(run, pinned))
     }
 
@@ -99,8 +100,8 @@ impl Volume {
         while stored.len() < appends.len() {
             let rest = &appends[stored.len()..];
             let finish = |(is_stored, Append { item, bytes, claim, pinned }): (bool, &Append)| {
-                self.evictor.note_miss(item, 0, bytes, *claim);
-                is_stored || self.put_small(item, bytes, *claim, *pinned)
+                let claim = self.evictor.note_miss(item, 0, bytes, *claim);
+                is_stored || self.put_small(item, bytes, claim, *pinned)
             };
             stored.extend(self.segments.put_run(rest).into_iter().zip(rest).map(finish));
         }

@@ -34,10 +34,19 @@ impl Stamp {
 pub enum Claim {
     Speculative,
     Demand,
+    /// A reader's block that has missed three times since this moment. It needs no credit, which the blocks that wait
+    /// for the drive beside it may have spent.
+    Repeated(Stamp),
     Forced,
     /// A finished upload. It evicts older uploads first. Otherwise checkpoints would push out a data set that looks
     /// unused only because the kernel serves it from its page cache.
     Written(Group),
+}
+
+impl Claim {
+    pub fn is_of_reader(self) -> bool {
+        matches!(self, Self::Demand | Self::Repeated(_))
+    }
 }
 
 /// The least recently used unit of a group.
@@ -81,17 +90,19 @@ impl Policy {
     }
 
     /// A reader needed a block that the disk didn't have. `batch_bytes` is the gap between the watermarks.
-    pub fn on_miss(&mut self, block: u64, bytes: u64, batch_bytes: u64, now: Stamp) {
-        if let Some(first_of_three) = self.ghosts.strike(block, now) {
-            // Doubled, so that a run of unsampled blocks is seldom refused for want of credit.
-            let earned = bytes.saturating_mul(2 * self.ghosts.weight());
-            self.credit_bytes = self.credit_bytes.saturating_add(earned).min(batch_bytes.max(1));
-            self.horizon = first_of_three;
-        }
+    pub fn on_miss(&mut self, block: u64, bytes: u64, batch_bytes: u64, now: Stamp) -> Claim {
+        let Some(first_of_three) = self.ghosts.strike(block, now) else { return Claim::Demand };
+        // Doubled, so that a run of unsampled blocks is seldom refused for want of credit.
+        let earned = bytes.saturating_mul(2 * self.ghosts.weight());
+        self.credit_bytes = self.credit_bytes.saturating_add(earned).min(batch_bytes.max(1));
+        self.horizon = first_of_three;
+        Claim::Repeated(first_of_three)
     }
 
-    pub fn has_evidence(&self) -> bool {
-        self.credit_bytes > 0
+    /// A reader's claim may evict the units that have gone unused since this moment.
+    pub fn stale_before(&self, claim: Claim, short: bool) -> Option<Stamp> {
+        let own = if let (Claim::Repeated(since), true) = (claim, short) { Some(since) } else { None };
+        own.max((self.credit_bytes > 0).then_some(self.horizon))
     }
 
     /// The next unit to evict, if any. `short` says that the claim doesn't fit yet; without it the
@@ -100,7 +111,9 @@ impl Policy {
         let rank = |unit: &Candidate| match claim {
             _ if unit.idle => Some(0),
             Claim::Speculative => None,
-            Claim::Demand => (self.has_evidence() && unit.last_use < self.horizon).then_some(1),
+            Claim::Demand | Claim::Repeated(_) => {
+                (unit.last_use < self.stale_before(claim, short)?).then_some(1)
+            }
             Claim::Written(group) if group == unit.group => short.then_some(1),
             Claim::Written(_) | Claim::Forced => short.then_some(2),
         };

@@ -47,7 +47,7 @@ impl Drive {
         self.open_segment += 1;
     }
 
-    fn make_room(&mut self, bytes: u64, mounted: Group) -> bool {
+    fn make_room(&mut self, claim: Claim, bytes: u64, mounted: Group) -> bool {
         while self.used + bytes > LOW {
             let candidate = |unit: &Unit| Candidate {
                 group: unit.group,
@@ -55,8 +55,7 @@ impl Drive {
                 last_use: unit.last_use,
             };
             let candidates: Vec<_> = self.units.values().map(candidate).collect();
-            let Some(victim) = self.policy.victim(Claim::Demand, self.used + bytes > HIGH, &candidates)
-            else {
+            let Some(victim) = self.policy.victim(claim, self.used + bytes > HIGH, &candidates) else {
                 break;
             };
             let (id, unit) =
@@ -77,8 +76,8 @@ impl Drive {
             }
             return true;
         }
-        self.policy.on_miss(block, bytes, HIGH - LOW, now);
-        if self.used + bytes <= HIGH || self.make_room(bytes, object.group) {
+        let claim = self.policy.on_miss(block, bytes, HIGH - LOW, now);
+        if self.used + bytes <= HIGH || self.make_room(claim, bytes, object.group) {
             if self.units.get(&self.open_segment).is_some_and(|unit| unit.bytes >= SEGMENT) {
                 self.open_segment += 1;
             }
