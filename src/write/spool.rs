@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, fstatfs};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -93,6 +94,7 @@ impl Header {
 pub struct Spool {
     dir: PathBuf,
     lock: File,
+    is_on_ext4: bool,
     next_file: AtomicU64,
     used_bytes: AtomicU64,
     /// Ids and sizes of files that nothing refers to any more.
@@ -160,7 +162,19 @@ impl Spool {
     }
 
     fn of(dir: PathBuf, lock: File) -> Arc<Self> {
-        Arc::new(Self { dir, lock, next_file: 1.into(), used_bytes: 0.into(), garbage: Mutex::default() })
+        let is_on_ext4 = fstatfs(&lock).is_ok_and(|drive| drive.filesystem_type() == EXT4_SUPER_MAGIC);
+        Arc::new(Self {
+            dir,
+            lock,
+            is_on_ext4,
+            next_file: 1.into(),
+            used_bytes: 0.into(),
+            garbage: Mutex::default(),
+        })
+    }
+
+    pub fn is_on_ext4(&self) -> bool {
+        self.is_on_ext4
     }
 
     pub fn resume(dir: PathBuf, handover: &Handover) -> io::Result<Arc<Self>> {

@@ -11,13 +11,16 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::journal::Replayed;
 use super::spool::Spool;
 use crate::private_dir::private_dir;
+
+/// ext4 reserves a write's new blocks one by one. From this length on, allocating them with one call first is quicker.
+const LONG_WRITE_BYTES: u64 = 256 << 10;
 
 /// What a file looked like when it was closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,7 +100,11 @@ impl SpoolFile {
 
     /// Blocking.
     pub fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        let file = self.open_to_write()?;
+        let (file, len) = (self.open_to_write()?, data.len() as u64);
+        if self.spool.is_on_ext4() && self.growth(offset.saturating_add(len), len) >= LONG_WRITE_BYTES {
+            // The write reports a full drive.
+            _ = fallocate(&file, FallocateFlags::KEEP_SIZE, offset, len);
+        }
         file.write_all_at(data, offset)?;
         file.metadata().map(|metadata| self.count(taken_bytes(&metadata)))
     }
