@@ -227,14 +227,16 @@ fn finish_on<T>(runtime: tokio::runtime::Runtime, work: impl Future<Output = T>)
     outcome
 }
 
-/// The whole command line, for man pages and completions.
+/// The whole command line, for help, man pages and completions.
 pub fn command() -> clap::Command {
-    Command::command()
+    Command::command().mut_subcommand("mount", |mount| mount.after_long_help(crate::config::options_help()))
 }
 
 /// Exits on a mistake.
 fn parse(args: &[std::ffi::OsString]) -> Command {
-    Command::try_parse_from(args).unwrap_or_else(|mut error| {
+    Command::try_parse_from(args).unwrap_or_else(|error| {
+        // Only now is the help on options written, so that no mount waits for it.
+        let mut error = command().try_get_matches_from(args).err().unwrap_or(error);
         if let (ErrorKind::UnknownArgument, Some(flag)) = (error.kind(), error.get(ContextKind::InvalidArg))
             && let Some(option) = crate::config::option_for_flag(&flag.to_string())
         {

@@ -13,11 +13,8 @@ use crate::daemon::background::{self, Parent};
 use crate::daemon::{self, Event, Ground, Launch};
 
 #[derive(clap::Args)]
-#[command(
-    override_usage = "warmfs mount SOURCE MOUNTPOINT [-o OPTS] [--foreground]\n       \
-                      warmfs mount --dir NAME=s3://BUCKET/PREFIX[,OPTS]... MOUNTPOINT",
-    after_long_help = crate::config::options_help()
-)]
+#[command(override_usage = "warmfs mount SOURCE MOUNTPOINT [-o OPTS] [--foreground]\n       \
+                      warmfs mount --dir NAME=s3://BUCKET/PREFIX[,OPTS]... MOUNTPOINT")]
 pub struct Args {
     #[command(flatten)]
     tree: Tree,
