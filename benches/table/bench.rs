@@ -11,6 +11,7 @@ use rig::{Bucket, Link, Mount, Output, Process, Rig, Server};
 use crate::Args;
 use crate::bare::Prototype;
 use crate::datasets::Dataset;
+use crate::loads::PAGE;
 use crate::peers::Peer;
 use crate::row::{BASELINE, LOCAL, RESTART_OFF, WARMFS};
 use crate::sheet::Sheet;
@@ -68,6 +69,21 @@ pub fn touch_memory_for(bytes: usize) {
     let memory = memmap2::MmapMut::map_anon(bytes).expect("memory");
     _ = memory.advise(memmap2::Advice::HugePage);
     memory.advise(memmap2::Advice::PopulateWrite).expect("touching memory");
+}
+
+/// Runs `fill` while the next `bytes` of free memory are single pages, as on a machine that has been up for long. The
+/// kernel caches a mount's files page by page, and reads neighbouring pages twice as fast as scattered ones. Without
+/// this, what the last column freed decides which a mount gets.
+pub fn on_scattered_pages<T>(bytes: usize, fill: impl FnOnce() -> T) -> T {
+    let memory = memmap2::MmapMut::map_anon(2 * bytes).expect("memory");
+    _ = memory.advise(memmap2::Advice::NoHugePage);
+    memory.advise(memmap2::Advice::PopulateWrite).expect("touching memory");
+    for page in (0..2 * bytes).step_by(2 * PAGE) {
+        // SAFETY: nothing refers to the mapping's bytes.
+        unsafe { memory.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, page, PAGE) }
+            .expect("freeing a page");
+    }
+    fill()
 }
 
 /// The value of a `name: value` line in a file of `/proc`.

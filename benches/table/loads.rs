@@ -11,7 +11,7 @@ use memmap2::{Mmap, MmapMut};
 use rig::MIB;
 
 pub const THREADS: usize = 8;
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 
 /// Page-aligned: on AMD the kernel copies several times slower to a buffer just past a page's start.
 fn buffer() -> MmapMut {

@@ -39,7 +39,7 @@ impl Sheet {
             (Some(other), WARMFS) => other.to_owned(),
             (Some(other), column) => format!("{other} {column}"),
         };
-        eprintln!("    {row:<16} {column:<16} {value:.3}");
+        eprintln!("    {row:<16} {column:<16} {value:.5}");
         self.samples.borrow_mut().entry((row.to_owned(), column.to_owned())).or_default().push(value);
     }
 

@@ -6,7 +6,9 @@ use rig::SecureServer;
 
 use super::{Group, cold};
 use crate::bare::Prototype;
-use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, timed, touch_free_memory};
+use crate::bench::{
+    Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, on_scattered_pages, timed, touch_free_memory,
+};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::row::Target::{Beside, Speed, Time};
@@ -81,6 +83,7 @@ fn reads(bench: &Bench) {
                 }
                 if bench.wants(&["plain-large"]) {
                     let mount = bench.mount(&machine, dataset.name, "fast_path=no_open");
+                    on_scattered_pages(2 * dataset.bytes(), || dataset.time_pass(mount.path()));
                     bench.against_local("plain-large", &dataset.local, &mount, "", |dir| {
                         dataset.time_pass(dir)
                     });

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::{Group, cold};
 use crate::bare::Prototype;
-use crate::bench::{Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, settle, timed};
+use crate::bench::{
+    Bench, DISTANT, LOOPBACK, Turn, drop_kernel_caches, finish, on_scattered_pages, settle, timed,
+};
 use crate::datasets::Dataset;
 use crate::loads;
 use crate::peers::{Job, Peer};
@@ -214,7 +216,7 @@ fn writable(bench: &Bench) {
 fn mixed(bench: &Bench) {
     let (dataset, machine) = (bench.mixed(), bench.machine(LOOPBACK));
     let mount = bench.mount(&machine, dataset.name, "");
-    dataset.time_pass(mount.path());
+    on_scattered_pages(2 * dataset.bytes(), || dataset.time_pass(mount.path()));
     settle(&machine);
     bench.against_local("mixed-warm", &dataset.local, &mount, "", |dir| dataset.time_pass(dir));
 }
