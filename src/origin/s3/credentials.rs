@@ -27,14 +27,8 @@ pub async fn load(target: &Target) -> Result<Option<Credentials>, StoreError> {
     if target.connection.anonymous {
         return Ok(None);
     }
-    let profile = target.connection.profile.as_deref();
-    // As in the AWS CLI, a profile that is asked for by name beats keys in the environment.
-    if profile.is_none()
-        && let Ok(keys) = EnvironmentVariableCredentialsProvider::new().provide_credentials().await
-    {
-        return Ok(Some(keys));
-    }
     let chain = chain(target)?;
+    let profile = target.connection.profile.as_deref();
     let problem = match (tokio::time::timeout(LOAD_TIMEOUT, ask(chain, profile)).await, profile) {
         (Ok(Ok(credentials)), _) => return Ok(Some(credentials)),
         (Ok(Err(CredentialsError::CredentialsNotLoaded(_))), None) => "found no credentials; set \
@@ -71,13 +65,19 @@ fn chain(target: &Target) -> Result<CredentialsProviderChain, StoreError> {
         .with_behavior_version(Some(behavior()))
         .with_http_client(transport::for_credentials(&target.connection)?);
     let profile = ProfileFileCredentialsProvider::builder().configure(&config);
+    // As in the AWS CLI, a profile that is asked for by name beats keys in the environment.
     if let Some(name) = &target.connection.profile {
         return Ok(CredentialsProviderChain::first_try("profile", profile.profile_name(name).build()));
     }
     let direct = config.clone().with_http_client(transport::direct(&target.connection)?);
-    let chain = CredentialsProviderChain::first_try("profile", profile.build())
-        .or_else("web identity", WebIdentityTokenCredentialsProvider::builder().configure(&config).build())
-        .or_else("container", EcsCredentialsProvider::builder().configure(&direct).build());
+    let chain =
+        CredentialsProviderChain::first_try("environment", EnvironmentVariableCredentialsProvider::new())
+            .or_else("profile", profile.build())
+            .or_else(
+                "web identity",
+                WebIdentityTokenCredentialsProvider::builder().configure(&config).build(),
+            )
+            .or_else("container", EcsCredentialsProvider::builder().configure(&direct).build());
     // An instance's role is of no use at another store, and off EC2 asking for it stalls for seconds.
     Ok(if target.is_aws() {
         chain.or_else("instance", ImdsCredentialsProvider::builder().configure(&direct).build())
