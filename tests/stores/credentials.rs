@@ -1,5 +1,7 @@
 //! Where credentials and endpoints come from, and credentials that change during a mount.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 
 use rig::{Action, Proxy, Reply};
@@ -103,6 +105,17 @@ fn missing_credentials_are_named_and_anonymous_needs_none() {
     rig.refused_mount(&rig.url("data"), "profile=absent").fails(1, "absent");
     assert_eq!(rig.mount("data", "anonymous").read("file"), b"bytes");
     assert!(rig.proxy.log().iter().all(|r| r.header("authorization").is_none()));
+}
+
+#[test]
+fn a_key_that_is_not_text_stops_the_mount_and_no_profile_signs_in_its_place() {
+    let rig = rig_with(b"bytes");
+    let store = &rig.bucket.endpoint;
+    let keys = format!("aws_access_key_id={}\naws_secret_access_key={}", store.access_key, store.secret_key);
+    rig::write_file(rig.path("home/.aws/credentials"), format!("[default]\n{keys}\n"));
+    rig.set_env("AWS_ACCESS_KEY_ID", OsStr::from_bytes(b"key\xff"));
+    rig.refused_mount(&rig.url("data"), "").fails(1, "cannot load credentials");
+    assert_eq!(rig.proxy.total(), 0);
 }
 
 #[test]
