@@ -54,7 +54,11 @@ impl Lander {
     /// be checked whole is read back anyway.
     fn room_to_park(&self, Flight { content, range, .. }: &Flight) -> Option<Arc<Permit>> {
         (self.has_drive && !content.is_deferred() && content.parked.awaits(range)).then_some(())?;
-        self.cache.try_reserve_surplus(range.end - range.start).map(Arc::new)
+        let permit = self.cache.try_reserve_surplus(range.end - range.start);
+        if permit.is_none() {
+            content.parked.overflow();
+        }
+        permit.map(Arc::new)
     }
 
     /// Offers adjacent units to the cache, from `first` on, and returns whether they will stay. They came with all of
@@ -117,7 +121,7 @@ impl Landing<'_> {
         let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
         let (lander, request) = (self.lander.clone(), self.request.clone());
         tokio::spawn(async move {
-            let kept = lander.offer(&first, &units, request, Fill::Parked).await;
+            let kept = lander.offer(&first, &units, request, first.content.parked.fill()).await;
             claims.iter_mut().for_each(|claim| claim.kept = kept);
             drop((claims, units, permits));
         });

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::content::Content;
 use super::tasks::Tasks;
-use crate::cache::Permit;
+use crate::cache::{Fill, Permit};
 
 /// A file that goes unread for this long, or at most twice this, loses its units.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -29,6 +29,7 @@ struct State {
     awaited: Vec<Range<u64>>,
     is_watched: bool,
     was_read: bool,
+    has_overflowed: bool,
 }
 
 impl Parked {
@@ -46,6 +47,18 @@ impl Parked {
 
     pub fn awaits(&self, unit: &Range<u64>) -> bool {
         overlaps(&self.0.lock().awaited, unit)
+    }
+
+    /// Notes that an awaited unit found no memory.
+    pub fn overflow(&self) {
+        self.0.lock().has_overflowed = true;
+    }
+
+    /// How parked units are offered to the cache. After an overflow they lie scattered among units that go through the
+    /// page cache, so they do too. Otherwise the kernel would later fill each hole with small folios, which makes warm
+    /// reads slower for as long as they stay.
+    pub fn fill(&self) -> Fill {
+        if self.0.lock().has_overflowed { Fill::Demand } else { Fill::Parked }
     }
 
     /// Notes a read, and lets go of the units that are no longer `awaited`.
@@ -67,8 +80,7 @@ impl Parked {
     fn expire(&self) -> bool {
         let mut state = self.0.lock();
         if !std::mem::take(&mut state.was_read) {
-            state.units.clear();
-            state.awaited.clear();
+            *state = State::default();
         }
         state.is_watched = !state.units.is_empty();
         state.is_watched

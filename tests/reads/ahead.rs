@@ -61,6 +61,22 @@ fn readahead_reaches_its_reader_from_memory_and_the_cache_past_the_page_cache() 
 }
 
 #[test]
+fn readahead_that_outgrew_memory_keeps_to_the_page_cache() {
+    let rig = rig::new!();
+    let (source, pause) = (store(&rig, "shard", 256 * MIB), 64 * MIB);
+    let mount = rig.mount("data", "ram_cache=128M,readahead=64M,fast_path=off");
+    let file = File::open(mount.join("shard")).unwrap();
+    let direct_bytes_after = |range: std::ops::Range<usize>| {
+        range.step_by(MIB).for_each(|offset| assert_range(&file, &source, offset, MIB));
+        wait_for_quiet(&rig, Duration::from_millis(300));
+        mount.figure("cache_direct_bytes_total")
+    };
+    let before = direct_bytes_after(0..pause);
+    assert!((pause + 20 * MIB..200 * MIB).contains(&(rig.proxy.bytes_down() as usize)));
+    assert_eq!(direct_bytes_after(pause..source.len()), before);
+}
+
+#[test]
 fn a_read_that_later_ones_overtook_is_still_served_from_memory() {
     let rig = rig::new!();
     let (source, piece, late) = (store(&rig, "shard", 48 * MIB), 256 * KIB, 17 * MIB - 256 * KIB);
