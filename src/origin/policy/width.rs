@@ -17,6 +17,8 @@ const UNIT_BYTES: u64 = 64 << 10;
 const SIZES: usize = 16;
 /// Transfers of one size that a round must have to set their best time.
 const WITNESSES: usize = 8;
+/// The limit on requests probes upwards, so a store that is still throttling refuses one well within so many rounds.
+const THROTTLED_ROUNDS: u64 = 8;
 
 #[derive(Clone, Copy, Default)]
 struct Sum {
@@ -39,12 +41,24 @@ pub struct Width {
     peak: Option<(usize, f64)>,
     /// Whether the link had room in the last round too. On a full link, one quick round is mostly luck.
     was_idle: bool,
+    /// The round from which the store no longer counts as throttling.
+    throttled_until: u64,
 }
 
 impl Width {
     pub fn new(most: usize) -> Self {
         let (sums, best) = Default::default();
-        Self { width: LEAST.min(most), most, round: 0, sums, used: 0, best, peak: None, was_idle: true }
+        Self {
+            width: LEAST.min(most),
+            most,
+            round: 0,
+            sums,
+            used: 0,
+            best,
+            peak: None,
+            was_idle: true,
+            throttled_until: 0,
+        }
     }
 
     pub fn get(&self) -> usize {
@@ -60,6 +74,12 @@ impl Width {
     /// The store takes no more than `limit` requests at once.
     pub fn cap(&mut self, limit: usize) {
         self.width = self.width.min(limit.max(LEAST));
+        self.throttled_until = self.round + THROTTLED_ROUNDS;
+    }
+
+    /// While the store throttles, the width stays near its limit, and each empty place is a request lost.
+    pub fn has_headroom(&self) -> bool {
+        self.round >= self.throttled_until
     }
 
     pub fn ended(&mut self, round: u64, bytes: u64, took: Duration) {

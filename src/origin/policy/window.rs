@@ -55,17 +55,16 @@ impl Window {
     }
 
     pub(super) fn cap(&self, limit: usize) {
-        // A window that the store has narrowed has nothing to spare.
-        self.change(None, |width| width.cap(limit));
+        self.change(|width| width.cap(limit));
     }
 
-    fn change(&self, burst_share: Option<usize>, change: impl FnOnce(&mut Width)) {
+    fn change(&self, change: impl FnOnce(&mut Width)) {
         let Some(width) = &mut *self.0.width.lock() else { return };
-        let before = width.get();
+        let before = (width.get(), width.has_headroom());
         change(width);
-        if width.get() != before {
+        if (width.get(), width.has_headroom()) != before {
             self.0.gauge.set(width.get() as u64);
-            self.0.gate.resize(width.get(), burst_share);
+            self.0.gate.resize(width.get(), width.has_headroom().then_some(BURST_SHARE));
         }
     }
 }
@@ -82,15 +81,51 @@ impl Place {
     pub fn begin(&mut self) {
         let (in_flight, began) = (self.window.0.gate.unawaited(), &mut self.began);
         if self.slot.lane() != Lane::Demand {
-            self.window
-                .change(Some(BURST_SHARE), |width| *began = Some((width.began(in_flight), Instant::now())));
+            self.window.change(|width| *began = Some((width.began(in_flight), Instant::now())));
         }
     }
 
     /// It has moved all its bytes.
     pub fn end(self, bytes: u64) {
         if let Some((round, began)) = self.began {
-            self.window.change(Some(BURST_SHARE), |width| width.ended(round, bytes, began.elapsed()));
+            self.window.change(|width| width.ended(round, bytes, began.elapsed()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::origin::{Priority, figures};
+
+    fn fill(window: &Window) -> Vec<Place> {
+        let enter = || window.enter(&Urgency::new(Priority::Background)).now_or_never();
+        std::iter::from_fn(enter).collect()
+    }
+
+    fn run_round(window: &Window) {
+        let mut places = fill(window);
+        places.iter_mut().for_each(Place::begin);
+        places.into_iter().for_each(|place| place.end(1));
+    }
+
+    fn refills_one_by_one(window: &Window) -> bool {
+        let mut places = fill(window);
+        places.pop();
+        !fill(window).is_empty()
+    }
+
+    #[test]
+    fn no_place_is_left_empty_until_the_store_has_stopped_throttling() {
+        let window = Window::new(&figures::READ_WINDOW);
+        window.set(256, false);
+        assert!(!refills_one_by_one(&window));
+        window.cap(32);
+        run_round(&window);
+        assert!(refills_one_by_one(&window));
+        (0..20).for_each(|_| run_round(&window));
+        assert!(!refills_one_by_one(&window));
     }
 }
