@@ -26,6 +26,12 @@ fn write_profile(rig: &Rig, token: &str) {
     std::fs::rename(rig.path("next"), rig.dir("home/.aws").join("credentials")).unwrap();
 }
 
+/// The store's real keys, as lines of a profile.
+fn profile_keys(rig: &Rig) -> String {
+    let store = &rig.bucket.endpoint;
+    format!("aws_access_key_id={}\naws_secret_access_key={}", store.access_key, store.secret_key)
+}
+
 fn take_any_token(rig: &Rig) {
     rig.proxy.on(|_| true, Action::Ignore(TOKEN));
 }
@@ -110,8 +116,7 @@ fn missing_credentials_are_named_and_anonymous_needs_none() {
 #[test]
 fn a_key_that_is_not_text_stops_the_mount_and_no_profile_signs_in_its_place() {
     let rig = rig_with(b"bytes");
-    let store = &rig.bucket.endpoint;
-    let keys = format!("aws_access_key_id={}\naws_secret_access_key={}", store.access_key, store.secret_key);
+    let keys = profile_keys(&rig);
     rig::write_file(rig.path("home/.aws/credentials"), format!("[default]\n{keys}\n"));
     rig.set_env("AWS_ACCESS_KEY_ID", OsStr::from_bytes(b"key\xff"));
     rig.refused_mount(&rig.url("data"), "").fails(1, "cannot load credentials");
@@ -121,8 +126,7 @@ fn a_key_that_is_not_text_stops_the_mount_and_no_profile_signs_in_its_place() {
 #[test]
 fn a_named_profile_beats_keys_in_the_environment_and_gives_the_region() {
     let rig = rig_with(b"bytes");
-    let store = &rig.bucket.endpoint;
-    let keys = format!("aws_access_key_id={}\naws_secret_access_key={}", store.access_key, store.secret_key);
+    let keys = profile_keys(&rig);
     rig::write_file(rig.path("home/.aws/config"), format!("[profile job]\nregion=ap-south-2\n{keys}\n"));
     rig.set_env("AWS_SECRET_ACCESS_KEY", "a-wrong-secret");
     rig.unset_env("AWS_REGION");
