@@ -3,7 +3,6 @@
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::str::FromStr;
-use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -360,47 +359,6 @@ async fn adjacent_units_are_written_together_up_to_a_ragged_end() {
     assert!(!cache.insert(&large, 0, &units_of(3 << 19), 0..large.size, Fill::Parked).await);
     assert!(cache.insert(&large, 0, &units_of(3 << 20), 0..large.size, Fill::Parked).await);
     assert_eq!(writes.load(SeqCst), 2);
-    assert!(has(&cache, &large) && cache.whole_file(&large).is_some());
-}
-
-#[tokio::test]
-async fn the_page_cache_takes_the_writes_that_a_drive_is_too_far_behind_for() {
-    const WRITERS: usize = 32;
-    let (mut bench, drive) = (Bench::new(256 * MIB), rig::Freezer::new());
-    bench.options.cache_dirs = vec![drive.path().join("cache")];
-    let (cache, group) = bench.open();
-    let (large, barrier) = (item(group, 1, WRITERS as u64 * MIB), Arc::new(Barrier::new(WRITERS + 1)));
-    let (bytes, held) = (content(&large), barrier.clone());
-    cache.disk.before_write(move || _ = (held.wait(), held.wait()));
-    let insert = async |block: Range<u64>| {
-        let unit = buffer::copy(&[&bytes[block.start as usize..block.end as usize]]);
-        cache.insert(&large, block.start, &[unit.into()], 0..large.size, Fill::Parked).await
-    };
-    let is_stuck = |thread: &fs::DirEntry| {
-        fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains("(cache-write) D"))
-    };
-    let stall = tokio::task::spawn_blocking(move || {
-        barrier.wait();
-        drive.freeze();
-        barrier.wait();
-        soon(|| fs::read_dir("/proc/self/task").unwrap().flatten().filter(is_stuck).count() >= WRITERS);
-        drive.thaw();
-        drive
-    });
-    assert!(join_all(large.blocks(0..large.size, MIB).map(insert)).await.into_iter().all(|it| it));
-    let _drive = stall.await.unwrap();
-
-    let data = fs::File::open(bench.data_of(&large)).unwrap();
-    // SAFETY: the mapping's bytes are not read.
-    let map = unsafe { memmap2::Mmap::map(&data) }.unwrap();
-    let is_in_page_cache = |block: &&[u8]| {
-        let mut state = 0;
-        // SAFETY: the block starts on a page of the mapping, and one page needs one byte.
-        assert_eq!(unsafe { libc::mincore(block.as_ptr().cast_mut().cast(), 1, &raw mut state) }, 0);
-        state & 1 == 1
-    };
-    // Half went straight to the drive. The kernel may drop any page of the others, too.
-    assert!((1..=WRITERS / 2).contains(&map.chunks(MIB as usize).filter(is_in_page_cache).count()));
     assert!(has(&cache, &large) && cache.whole_file(&large).is_some());
 }
 

@@ -77,7 +77,30 @@ impl Direct {
 mod tests {
     use std::time::Duration;
 
+    use nix::sys::stat::Mode;
+
     use super::*;
+
+    #[test]
+    fn no_write_joins_those_that_a_drive_is_stuck_on() {
+        let (dir, direct) = (tempfile::tempdir().unwrap(), Direct::default());
+        let (pipe, sound) = (dir.path().join("pipe"), File::create(dir.path().join("file")).unwrap());
+        // Opening a pipe to write waits for a reader, so the test decides when these writes end.
+        nix::unistd::mkfifo(&pipe, Mode::S_IRWXU).unwrap();
+        let stuck = File::options().read(true).custom_flags(libc::O_PATH).open(&pipe).unwrap();
+        let block = crate::buffer::copy(&[&vec![1; 1 << 20]]);
+        assert_eq!(direct.write(&sound, &[&block], 0), 1);
+
+        let (written, _reader) = std::thread::scope(|scope| {
+            let writers =
+                [(); MOST_WRITING as usize].map(|()| scope.spawn(|| direct.write(&stuck, &[&block], 0)));
+            while direct.0.lock().writing < MOST_WRITING && !writers.iter().any(|it| it.is_finished()) {
+                std::thread::yield_now();
+            }
+            (direct.write(&sound, &[&block], 0), File::options().read(true).write(true).open(&pipe).unwrap())
+        });
+        assert_eq!(written, 0);
+    }
 
     #[test]
     fn a_drive_that_falls_behind_rests_in_proportion_to_its_delay() {
