@@ -215,14 +215,20 @@ impl Nodes {
 
     /// The path below the prefix, with a `/` after each directory's name.
     pub fn key(&self, id: NodeId) -> Result<String> {
-        let mut parts = Vec::with_capacity(8);
-        let mut next = id;
+        self.key_between("", id, "")
+    }
+
+    fn key_between(&self, prefix: &str, id: NodeId, suffix: &str) -> Result<String> {
+        let (mut parts, mut next) = (Vec::with_capacity(16), id);
+        parts.push(suffix);
         while next != NodeId::ROOT {
             let record = self.get(next)?;
             parts.extend([if record.kind == Kind::Dir { "/" } else { "" }, record.name]);
             next = record.parent;
         }
-        Ok(parts.into_iter().rev().collect())
+        parts.push(prefix);
+        parts.reverse();
+        Ok(parts.concat())
     }
 
     pub fn version<'a>(&self, record: &Record<'a>) -> Result<Version<'a>> {
@@ -237,7 +243,7 @@ impl Nodes {
         let version = self.version(record)?;
         let suffix = if record.kind == Kind::Symlink { SYMLINK_SUFFIX } else { "" };
         Ok(ObjectRef {
-            key: [prefix, &self.key(record.id)?, suffix].concat(),
+            key: self.key_between(prefix, record.id, suffix)?,
             size: version.size,
             etag: version.etag.map(Into::into),
             version_id: version.version_id.map(Into::into),

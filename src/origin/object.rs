@@ -88,7 +88,7 @@ pub(super) fn bare_etag(etag: &str) -> &str {
 }
 
 pub(super) fn quoted_etag(etag: &str) -> String {
-    format!("\"{}\"", bare_etag(etag))
+    ["\"", bare_etag(etag), "\""].concat()
 }
 
 #[derive(Clone, Debug, Default)]

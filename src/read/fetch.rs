@@ -4,6 +4,7 @@
 //! - A unit is checked, then published, then offered to the cache, each as soon as it has arrived.
 //! - Each unit is under a share of the RAM budget until the cache has answered for it.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -160,12 +161,13 @@ impl Fetcher {
             Start::With(pass) => pass,
         };
         drop(first);
-        let mut runs = adjacent(self.deliver_cached(claims).await);
-        if let [run] = &mut runs[..] {
+        let claims = self.deliver_cached(claims).await;
+        if claims.chunk_by(are_adjacent).count() == 1 {
             pass.begin();
-            self.fetch_run(std::mem::take(run), fill, route, &pass, parks, true).await;
+            self.fetch_run(claims, fill, route, &pass, parks, true).await;
         } else {
-            join_all(runs.into_iter().map(|run| self.fetch_run(run, fill, route, &pass, parks, false))).await;
+            let runs = adjacent(claims).into_iter();
+            join_all(runs.map(|run| self.fetch_run(run, fill, route, &pass, parks, false))).await;
         }
     }
 
@@ -184,7 +186,7 @@ impl Fetcher {
         let span_bytes = claims[claims.len() - 1].source_range().end - claims[0].at;
         pass.begin();
         // Each file is checked, so a copy of the revision with other ETags will do.
-        let mut source = self.open_source(any_version(&pack), &claims, Route::USUAL).await;
+        let mut source = self.open_source(&any_version(&pack), &claims, Route::USUAL).await;
         let (mut arrived, mut batch, mut problem) = (Vec::new(), Vec::new(), None);
         for claim in claims {
             match self.take(&mut source, &claim).await.map_err(ReadError::Store).and_then(|file| {
@@ -232,15 +234,18 @@ impl Fetcher {
     }
 
     async fn load_cached(&self, Flight { content, range, .. }: &Flight) -> Option<Bytes> {
-        let found = self.cache.load(content.view, range.clone()).await;
-        if found.is_some() || !content.checks_units() {
-            return found;
-        }
+        // The entry has all that the view has, so the usual miss takes one look.
         let bytes = self.cache.load(content.entry, range.clone()).await?;
+        if !content.checks_units() {
+            return Some(bytes);
+        }
         Box::pin(self.check_cached(content, range.clone(), bytes)).await
     }
 
     async fn check_cached(&self, content: &Arc<Content>, range: Range<u64>, bytes: Bytes) -> Option<Bytes> {
+        if let found @ Some(_) = self.cache.load(content.view, range.clone()).await {
+            return found;
+        }
         let entry = content.entry;
         match checked(content, range.start, bytes).await {
             Ok(bytes) => {
@@ -270,13 +275,13 @@ impl Fetcher {
         content.was_cold.store(true, Relaxed);
         route.shared_tier &= self.cache.shared().is_some();
         route.any_version = content.checks_units() && self.etags_differ.load(Relaxed);
-        let (mut runs, mut left_bytes) = (vec![(claims, route)], length(&request));
+        let (mut first_run, mut runs, mut left_bytes) = (Some((claims, route)), Vec::new(), length(&request));
         let mut landing = self.lander.begin(request.clone(), fill, pass, parks);
-        while let Some((claims, route)) = runs.pop() {
+        while let Some((claims, route)) = first_run.take().or_else(|| runs.pop()) {
             let (mut from_origin, mut of_other_version) = (Vec::new(), Vec::new());
             let may_switch = content.checks_units() && !route.has_switched;
             let mut source = match self.version_to_fetch(&content, route).await {
-                Ok(object) => self.open_source(object, &claims, route).await,
+                Ok(object) => self.open_source(&object, &claims, route).await,
                 Err(error) => Err(error),
             };
             for claim in claims {
@@ -311,42 +316,43 @@ impl Fetcher {
         }
     }
 
-    async fn version_to_fetch(&self, content: &Content, route: Route) -> Result<ObjectRef, StoreError> {
+    async fn version_to_fetch<'a>(
+        &self,
+        content: &'a Content,
+        route: Route,
+    ) -> Result<Cow<'a, ObjectRef>, StoreError> {
         let object = &content.object;
         if route.any_version {
-            return Ok(any_version(object));
+            return Ok(Cow::Owned(any_version(object)));
         }
         let is_named = object.etag.is_some() || object.version_id.is_some();
         if is_named || content.checks_units() || content.size() <= content.unit_bytes {
-            return Ok(object.clone());
+            return Ok(Cow::Borrowed(object));
         }
         // Pin the ETag that is seen first. Otherwise two requests could read two versions.
         let look = async || {
             let listed = self.origin.stat(&object.key).await?;
             Ok(listed.ok_or_else(|| StoreError::Replaced { key: object.key.clone() })?.object().etag)
         };
-        Ok(ObjectRef {
-            etag: Box::pin(content.seen_etag.get_or_try_init(look)).await?.clone(),
-            ..object.clone()
-        })
+        let etag = Box::pin(content.seen_etag.get_or_try_init(look)).await?.clone();
+        Ok(Cow::Owned(ObjectRef { etag, ..object.clone() }))
     }
 
     /// A source that spans `claims`, of which there is at least one.
     async fn open_source(
         &self,
-        object: ObjectRef,
+        object: &ObjectRef,
         claims: &[Claim],
         route: Route,
     ) -> Result<Inflow, StoreError> {
         let (first, last) = (&claims[0], &claims[claims.len() - 1]);
-        let order = Order { origin: self.origin.clone(), object, urgency: first.flight.urgency.clone() };
-        let range = first.at..last.source_range().end;
-
+        let (range, urgency) = (first.at..last.source_range().end, first.flight.urgency.clone());
         match self.cache.shared().filter(|tier| route.shared_tier && tier.is_up()) {
             Some(tier) => {
-                Ok(Inflow::shared(&order, range, self.contents.item(&order.object), &self.cache, tier))
+                let order = Order { origin: self.origin.clone(), object: object.clone(), urgency };
+                Ok(Inflow::shared(order, range, self.contents.item(object), &self.cache, tier))
             }
-            None => Inflow::origin(&order, range).await,
+            None => Ok(Inflow::origin(range.start, self.origin.read(object, range, urgency).await?)),
         }
     }
 
@@ -389,14 +395,16 @@ fn any_version(object: &ObjectRef) -> ObjectRef {
     ObjectRef { etag: None, version_id: None, ..object.clone() }
 }
 
+fn are_adjacent(first: &Claim, second: &Claim) -> bool {
+    first.source_range().end == second.at
+}
+
 /// Splits claims into runs with no gaps.
 fn adjacent(claims: Vec<Claim>) -> Vec<Vec<Claim>> {
     let mut runs: Vec<Vec<Claim>> = Vec::new();
     for claim in claims {
         match runs.last_mut() {
-            Some(run) if run.last().is_some_and(|last| last.source_range().end == claim.at) => {
-                run.push(claim)
-            }
+            Some(run) if run.last().is_some_and(|last| are_adjacent(last, &claim)) => run.push(claim),
             _ => runs.push(vec![claim]),
         }
     }

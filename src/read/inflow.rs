@@ -33,8 +33,7 @@ pub struct Inflow {
     position: u64,
 }
 
-/// What to fetch.
-#[derive(Clone)]
+/// What to fetch where the shared tier lacks it.
 pub struct Order {
     pub origin: Arc<dyn Origin>,
     pub object: ObjectRef,
@@ -42,33 +41,27 @@ pub struct Order {
 }
 
 impl Inflow {
-    pub async fn origin(order: &Order, range: Range<u64>) -> Result<Self, StoreError> {
-        let body = order.origin.read(&order.object, range.clone(), order.urgency.clone()).await?;
-        Ok(Self { feed: Feed::Origin(body), position: range.start })
+    pub fn origin(position: u64, body: Body) -> Self {
+        Self { feed: Feed::Origin(body), position }
     }
 
     /// The tier leases single blocks, so each block that it lacks is a request of its own.
-    pub fn shared(
-        order: &Order,
-        range: Range<u64>,
-        item: Item,
-        cache: &Cache,
-        tier: Arc<SharedTier>,
-    ) -> Self {
+    pub fn shared(order: Order, range: Range<u64>, item: Item, cache: &Cache, tier: Arc<SharedTier>) -> Self {
         let (first, last) = (cache.block_at(&item, range.start), cache.block_at(&item, range.end - 1));
         let block_bytes = if item.is_small() { item.size() } else { cache.block_size() };
-        let shared = Arc::new((order.clone(), tier));
+        let (key, shared) = (order.object.key.clone(), Arc::new((order, tier)));
         let blocks = stream::iter(cut(first.start..last.end, block_bytes)).map(move |block| {
             let shared = shared.clone();
             async move {
                 let (order, tier) = &*shared;
                 let origin = async {
-                    Ok(Self::origin(order, block.clone()).await?.take(length(&block), false).await?.bytes)
+                    let body = order.origin.read(&order.object, block.clone(), order.urgency.clone()).await?;
+                    Ok(Self::origin(block.start, body).take(length(&block), false).await?.bytes)
                 };
                 tier.through(&item, block.clone(), origin).await
             }
         });
-        let (key, stream) = (order.object.key.clone(), blocks.buffered(SHARED_BLOCKS).boxed());
+        let stream = blocks.buffered(SHARED_BLOCKS).boxed();
         Self { feed: Feed::Shared(Blocks { key, stream, pending: Bytes::new() }), position: first.start }
     }
 

@@ -157,13 +157,20 @@ impl Disk {
     }
 
     pub fn read(&self, item: &Item, range: Range<u64>) -> Option<Found> {
-        let (volume, ref item) = self.home(item)?;
-        let found = if item.is_small() {
-            volume.segments.read(item, range)
-        } else {
-            volume.objects.read(item, range)
+        let read = |(volume, ref item): (Arc<Volume>, Item)| {
+            let found = if item.is_small() {
+                volume.segments.read(item, range.clone())
+            } else {
+                volume.objects.read(item, range.clone())
+            };
+            volume.dir.health.read_outcome(found)?
         };
-        volume.dir.health.read_outcome(found)?
+        // A small object that was checked is the same under either name, so the likelier one is tried first.
+        if item.is_small() && item.proof().is_some() {
+            let mut names = std::iter::once(*item).chain(item.as_object());
+            return names.find_map(|item| read((home(&self.drives, &item)?, item)));
+        }
+        read(self.home(item)?)
     }
 
     /// The parts of `range` that can't be read from disk.
@@ -218,7 +225,7 @@ impl Disk {
         let is_home = |drive: &&Arc<Drive>| {
             home.as_ref().is_some_and(|(it, _)| Arc::ptr_eq(&it.dir.health, &drive.health))
         };
-        self.drives.iter().find(is_home).or_else(|| by_preference(&self.drives, item).next())
+        self.drives.iter().find(is_home).or_else(|| preferred(&self.drives, item))
     }
 
     /// Returns whether the adjacent `blocks` are now on disk. They arrive with the rest of `request`.
@@ -335,13 +342,12 @@ impl Disk {
 }
 
 /// Rendezvous hashing: the order of `cache_dir`s doesn't matter, and a new drive moves only its share.
-fn by_preference<'a>(
-    drives: &'a [Arc<Drive>],
-    item: &Item,
-) -> impl Iterator<Item = &'a Arc<Drive>> + use<'a> {
-    let mut order: Vec<_> = drives.iter().collect();
-    order.sort_by_key(|drive| ((item.key.0 >> 64) as u64 ^ drive.seed).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    order.into_iter()
+fn rank(drive: &Drive, item: &Item) -> u64 {
+    ((item.key.0 >> 64) as u64 ^ drive.seed).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+fn preferred<'a>(drives: &'a [Arc<Drive>], item: &Item) -> Option<&'a Arc<Drive>> {
+    drives.iter().min_by_key(|drive| rank(drive, item))
 }
 
 /// Looks under the object's own name before the name by hash. Uploads, reads from before a `seal`, and older releases
@@ -356,9 +362,11 @@ fn place(drives: &[Arc<Drive>], item: &Item) -> Option<(Arc<Volume>, Item)> {
 /// stays where it is, or else goes to the first drive with room for all of it.
 fn home(drives: &[Arc<Drive>], item: &Item) -> Option<Arc<Volume>> {
     if item.is_small() || drives.len() == 1 {
-        return by_preference(drives, item).next()?.volume();
+        return preferred(drives, item)?.volume();
     }
-    let volumes: Vec<_> = by_preference(drives, item).filter_map(|drive| drive.volume()).collect();
+    let mut order: Vec<_> = drives.iter().collect();
+    order.sort_by_key(|drive| rank(drive, item));
+    let volumes: Vec<_> = order.into_iter().filter_map(|drive| drive.volume()).collect();
     let fits = |volume: &&Arc<Volume>| volume.dir.has_space_for(footprint(item.size));
     let found = volumes.iter().find(|volume| volume.unit_of(item).is_some());
     found.or_else(|| volumes.iter().find(fits)).or(volumes.first()).cloned()

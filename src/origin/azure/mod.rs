@@ -82,8 +82,7 @@ impl Origin for Container {
     }
 
     async fn read(&self, object: &ObjectRef, range: Range<u64>, urgency: Urgency) -> Result<Body> {
-        let mut call = Call::new(self, Kind::Get, &object.key);
-        call.urgency = urgency;
+        let call = Call::with_urgency(self, Kind::Get, &object.key, urgency);
         Body::open(Version(object.clone()), call, range.start..range.end.min(object.size)).await
     }
 

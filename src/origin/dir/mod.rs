@@ -120,8 +120,7 @@ impl Origin for Directory {
     }
 
     async fn read(&self, object: &ObjectRef, range: Range<u64>, urgency: Urgency) -> Result<Body> {
-        let mut call = Call::new(self, Kind::Get, &object.key);
-        call.urgency = urgency;
+        let call = Call::with_urgency(self, Kind::Get, &object.key, urgency);
         Body::open(read::Version(object.clone()), call, range.start..range.end.min(object.size)).await
     }
 

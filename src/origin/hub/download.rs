@@ -89,8 +89,7 @@ impl Downloads {
             url: format!("{endpoint}/{repository}/resolve/{}/{}", self.commit, encode_path(&file.key)),
             whereabouts: self.located.lock().get_or_insert(file.key.clone(), Arc::default).clone(),
         };
-        let mut call = Call::new(client, Kind::Get, &file.key);
-        call.urgency = urgency;
+        let call = Call::with_urgency(client, Kind::Get, &file.key, urgency);
         Body::open(download, call, range).await
     }
 }

@@ -175,11 +175,16 @@ pub struct Call<S> {
 
 impl<S: Service> Call<S> {
     pub fn new(service: &S, kind: Kind, key: &str) -> Self {
+        let lane = if kind.writes() { Lane::Write } else { Lane::Demand };
+        Self::with_urgency(service, kind, key, Urgency::in_lane(lane))
+    }
+
+    pub fn with_urgency(service: &S, kind: Kind, key: &str, urgency: Urgency) -> Self {
         Self {
             service: service.clone(),
             kind,
             key: key.to_owned(),
-            urgency: Urgency::in_lane(if kind.writes() { Lane::Write } else { Lane::Demand }),
+            urgency,
             ticket: Ticket::next(),
             progress: Progress(Arc::new(Mutex::new(Instant::now()))),
             allowance: Duration::ZERO,

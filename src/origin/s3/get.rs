@@ -31,8 +31,7 @@ impl Store {
         range: Range<u64>,
         urgency: Urgency,
     ) -> Result<Body, StoreError> {
-        let mut call = Call::new(self, Kind::Get, &object.key);
-        call.urgency = urgency;
+        let call = Call::with_urgency(self, Kind::Get, &object.key, urgency);
         let (mut object, range) = (object.clone(), range.start..range.end.min(object.size));
         object.etag.take_if(|etag| etag.is_empty());
         // An ETag is tried first: naming a version needs a permission of its own.

@@ -1,13 +1,14 @@
 //! A signed GET of a range or PUT of a small file, without the SDK's request pipeline, which costs more CPU than all
-//! else that a small file takes. It uses the SDK's endpoint rules and its signature primitives.
+//! else that a small file takes. It uses the SDK's endpoint rules and signing keys.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use aws_credential_types::Credentials;
 use aws_sdk_s3::config::endpoint::{DefaultResolver, Params, ResolveEndpoint};
-use aws_sigv4::sign::v4::{calculate_signature, generate_signing_key};
+use aws_sigv4::sign::v4::generate_signing_key;
 use futures_util::FutureExt;
+use hmac::{Hmac, KeyInit, Mac};
 use parking_lot::RwLock;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
@@ -50,16 +51,17 @@ pub struct Lean {
     region: String,
     credentials: Option<Credentials>,
     requester_pays: bool,
-    latest: RwLock<Arc<Second>>,
+    latest: RwLock<Option<Arc<Second>>>,
 }
 
 /// What all signatures of one second share.
-#[derive(Default)]
 struct Second {
     number: u64,
     time: String,
-    scope: String,
-    key: Vec<u8>,
+    /// The authorization header, up to the names of the signed headers.
+    preamble: String,
+    /// Has the key, and the text to sign up to the request's hash.
+    signer: Hmac<Sha256>,
 }
 
 impl Lean {
@@ -142,12 +144,11 @@ impl Lean {
         let mut target = String::with_capacity(self.path.len() + ask.key.len());
         target.extend([self.path.as_str()].into_iter().chain(utf8_percent_encode(ask.key, IN_PATH)));
         let query = ask.version_id.map(|id| format!("versionId={}", utf8_percent_encode(id, IN_QUERY)));
-        let signer =
-            self.credentials.as_ref().map(|credentials| (credentials, self.second(credentials, now)));
+        let second = self.credentials.as_ref().map(|credentials| self.second(credentials, now));
         let body_hash = if ask.body.is_none_or(<[u8]>::is_empty) { NO_BODY } else { UNSIGNED_BODY };
         let own = [
-            ("x-amz-content-sha256", signer.as_ref().map(|_| body_hash)),
-            ("x-amz-date", signer.as_ref().map(|(_, second)| second.time.as_str())),
+            ("x-amz-content-sha256", second.as_ref().map(|_| body_hash)),
+            ("x-amz-date", second.as_ref().map(|second| second.time.as_str())),
             ("x-amz-request-payer", self.requester_pays.then_some("requester")),
             ("x-amz-security-token", self.credentials.as_ref().and_then(Credentials::session_token)),
         ];
@@ -156,7 +157,7 @@ impl Lean {
         let mut request = Request::new(target, ask.body);
         request.header("user-agent", &[concat!("warmfs/", env!("CARGO_PKG_VERSION"))])?;
         headers.iter().try_for_each(|(name, value)| request.header(name, &[value]))?;
-        if let Some((credentials, second)) = &signer {
+        if let Some(second) = &second {
             let (mut text, mut names) = (String::with_capacity(512), String::with_capacity(128));
             text.extend([
                 request.method(),
@@ -177,24 +178,10 @@ impl Lean {
                 names.extend([if names.is_empty() { "" } else { ";" }, name]);
             }
             text.extend(["\n", &names, "\n", body_hash]);
-            let (digest, scope) = (hex::encode(Sha256::digest(&text)), second.scope.as_str());
-            text.clear();
-            text.extend(["AWS4-HMAC-SHA256\n", &second.time, "\n", scope, "\n", &digest]);
-            let (id, signature) =
-                (credentials.access_key_id(), calculate_signature(&second.key, text.as_bytes()));
-            request.header(
-                "authorization",
-                &[
-                    "AWS4-HMAC-SHA256 Credential=",
-                    id,
-                    "/",
-                    scope,
-                    ", SignedHeaders=",
-                    &names,
-                    ", Signature=",
-                    &signature,
-                ],
-            )?;
+            let mut digits = hex::Buffer::<32>::new();
+            let signer = second.signer.clone().chain_update(digits.format(&Sha256::digest(&text).into()));
+            let signature = digits.format(&signer.finalize().into_bytes().into());
+            request.header("authorization", &[&second.preamble, &names, ", Signature=", signature])?;
         }
         query.iter().for_each(|query| request.target.extend(["?", query]));
         Ok(request)
@@ -203,15 +190,17 @@ impl Lean {
     fn second(&self, credentials: &Credentials, now: SystemTime) -> Arc<Second> {
         let (number, latest) =
             (now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(), self.latest.read().clone());
-        if latest.number == number {
+        if let Some(latest) = latest.filter(|latest| latest.number == number) {
             return latest;
         }
         let time = humantime::format_rfc3339_seconds(now).to_string().replace(['-', ':'], "");
         let scope = format!("{}/{}/s3/aws4_request", time.get(..8).unwrap_or_default(), self.region);
         let key = generate_signing_key(credentials.secret_access_key(), now, &self.region, "s3");
-        let second = Arc::new(Second { number, time, scope, key: key.as_ref().to_vec() });
-        *self.latest.write() = second.clone();
-        second
+        let signer = Hmac::<Sha256>::new_from_slice(key.as_ref()).expect("HMAC takes a key of any length");
+        let signer = signer.chain_update(format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n"));
+        let preamble =
+            format!("AWS4-HMAC-SHA256 Credential={}/{scope}, SignedHeaders=", credentials.access_key_id());
+        self.latest.write().insert(Arc::new(Second { number, time, preamble, signer })).clone()
     }
 }
 

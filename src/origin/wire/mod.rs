@@ -56,7 +56,9 @@ impl<'a> Request<'a> {
 
     /// Fails for a value that would end its line.
     pub fn header(&mut self, name: &str, parts: &[&str]) -> Result<(), String> {
-        if parts.iter().flat_map(|part| part.bytes()).any(|byte| byte.is_ascii_control() && byte != b'\t') {
+        // With no early exit, this is checked many bytes at a time.
+        let is_odd = |found, byte: u8| found | (byte.is_ascii_control() & (byte != b'\t'));
+        if parts.iter().any(|part| part.bytes().fold(false, is_odd)) {
             return Err(format!("the header {name} would hold a control character"));
         }
         self.headers.extend([name, ": "].iter().chain(parts).chain(&["\r\n"]).copied());
