@@ -66,14 +66,18 @@ fn readahead_that_outgrew_memory_keeps_to_the_page_cache() {
     let (source, pause) = (store(&rig, "shard", 256 * MIB), 64 * MIB);
     let mount = rig.mount("data", "ram_cache=128M,readahead=64M,fast_path=off");
     let file = File::open(mount.join("shard")).unwrap();
-    let direct_bytes_after = |range: std::ops::Range<usize>| {
+    let read = |range: std::ops::Range<usize>| {
         range.step_by(MIB).for_each(|offset| assert_range(&file, &source, offset, MIB));
-        wait_for_quiet(&rig, Duration::from_millis(300));
-        mount.figure("cache_direct_bytes_total")
     };
-    let before = direct_bytes_after(0..pause);
-    assert!((pause + 20 * MIB..200 * MIB).contains(&(rig.proxy.bytes_down() as usize)));
-    assert_eq!(direct_bytes_after(pause..source.len()), before);
+    read(0..pause);
+    rig::wait_until("readahead to outgrow memory", || rig.proxy.bytes_down() as usize >= pause + 20 * MIB);
+    wait_for_quiet(&rig, Duration::from_millis(300));
+    // A slow drive may still be writing what has been fetched.
+    let (written, fetched) = (mount.figure("cache_written_bytes_total"), rig.proxy.bytes_down());
+    let most_direct = mount.figure("cache_direct_bytes_total") + fetched - written;
+    assert!(fetched < 200 * MIB as u64);
+    read(pause..source.len());
+    assert!(mount.figure("cache_direct_bytes_total") <= most_direct);
 }
 
 #[test]
