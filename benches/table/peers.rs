@@ -118,6 +118,8 @@ impl Peer {
                     "use_path_request_style,compat_dir,parallel_count=16,multipart_size=16",
                 ]);
                 command.args(["-o", "max_stat_cache_size=1000000,stat_cache_expire=3600000"]);
+                // By default it refuses to mount unless a tenth of the disk is free.
+                command.args(["-o", "free_space_ratio=0"]);
                 command.args(["-o", &format!("url={endpoint},use_cache={}", cache.display())]);
                 // It refuses to mount a prefix that holds nothing yet.
                 command.arg(bucket);
