@@ -2,7 +2,7 @@
 //!
 //! - A stream is a run of reads that cover their span densely, in roughly rising order.
 //! - A stream's window is at most half of what it has read, unless there is reason to expect more: the
-//!   file is being read through from byte 0, the file's other streams ran longer, or it began a known chunk.
+//!   file is being read through from byte 0, the file's other streams ran longer, or it began a tensor or a known chunk.
 
 #[cfg(test)]
 mod tests;
@@ -28,6 +28,8 @@ const MANY_JUMPS: u64 = 4;
 const MANY_PROBES: u64 = 16;
 /// A program that reads more than this of a file of weights is loading it, and not just looking at its header.
 const FEW_TENSORS_BYTES: u64 = 8 * MIB;
+/// A run of this length in a file of weights is a tensor, and no glance at a bias.
+const TENSOR_BYTES: u64 = 4 * GLANCE_BYTES;
 /// The widest windows are fetched by at least this many requests at once.
 const LEAST_REQUESTS: u64 = 16;
 /// The kernel starts a read at a page, and may take it this far past the end that the program asked for.
@@ -163,7 +165,12 @@ impl Readahead {
         let limit_bytes = limit_bytes / self.streams_reading_ahead(at);
         let window = wanted.min(limit_bytes);
         // One request is on its way while another is read. In a pass the window grows fast enough to see to that.
-        let useful_bytes = if self.expected_bytes(at) == self.size { wanted } else { wanted / 2 };
+        let useful_bytes = match self.expected_bytes(at) == self.size {
+            true => wanted,
+            // Its reader wants it all at once, and one connection is slow.
+            false if self.begins_tensor(at) => 0,
+            false => wanted / 2,
+        };
         let request_bytes =
             1 << useful_bytes.min(limit_bytes / 2).clamp(MIB, self.longest_request_bytes).ilog2();
         let is_due = self.streams[at].ahead == 0 && chunk.is_some();
@@ -227,6 +234,12 @@ impl Readahead {
         runs(FEW_TENSORS_BYTES) > 0 && runs(MIB) > 1
     }
 
+    /// Until a loader has shown itself, the link idles through each round trip that a window needs to widen.
+    fn begins_tensor(&self, at: usize) -> bool {
+        self.format == Format::Weights
+            && (TENSOR_BYTES + 1..FEW_TENSORS_BYTES).contains(&self.streams[at].read_bytes)
+    }
+
     fn is_live(&self, stream: &Stream) -> bool {
         stream.ahead > stream.head && self.clock - stream.last_use < 256
     }
@@ -278,7 +291,7 @@ impl Readahead {
         let expected = self.expected_bytes(at);
         let first = if expected == self.size { self.first_window_bytes } else { FIRST_WINDOW_BYTES };
         let hoped = expected.saturating_sub(run).min(run.saturating_mul(8).max(first));
-        earned.max(hoped)
+        earned.max(hoped).max(if self.begins_tensor(at) { FEW_TENSORS_BYTES } else { 0 })
     }
 
     /// How long the stream is likely to get: column chunks, like tensors, resemble each other.

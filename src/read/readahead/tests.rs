@@ -170,6 +170,17 @@ fn a_second_tensor_fetches_the_rest_even_if_it_was_read_ahead_and_one_alone_does
 }
 
 #[test]
+fn a_first_tensor_is_asked_for_at_once_and_a_bias_fetches_nothing_ahead() {
+    let mut file = Simulation::of(Format::Weights, 6000 * MIB);
+    file.read(1000 * MIB..1000 * MIB + 2 * REQUEST);
+    assert_eq!(file.fetched(), MIB);
+    file.read(3000 * MIB..3001 * MIB);
+    assert!(file.fetched() >= 10 * MIB && file.requests >= 8, "{} requests", file.requests);
+    file.read(3001 * MIB..3008 * MIB);
+    assert!(file.misses == 2 && file.fetched() <= 18 * MIB && !file.fetched_rest);
+}
+
+#[test]
 fn a_known_chunk_is_fetched_at_its_first_read_and_nothing_past_it() {
     let column = 40 * MIB + 12_345;
     let chunk = |at: u64| 4 + at * column..4 + (at + 1) * column;
