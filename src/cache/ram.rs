@@ -136,8 +136,9 @@ impl Budget {
         Permit { _shares: [self.spare.take(bytes).await, self.all.take(bytes).await] }
     }
 
+    /// Leaves room for requests. What it gives is a little more than the windows that count as fitting the budget.
     pub fn try_reserve_surplus(&self, bytes: u64) -> Option<Permit> {
-        let least_free = self.spare.permits_for(bytes) + self.spare.total / 2;
+        let least_free = self.spare.permits_for(bytes) + self.spare.total / 5 * 2;
         (self.spare.permits.available_permits() >= least_free as usize).then(|| self.try_reserve(bytes))?
     }
 

@@ -121,7 +121,8 @@ impl Landing<'_> {
         let Some(first) = claims.first().map(|claim| claim.flight.clone()) else { return };
         let (lander, request) = (self.lander.clone(), self.request.clone());
         tokio::spawn(async move {
-            let kept = lander.offer(&first, &units, request, first.content.parked.fill()).await;
+            let fill = first.content.parked.fill(&first.range);
+            let kept = lander.offer(&first, &units, request, fill).await;
             claims.iter_mut().for_each(|claim| claim.kept = kept);
             drop((claims, units, permits));
         });

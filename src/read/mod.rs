@@ -24,6 +24,7 @@ mod content;
 mod contents;
 mod credit;
 mod error;
+mod excess;
 mod fetch;
 pub mod figures;
 mod flight;
@@ -291,7 +292,9 @@ impl Reader {
                 self.streams.follow_miss(file, &content, range.start);
             }
         };
+        let started = Instant::now();
         let units = self.fetcher.load(&content, range.clone(), Route::USUAL, boarded).await?;
+        self.streams.note_wait(started.elapsed());
         if self.ends_unchecked_file(&content, &range).await {
             self.checker.check(file).await?;
         }

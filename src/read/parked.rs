@@ -29,7 +29,8 @@ struct State {
     awaited: Vec<Range<u64>>,
     is_watched: bool,
     was_read: bool,
-    has_overflowed: bool,
+    /// What was awaited when a unit last found no memory.
+    overflowed: Vec<Range<u64>>,
 }
 
 impl Parked {
@@ -51,14 +52,15 @@ impl Parked {
 
     /// Notes that an awaited unit found no memory.
     pub fn overflow(&self) {
-        self.0.lock().has_overflowed = true;
+        let State { awaited, overflowed, .. } = &mut *self.0.lock();
+        overflowed.clone_from(awaited);
     }
 
-    /// How parked units are offered to the cache. After an overflow they lie scattered among units that go through the
-    /// page cache, so they do too. Otherwise the kernel would later fill each hole with small folios, which makes warm
-    /// reads slower for as long as they stay.
-    pub fn fill(&self) -> Fill {
-        if self.0.lock().has_overflowed { Fill::Demand } else { Fill::Parked }
+    /// How the parked units that begin with `unit` are offered to the cache. Near an overflow they lie scattered among
+    /// units that go through the page cache, so they do too. Otherwise the kernel would later fill each hole with small
+    /// folios, which makes warm reads slower for as long as they stay.
+    pub fn fill(&self, unit: &Range<u64>) -> Fill {
+        if overlaps(&self.0.lock().overflowed, unit) { Fill::Demand } else { Fill::Parked }
     }
 
     /// Notes a read, and lets go of the units that are no longer `awaited`.
@@ -102,5 +104,20 @@ pub fn park(tasks: &Tasks, content: &Arc<Content>, offset: u64, bytes: Bytes, pe
                 tokio::time::sleep(PATIENCE).await;
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_overflow_concerns_only_what_was_awaited_then() {
+        let parked = Parked::default();
+        parked.retain(vec![0..10, 50..60]);
+        parked.overflow();
+        parked.retain(vec![5..15, 55..65]);
+        let is_direct = |unit: u64| matches!(parked.fill(&(unit..unit + 1)), Fill::Parked);
+        assert_eq!([9, 10, 59, 60].map(is_direct), [false, true, false, true]);
     }
 }

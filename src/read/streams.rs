@@ -1,8 +1,8 @@
 //! Follows the reads of large files, and fetches ahead of them.
 //!
-//! - All windows together fit the RAM budget, until the drive has shown that it takes their blocks. Then they
-//!   are as wide as the link needs.
-//! - Lock order: a file's policy, then its parked units, the windows or the likeness.
+//! - All windows together fit the RAM budget, unless readers have to wait and the drive has shown that it takes their
+//!   blocks. Then they grow as wide as the link needs.
+//! - Lock order: a file's policy, then its parked units, the windows, the excess or the likeness.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -15,6 +15,7 @@ use tokio::sync::OnceCell;
 
 use super::content::{Content, cut, length};
 use super::contents::LargeFile;
+use super::excess::Excess;
 use super::fetch::{Fetcher, Route, Start};
 use super::flight::bytes_of;
 use super::format::Format;
@@ -45,6 +46,7 @@ pub struct Followed {
 pub struct Streams {
     warming: Arc<Warming>,
     windows: Mutex<Windows>,
+    excess: Mutex<Excess>,
     likeness: Mutex<Likeness>,
     /// What all windows together may take of the RAM budget.
     ram_bytes: u64,
@@ -85,7 +87,8 @@ impl Streams {
     pub fn new(warming: Arc<Warming>, most_bytes: Option<u64>) -> Self {
         let windows = Windows { used_bytes: 0, by_file: FxHashMap::default(), swept: Instant::now() };
         let ram_bytes = warming.cache.fetch_budget() / 5 * 2;
-        Self { warming, windows: Mutex::new(windows), likeness: Mutex::default(), ram_bytes, most_bytes }
+        let (excess, likeness) = Default::default();
+        Self { warming, windows: Mutex::new(windows), excess, likeness, ram_bytes, most_bytes }
     }
 
     fn policy<'a>(&self, LargeFile { content, followed, .. }: &'a LargeFile) -> MutexGuard<'a, Readahead> {
@@ -113,7 +116,8 @@ impl Streams {
     /// whether most of the file has now been read, through to its end.
     pub fn follow(&self, file: &Arc<LargeFile>, content: &Arc<Content>, read: Range<u64>) -> bool {
         let now = Instant::now();
-        let advice = self.policy(file).on_read(read, self.allowance(content, now));
+        let allowance = self.allowance(content, length(&read), now);
+        let advice = self.policy(file).on_read(read, allowance);
         if content.was_cold.load(Relaxed) {
             let policy = self.policy(file);
             content.parked.retain(policy.awaited());
@@ -132,13 +136,24 @@ impl Streams {
         advice.read_through
     }
 
-    /// How far all streams of this file together may be read ahead.
-    fn allowance(&self, content: &Content, now: Instant) -> u64 {
+    /// Notes how long a read had to wait for a fetch.
+    pub fn note_wait(&self, waited: Duration) {
+        self.excess.lock().on_wait(waited);
+    }
+
+    /// How far all streams of this file together may be read ahead, after a read of `read_bytes`.
+    fn allowance(&self, content: &Content, read_bytes: u64, now: Instant) -> u64 {
         let (Self { ram_bytes, most_bytes, windows, .. }, passes) = (self, self.warming.fetcher.passes());
         // Twice what can be in flight, so that one slow request doesn't leave the link idle behind it.
         let link_bytes = 2 * passes.width() * MAX_REQUEST_BYTES;
-        let wanted_bytes = link_bytes.max(most_bytes.unwrap_or(0)).min(passes.landed_bytes() * TRUST);
-        let budget_bytes = match wanted_bytes > *ram_bytes && content.was_cold.load(Relaxed) {
+        let earned_bytes = match content.was_cold.load(Relaxed) {
+            true => {
+                self.excess.lock().on_read(read_bytes, *ram_bytes, link_bytes).max(most_bytes.unwrap_or(0))
+            }
+            false => 0,
+        };
+        let wanted_bytes = earned_bytes.min(passes.landed_bytes() * TRUST);
+        let budget_bytes = match wanted_bytes > *ram_bytes {
             true => wanted_bytes.min(self.warming.cache.recent_room() / 4).max(*ram_bytes),
             false => *ram_bytes,
         };

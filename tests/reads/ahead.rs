@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 
-use rig::{Action, Gate, KIB, Kind, Link, MIB, Reply};
+use rig::{Action, Gate, KIB, Kind, Link, MIB, Reply, SmallDisk};
 
 use crate::*;
 
@@ -60,24 +60,70 @@ fn readahead_reaches_its_reader_from_memory_and_the_cache_past_the_page_cache() 
     assert_eq!(gets(&rig), 0);
 }
 
+/// With its cache on `disk`, which is never so slow that blocks are turned away.
+fn mount_on(rig: &Rig, disk: &SmallDisk, options: &str) -> rig::Mount {
+    rig.mount(
+        "data",
+        &format!("ram_cache=128M,fast_path=off,{options},cache_dir={}/cache", disk.path().display()),
+    )
+}
+
+/// Waits until all requests have ended, with at least `bytes` fetched, and the drive has taken what they brought.
+fn wait_for_landing(rig: &Rig, mount: &rig::Mount, bytes: usize) {
+    rig::wait_until("readahead to land", || {
+        let (fetched, is_idle) = (rig.proxy.bytes_down(), rig.proxy.in_flight() == 0);
+        is_idle && fetched >= bytes as u64 && mount.figure("cache_written_bytes_total") >= fetched
+    });
+}
+
 #[test]
-fn readahead_that_outgrew_memory_keeps_to_the_page_cache() {
-    let rig = rig::new!();
-    let (source, pause) = (store(&rig, "shard", 256 * MIB), 64 * MIB);
-    let mount = rig.mount("data", "ram_cache=128M,readahead=64M,fast_path=off");
-    let file = File::open(mount.join("shard")).unwrap();
+fn a_reader_that_never_waits_is_read_ahead_no_further_than_memory_holds() {
+    const READ: usize = 128 * MIB;
+    let (rig, disk) = (rig::new!(), SmallDisk::new(1024 * MIB));
+    let source = store(&rig, "shard", READ + 48 * MIB);
+    // Memory holds a window of 19 MiB, and the link would take 32.
+    let mount = mount_on(&rig, &disk, "max_requests=2");
+    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join("shard")).unwrap();
+    rig.proxy.reset();
+    for offset in (0..READ).step_by(MIB) {
+        assert_range(&file, &source, offset, MIB);
+        if offset % (8 * MIB) == 7 * MIB {
+            wait_for_landing(&rig, &mount, offset + 9 * MIB);
+        }
+    }
+    wait_for_quiet(&rig, Duration::from_millis(300));
+    let ahead = rig.proxy.bytes_down() as usize - READ;
+    assert!(ahead <= 20 * MIB, "{} MiB", ahead / MIB);
+}
+
+#[test]
+fn blocks_among_readahead_that_outgrew_memory_keep_to_the_page_cache() {
+    const PAUSE: usize = 64 * MIB;
+    const LATE: std::ops::Range<usize> = PAUSE + 40 * MIB..PAUSE + 42 * MIB;
+    let (rig, [early, late, later]) = (rig::new!(), [(); 3].map(|()| Gate::closed()));
+    let (source, disk) = (store(&rig, "shard", 192 * MIB), SmallDisk::new(1024 * MIB));
+    let mount = mount_on(&rig, &disk, "readahead=64M,max_requests=8");
+    let start = |get: &rig::Request| get.range().map_or(0, |range| range.start as usize);
+    rig.proxy.on(move |get| (PAUSE..LATE.start).contains(&start(get)), Action::Hold(early.clone()));
+    rig.proxy.on(move |get| LATE.contains(&start(get)), Action::Hold(late.clone()));
+    rig.proxy.on(move |get| start(get) >= LATE.end, Action::Hold(later.clone()));
+    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join("shard")).unwrap();
     let read = |range: std::ops::Range<usize>| {
         range.step_by(MIB).for_each(|offset| assert_range(&file, &source, offset, MIB));
     };
-    read(0..pause);
-    rig::wait_until("readahead to outgrow memory", || rig.proxy.bytes_down() as usize >= pause + 20 * MIB);
-    wait_for_quiet(&rig, Duration::from_millis(300));
-    // A slow drive may still be writing what has been fetched.
-    let (written, fetched) = (mount.figure("cache_written_bytes_total"), rig.proxy.bytes_down());
-    let most_direct = mount.figure("cache_direct_bytes_total") + fetched - written;
-    assert!(fetched < 200 * MIB as u64);
-    read(pause..source.len());
-    assert!(mount.figure("cache_direct_bytes_total") <= most_direct);
+    let wait_for = |bytes: usize| {
+        rig::wait_until("blocks to land", || mount.figure("cache_written_bytes_total") >= bytes as u64);
+    };
+    read(0..PAUSE);
+    early.open();
+    wait_for(LATE.start);
+    // This frees memory for the late blocks.
+    read(PAUSE..LATE.start);
+    let direct = mount.figure("cache_direct_bytes_total");
+    late.open();
+    wait_for(LATE.end);
+    assert_eq!(mount.figure("cache_direct_bytes_total"), direct);
+    later.open();
 }
 
 #[test]
