@@ -68,6 +68,12 @@ fn mount_on(rig: &Rig, disk: &SmallDisk, options: &str) -> rig::Mount {
     )
 }
 
+/// For a file opened with `O_DIRECT`. A longer read that the daemon notes late would count as a second stream, and
+/// take half of the window.
+fn read_in_order(file: &File, source: &[u8], range: std::ops::Range<usize>) {
+    range.step_by(64 * KIB).for_each(|offset| assert_range(file, source, offset, 64 * KIB));
+}
+
 /// Waits until all requests have ended, with at least `bytes` fetched, and the drive has taken what they brought.
 fn wait_for_landing(rig: &Rig, mount: &rig::Mount, bytes: usize) {
     rig::wait_until("readahead to land", || {
@@ -79,17 +85,16 @@ fn wait_for_landing(rig: &Rig, mount: &rig::Mount, bytes: usize) {
 #[test]
 fn a_reader_that_never_waits_is_read_ahead_no_further_than_memory_holds() {
     const READ: usize = 128 * MIB;
+    const STEP: usize = 8 * MIB;
     let (rig, disk) = (rig::new!(), SmallDisk::new(1024 * MIB));
     let source = store(&rig, "shard", READ + 48 * MIB);
     // Memory holds a window of 19 MiB, and the link would take 32.
     let mount = mount_on(&rig, &disk, "max_requests=2");
     let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join("shard")).unwrap();
     rig.proxy.reset();
-    for offset in (0..READ).step_by(MIB) {
-        assert_range(&file, &source, offset, MIB);
-        if offset % (8 * MIB) == 7 * MIB {
-            wait_for_landing(&rig, &mount, offset + 9 * MIB);
-        }
+    for offset in (0..READ).step_by(STEP) {
+        read_in_order(&file, &source, offset..offset + STEP);
+        wait_for_landing(&rig, &mount, offset + 2 * STEP);
     }
     wait_for_quiet(&rig, Duration::from_millis(300));
     let ahead = rig.proxy.bytes_down() as usize - READ;
@@ -97,33 +102,28 @@ fn a_reader_that_never_waits_is_read_ahead_no_further_than_memory_holds() {
 }
 
 #[test]
-fn blocks_among_readahead_that_outgrew_memory_keep_to_the_page_cache() {
+fn a_block_among_readahead_that_outgrew_memory_keeps_to_the_page_cache() {
     const PAUSE: usize = 64 * MIB;
-    const LATE: std::ops::Range<usize> = PAUSE + 40 * MIB..PAUSE + 42 * MIB;
-    let (rig, [early, late, later]) = (rig::new!(), [(); 3].map(|()| Gate::closed()));
-    let (source, disk) = (store(&rig, "shard", 192 * MIB), SmallDisk::new(1024 * MIB));
+    const LAST: usize = PAUSE + 40 * MIB;
+    let (rig, early, last) = (rig::new!(), Gate::closed(), Gate::closed());
+    let (source, disk) = (store(&rig, "shard", LAST + MIB), SmallDisk::new(1024 * MIB));
     let mount = mount_on(&rig, &disk, "readahead=64M,max_requests=8");
     let start = |get: &rig::Request| get.range().map_or(0, |range| range.start as usize);
-    rig.proxy.on(move |get| (PAUSE..LATE.start).contains(&start(get)), Action::Hold(early.clone()));
-    rig.proxy.on(move |get| LATE.contains(&start(get)), Action::Hold(late.clone()));
-    rig.proxy.on(move |get| start(get) >= LATE.end, Action::Hold(later.clone()));
+    rig.proxy.on(move |get| (PAUSE..LAST).contains(&start(get)), Action::Hold(early.clone()));
+    rig.proxy.on(move |get| start(get) == LAST, Action::Hold(last.clone()));
     let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join("shard")).unwrap();
-    let read = |range: std::ops::Range<usize>| {
-        range.step_by(MIB).for_each(|offset| assert_range(&file, &source, offset, MIB));
-    };
     let wait_for = |bytes: usize| {
         rig::wait_until("blocks to land", || mount.figure("cache_written_bytes_total") >= bytes as u64);
     };
-    read(0..PAUSE);
+    read_in_order(&file, &source, 0..PAUSE);
     early.open();
-    wait_for(LATE.start);
-    // This frees memory for the late blocks.
-    read(PAUSE..LATE.start);
+    wait_for(LAST);
+    // This frees memory for the last block.
+    read_in_order(&file, &source, PAUSE..LAST);
     let direct = mount.figure("cache_direct_bytes_total");
-    late.open();
-    wait_for(LATE.end);
+    last.open();
+    wait_for(source.len());
     assert_eq!(mount.figure("cache_direct_bytes_total"), direct);
-    later.open();
 }
 
 #[test]
